@@ -1,0 +1,48 @@
+"""The `npuflow` command."""
+
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from npuflow.suites.errors import InputError, NpuflowError
+
+# Each command's module is imported only when it is called, so that none pays for another's imports.
+COMMANDS = {
+    "run": "Build, run and verify a suite.",
+    "plan": "Predict a run without touching a card.",
+    "up": "Start a Prefect server and a worker, with the suite's deployments.",
+    "deploy": "Register the suite's deployments on an existing Prefect server.",
+    "presmoke": "Stand in for asc-devkit's presmoke.",
+    "report": "Rebuild a run's reports from its journal.",
+    "merge": "Join the results of shards into one report.",
+    "history": "Show and import the timings of earlier runs.",
+    "doctor": "Check the cards, their locks, the Prefect server and the history.",
+    "schema": "Print the JSON Schema of npuflow.yaml.",
+}
+
+
+def _app() -> App:
+    app = App(
+        name="npuflow",
+        help="Build, run and verify accelerator test suites as Prefect flows.",
+        version=lambda: version("npuflow"),
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for name, summary in COMMANDS.items():
+        app.command(f"npuflow.cli.{name}:{name}", name=name, help=summary)
+    return app
+
+
+def main() -> None:
+    """A command returns its exit code, or None for 0."""
+    try:
+        sys.exit(_app()(exit_on_error=False))
+    except CycloptsError:
+        sys.exit(InputError.exit_code)
+    except NpuflowError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Find, select, probe and lock cards."""

@@ -1,0 +1,1 @@
+"""Start, log, time and end a command and all that it spawned."""

@@ -1,0 +1,1 @@
+"""What runs leave behind: the journal, the timing history and timing files."""

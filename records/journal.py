@@ -1,0 +1,69 @@
+"""The journal: a run's events as JSON lines, appended as they happen."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from npuflow.records.events import JOURNAL_VERSION, Event, RunStarted
+from npuflow.records.record import Record
+from npuflow.suites.errors import InputError
+
+JOURNAL_NAME = "journal.jsonl"
+
+
+@cache
+def _adapter() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+class Journal:
+    """Appends to the journal in `folder`, after dropping a torn last line."""
+
+    def __init__(self, folder: Path) -> None:
+        self._dump = _adapter().dump_json
+        self._file = (folder / JOURNAL_NAME).open("a+b", buffering=0)
+        self._file.seek(0)
+        self._file.truncate(self._file.read().rfind(b"\n") + 1)
+
+    def append(self, event: Event) -> None:
+        line = self._dump(event) + b"\n"
+        while line:  # a short write means a full disk, which the next one reports
+            line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        with self._file:
+            os.fsync(self._file.fileno())
+
+
+def read_record(folder: Path) -> Record:
+    """The record of the run in `folder`, finished or not."""
+    path = folder / JOURNAL_NAME
+    try:
+        *lines, _torn = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}. Name the results folder of an npuflow run."
+        ) from None
+    events = [_parse(path, number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if not events or not isinstance(events[0], RunStarted):
+        raise InputError(f"{path}: the journal has no start, so nothing ran. Start a new run.")
+    try:
+        return Record(folder, events[0], events[1:])
+    except KeyError as error:
+        raise InputError(f"{path}: the events of case {error} are incomplete.") from None
+
+
+def _parse(path: Path, number: int, line: bytes) -> Event:
+    try:
+        if number == 1 and (version := json.loads(line)["version"]) > JOURNAL_VERSION:
+            raise InputError(
+                f"{path}: this journal has version {version}, and this npuflow reads up to "
+                f"{JOURNAL_VERSION}. Upgrade npuflow."
+            )
+        return _adapter().validate_json(line)
+    except (ValidationError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path}:{number}: this line is not an event of a run.") from None

@@ -1,0 +1,1 @@
+"""Turn the record of a run into JSON, JUnit, TSV, Markdown and HTML."""

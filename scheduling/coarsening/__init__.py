@@ -1,0 +1,1 @@
+"""Sarkar coarsening of task graphs."""

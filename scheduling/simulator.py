@@ -1,0 +1,37 @@
+"""Drive the dispatcher with estimated durations."""
+
+from heapq import heappop, heappush
+
+from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.timeline import Span, Spill, Timeline
+from npuflow.scheduling.workload import Plan, Pools, Workload
+
+
+def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
+    """The timeline of a run in which every case passes in its estimated time."""
+    dispatcher = Dispatcher(workload, pools, plan)
+    for slot in range(pools.cards * pools.slots):
+        dispatcher.cards.open(slot)
+    seconds = workload.seconds
+    spans: list[Span] = []
+    spills: list[Spill] = []
+    running: list[tuple[float, int, int]] = []
+    now_s = 0.0
+    while dispatcher.unfinished:
+        for case, stage, slot in dispatcher.starts():
+            end_s = now_s + seconds[case][stage]
+            heappush(running, (end_s, len(spans), case))
+            spans.append(Span(case, stage, slot, now_s, end_s))
+        next_s = running[0][0]
+        if (held := dispatcher.held_back) is not None:
+            if spills and spills[-1].case == held and spills[-1].end_s == now_s:
+                spills[-1] = spills[-1]._replace(end_s=next_s)
+            else:
+                asked = workload.memory_bytes[held]
+                spills.append(Spill(held, now_s, next_s, asked, dispatcher.memory_in_use))
+        now_s = next_s
+        while running and running[0][0] == now_s:
+            case = heappop(running)[2]
+            if dispatcher.stage_ended(case, True):
+                dispatcher.case_ended(case, True)
+    return Timeline(spans, now_s, spills)

@@ -1,0 +1,32 @@
+"""When each stage ran and where: what a simulation and a real run both come down to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    case: int
+    stage: int
+    slot: int
+    """The card slot, or NO_SLOT."""
+    start_s: float
+    end_s: float
+
+
+class Spill(NamedTuple):
+    """A build that had a worker and waited for memory."""
+
+    case: int
+    start_s: float
+    end_s: float
+    asked_bytes: int
+    in_use_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    spans: Sequence[Span]
+    """In order of start."""
+    makespan_s: float
+    spills: Sequence[Spill] = ()

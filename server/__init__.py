@@ -1,0 +1,1 @@
+"""The local Prefect server, and the limits of the cards on any server."""

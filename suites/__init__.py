@@ -1,0 +1,1 @@
+"""What to run: cases, the suite file, presmoke trees and selection."""

@@ -1,0 +1,1 @@
+"""The build, run and verify tasks."""
