@@ -1,0 +1,87 @@
+"""Schedule files: the build order, one name a line, as presmoke reads and writes them.
+
+`#` starts a comment. A name that would not survive that is written in double quotes, as in JSON.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from npuflow.suites.errors import InputError
+
+MAX_BYTES = 32 * 2**20
+
+_QUOTED = re.compile(r'("(?:[^"\\]|\\.)*")\s*(?:#.*)?')
+_SHOWN = 5
+
+
+def read_schedule(path: Path) -> list[str]:
+    """The names as listed, repeats included."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(
+            f"{path}: no such schedule file. `npuflow plan --export-schedule FILE` writes one."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the schedule file: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the schedule file is not UTF-8. Save it as UTF-8.") from None
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path}: a schedule file may hold at most {MAX_BYTES >> 20} MiB.")
+    if "\0" in text:
+        raise InputError(f"{path}: the schedule file is not UTF-8 text. Save it as UTF-8.")
+    lines = enumerate(text.split("\n"), start=1)
+    return [name for number, line in lines if (name := _name(line.strip(), path, number))]
+
+
+def check_schedule(
+    path: Path, listed: Sequence[str], planned: Collection[str], also_known: Collection[str]
+) -> None:
+    """Refuse a file that does not list each planned case once. It may list those `also_known`."""
+    counts = Counter(listed)
+    known = {*planned, *also_known}
+    faults = {
+        "missing": [name for name in planned if name not in counts],
+        "stale (not in the suite)": [name for name in counts if name not in known],
+        "repeated": [name for name, count in counts.items() if count > 1],
+    }
+    if lines := [f"  {fault}: {_some(names)}" for fault, names in faults.items() if names]:
+        mend = "Mend it, write a new one with --export-schedule, or drop --strict-schedule."
+        raise InputError(
+            "\n".join([f"{path}: the schedule does not match the suite.", *lines, mend])
+        )
+
+
+def write_schedule(path: Path, names: Iterable[str]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(f"{_line(name)}\n" for name in names), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the schedule file: {error.strerror}.") from None
+
+
+def _name(line: str, path: Path, number: int) -> str:
+    if not (quoted := _QUOTED.fullmatch(line)):
+        return line.partition("#")[0].rstrip()
+    try:
+        return str(json.loads(quoted[1], strict=False))
+    except ValueError:
+        raise InputError(
+            f"{path}:{number}: a quoted name has a stray backslash. Write it as \\\\."
+        ) from None
+
+
+def _line(name: str) -> str:
+    if not name.isprintable():
+        return json.dumps(name)
+    plain = name == name.strip() and "#" not in name and not name.startswith('"')
+    return name if plain else json.dumps(name, ensure_ascii=False)
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(f'"{name}"' for name in names[:_SHOWN])
+    return shown + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

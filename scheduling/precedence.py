@@ -1,0 +1,41 @@
+"""Put every case behind the cases that it waits for."""
+
+from collections.abc import Iterable, Sequence
+from heapq import heappop, heappush
+
+from npuflow.scheduling.workload import Edges, Workload
+
+
+def prerequisites_of(workload: Workload) -> Edges:
+    """`needs` and `after` together."""
+    return [(*needs, *after) for needs, after in zip(workload.needs, workload.after, strict=True)]
+
+
+def required_order(order: Iterable[int], prerequisites: Edges) -> list[int]:
+    """Repeatedly take the earliest case whose prerequisites within `order` are all placed."""
+    listed = list(order)
+    unplaced = set(listed)
+    placed: list[int] = []
+    blocked_by: dict[int, list[int]] = {}
+    left: dict[int, int] = {}
+    for position, case in enumerate(listed):
+        if blockers := [other for other in prerequisites[case] if other in unplaced]:
+            left[position] = len(blockers)
+            for other in blockers:
+                blocked_by.setdefault(other, []).append(position)
+            continue
+        ready = [position]
+        while ready:
+            placed.append(taken := listed[heappop(ready)])
+            unplaced.remove(taken)
+            for waiting in blocked_by.pop(taken, ()):
+                left[waiting] -= 1
+                if not left[waiting]:
+                    heappush(ready, waiting)
+    if unplaced:
+        raise ValueError("the edges form a cycle")
+    return placed
+
+
+def topological_order(workload: Workload) -> Sequence[int]:
+    return required_order(range(len(workload)), prerequisites_of(workload))
