@@ -1,0 +1,182 @@
+"""Huawei Ascend cards, from `npu-smi` and the /dev/davinciN nodes."""
+
+import glob
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from npuflow.devices.card import Card, Health, Inventory
+from npuflow.devices.vendor_tool import ask, locate
+from npuflow.suites.errors import MachineError
+
+TOOL = "npu-smi"
+DEFAULT_NODES = "/dev/davinci[0-9]*"
+_CHIP_OPTION_REFUSED = 215
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    """A row of `npu-smi info -m`."""
+
+    board: int
+    number: int
+    """On its board."""
+    logical: int
+    physical: int | None
+    name: str
+
+
+def inventory(environ: Mapping[str, str]) -> Inventory:
+    pattern = environ.get("NPU_CARD_DEV_GLOB") or DEFAULT_NODES
+    matches = [Path(path) for path in glob.glob(pattern)]  # noqa: PTH207 (it is absolute)
+    chosen = _node_numbers(matches)
+    # The runtime counts every node that it can see, whichever of them the pattern picks.
+    folders = {path.parent for path in matches}
+    nodes = sorted(chosen.union(*(_node_numbers(folder.glob("davinci*")) for folder in folders)))
+    notices: tuple[str, ...] = ()
+    if locate(TOOL, environ):
+        cards = _cards_of(_list_chips(environ), nodes)
+        absence = f"{TOOL} lists no card"
+    else:
+        cards = [_card(physical, logical) for logical, physical in enumerate(nodes)]
+        absence = f"{TOOL} is not on PATH and nothing matches {pattern}"
+        notices = (f"{TOOL} is not on PATH: the cards are those of {pattern}, health unknown.",)
+    hidden = _hidden(cards, environ)
+    hidden |= {str(node): f"NPU_CARD_DEV_GLOB={pattern}" for node in nodes if node not in chosen}
+    return Inventory(tuple(cards), hidden, notices, absence)
+
+
+def health(card: Card, environ: Mapping[str, str]) -> Health:
+    if not card.address:
+        return Health("unknown", f"{TOOL} did not list this card")
+    board, chip = card.address
+    query = ("info", "-t", "health", "-i", board)
+    answer = ask(TOOL, *query, "-c", chip, environ=environ)
+    if answer.rc == _CHIP_OPTION_REFUSED:  # as on a 950
+        answer = ask(TOOL, *query, environ=environ)
+    return parse_health(answer.text) or Health("unknown", answer.complaint)
+
+
+def parse_health(text: str) -> Health | None:
+    fields: dict[str, str] = {}
+    for line in text.splitlines():
+        name, _, value = line.partition(":")
+        fields.setdefault(name.strip().lower(), value.strip())  # the board's Mcu may follow
+    status = fields.get("health status") or fields.get("health")
+    if not status:
+        return None
+    errors = (fields.get(name, "") for name in ("error code", "error information"))
+    detail = ", ".join([f"{TOOL} says {status}", *(e for e in errors if e not in ("", "NA"))])
+    if status.lower() in ("ok", "warning"):
+        return Health("ok", detail)
+    return Health("sick" if status.lower() in ("alarm", "critical") else "unknown", detail)
+
+
+def parse_chips(text: str) -> list[Chip] | None:
+    """The chips of `npu-smi info -m` in logical order, or None if this is not that table."""
+    lines = iter(text.lower().splitlines())
+    header = next((line for line in lines if "npu id" in line and "chip name" in line), None)
+    if header is None:
+        return None
+    columns = re.findall(r"\S.*?(?:id|name|count)\b|\S+", header)
+    chips: list[Chip] = []
+    for line in text.splitlines():
+        # Only the name, which comes last, can hold a space.
+        row = dict(zip(columns, line.strip().split(maxsplit=len(columns) - 1), strict=False))
+        ids = (row.get("npu id", ""), row.get("chip id", "0"))
+        logical = row.get("chip logic id", str(len(chips)))
+        physical, name = row.get("chip phy-id", ""), row.get("chip name", "mcu")
+        if all(map(str.isdecimal, (*ids, logical))) and name.lower() != "mcu":
+            known = int(physical) if physical.isdecimal() else None
+            chips.append(Chip(int(ids[0]), int(ids[1]), int(logical), known, name))
+    return sorted(chips, key=lambda chip: chip.logical)
+
+
+def _list_chips(environ: Mapping[str, str]) -> list[Chip]:
+    answer = ask(TOOL, "info", "-m", environ=environ)
+    chips = parse_chips(answer.text)
+    if chips is None or (answer.rc and not chips):
+        raise MachineError(
+            f"{answer.complaint}, not a table of chips. Check the driver, and that you are in "
+            "the group that owns /dev/davinci*. To run with no card, pass --device host."
+        )
+    return chips
+
+
+def _node_numbers(paths: Iterable[Path]) -> set[int]:
+    matches = (re.fullmatch(r"\D*([0-9]+)", path.name) for path in paths)
+    return {int(match[1]) for match in matches if match}
+
+
+def _cards_of(chips: Sequence[Chip], nodes: Sequence[int]) -> list[Card]:
+    by_physical = dict(zip(_physical_ids(chips, nodes), chips, strict=True))
+    if nodes and set(nodes) < set(by_physical):
+        # The tool sees the whole host, but the runtime counts only the nodes that it was given.
+        by_physical = {
+            node: replace(by_physical[node], logical=logical) for logical, node in enumerate(nodes)
+        }
+    return [_card(physical, chip.logical, chip) for physical, chip in by_physical.items()]
+
+
+def _physical_ids(chips: Sequence[Chip], nodes: Sequence[int]) -> Sequence[int]:
+    """The N of each chip's /dev/davinciN, which is the same on the host and in any container."""
+    stated = [chip.physical for chip in chips if chip.physical is not None]
+    boards = [chip.board for chip in chips]
+    if len(stated) == len(chips):
+        return stated
+    if len(nodes) == len(chips) and sorted(boards) != list(nodes):
+        return nodes  # a 310P's board id has nothing to do with its nodes
+    if max(Counter(boards).values()) == 1:
+        return boards
+    return [chip.logical for chip in chips]
+
+
+def _card(physical: int, logical: int, chip: Chip | None = None) -> Card:
+    model = re.sub(r"(?i)^ascend\s*", "", chip.name) if chip else ""
+    return Card(
+        device="ascend",
+        id=str(physical),
+        logical_id=str(logical),
+        kind=f"Ascend {model}".strip(),
+        key=f"ascend-{physical}",
+        env={
+            "ASCEND_RT_VISIBLE_DEVICES": str(logical),
+            "ASCEND_VISIBLE_DEVICES": str(logical),
+            "ASCEND_DEVICE_ID": "0",
+            "NPU_DEVICE_ID": "0",
+        },
+        address=(str(chip.board), str(chip.number)) if chip else (),
+    )
+
+
+def _hidden(cards: Sequence[Card], environ: Mapping[str, str]) -> dict[str, str]:
+    if (name := "ASCEND_RT_VISIBLE_DEVICES") in environ:
+        visible = _visible_to_runtime(environ[name], cards)
+    else:
+        name = "ASCEND_VISIBLE_DEVICES"
+        visible = _given_to_container(environ.get(name, ""), cards)
+    return {card.id: f"{name}={environ[name]}" for card in cards if card not in visible}
+
+
+def _visible_to_runtime(value: str, cards: Sequence[Card]) -> list[Card]:
+    """As the runtime reads it: ascending logical ids, up to the first bad id or stray character."""
+    by_logical = {int(card.logical_id): card for card in cards}
+    visible: list[Card] = []
+    listed = re.match(r"[0-9]{1,9}(,[0-9]{1,9})*", value)
+    for logical in map(int, listed[0].split(",") if listed else ()):
+        if logical not in by_logical or (visible and logical <= int(visible[-1].logical_id)):
+            break
+        visible.append(by_logical[logical])
+    return visible
+
+
+def _given_to_container(value: str, cards: Sequence[Card]) -> Sequence[Card]:
+    """Physical ids and ranges. Any other form is for the container engine, which has applied it."""
+    spans = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part) for part in value.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
+    # As many ids as cards: the engine gave us just those, whatever they are called in here.
+    if len(ranges) < len(spans) or sum(map(len, ranges)) == len(cards):
+        return cards
+    return [card for card in cards if any(int(card.id) in ids for ids in ranges)]

@@ -1,0 +1,44 @@
+"""A card and its health, as plain frozen values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Device = Literal["ascend", "cuda", "host"]
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """What one run gets. Each chip of a board with several is a card of its own."""
+
+    device: Device
+    id: str
+    """Physical: what `--cards`, NPUFLOW_CARD and reports use."""
+    logical_id: str
+    """What the vendor's runtime calls it here. Each container counts its own cards from 0."""
+    kind: str
+    """Such as "Ascend 910B4", or "host"."""
+    key: str
+    """Names the physical card host-wide, from inside a container too. Safe in a file name."""
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The vendor's variables for a run that must see this card and no other."""
+    address: tuple[str, ...] = ()
+    """What the vendor's tool calls it: board and chip for npu-smi, the UUID for nvidia-smi."""
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    state: Literal["ok", "sick", "unknown"]
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """What a back end finds on this machine."""
+
+    cards: tuple[Card, ...] = ()
+    hidden: Mapping[str, str] = field(default_factory=dict)
+    """By physical id, the setting that hides a card from the caller."""
+    notices: tuple[str, ...] = ()
+    absence: str = ""
+    """Why there is no card."""

@@ -1,0 +1,68 @@
+"""The CPUs and memory that this process may really use, container quotas included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+PROC_SELF = Path("/proc/self")
+
+
+def usable_cpus(proc: Path = PROC_SELF) -> int:
+    limits = [len(os.sched_getaffinity(0))]
+    for group in _cgroups("cpu", proc):
+        match _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        ):
+            case [quota_us, period_us]:
+                limits.append(math.ceil(quota_us / period_us))
+    return min(limits)
+
+
+def usable_memory_bytes(proc: Path = PROC_SELF) -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups("memory", proc):
+        limits += _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def auto_jobs() -> int:
+    """One build for each CPU: most of a small case's build is serial, whatever `make -j` says."""
+    return usable_cpus()
+
+
+def auto_make_jobs(jobs: int) -> int:
+    return max(1, usable_cpus() // jobs)
+
+
+def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
+    """The folders of our cgroup and of those above it, since each one's limit binds us."""
+    ours: dict[str, Path] = {}
+    for line in _read(proc / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        ours |= dict.fromkeys(controllers.split(","), Path(path))  # version 2 names none
+    for line in _read(proc / "mountinfo").splitlines():
+        _, _, _, root, mount, *_ = line.split(" ")
+        filesystem, *_, options = line.partition(" - ")[2].split(" ")
+        if filesystem == "cgroup2":
+            group = ours.get("")
+        elif filesystem == "cgroup" and controller in options.split(","):
+            group = ours.get(controller)
+        else:
+            continue
+        # A container mounts its own group as the top, and may still be told the host's path.
+        below = group.relative_to(root) if group and group.is_relative_to(root) else Path()
+        yield from (mount / folder for folder in (below, *below.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Nothing where a file is missing or says "no limit", as "max" and -1 do."""
+    words = [word for name in names for word in _read(group / name).split()]
+    return list(map(int, words)) if all(word.isdecimal() and int(word) for word in words) else []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

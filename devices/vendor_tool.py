@@ -1,0 +1,78 @@
+"""Call npu-smi or nvidia-smi, within a time limit that holds even if the tool cannot be killed."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from npuflow.devices.settings import seconds_from
+from npuflow.suites.errors import MachineError
+
+LIMIT_VARIABLE = "NPUFLOW_SMI_TIMEOUT_S"
+DEFAULT_LIMIT_S = 7.0
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    command: str
+    rc: int
+    text: str
+
+    @property
+    def complaint(self) -> str:
+        said = " ".join(self.text.split())[:200]
+        return f"`{self.command}` exited {self.rc} and printed " + (
+            f'"{said}"' if said else "nothing"
+        )
+
+
+def locate(tool: str, environ: Mapping[str, str]) -> str | None:
+    return shutil.which(tool, path=environ.get("PATH", os.defpath))
+
+
+def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> Answer:
+    """Raises MachineError if the tool is missing, cannot start or hangs."""
+    command = shlex.join((tool, *arguments))
+    limit_s = seconds_from(environ, LIMIT_VARIABLE, DEFAULT_LIMIT_S)
+    path = locate(tool, environ)
+    if path is None:
+        raise MachineError(f"{tool} is not on PATH. Add the folder that the driver put it in.")
+    try:
+        process = subprocess.Popen(
+            (path, *arguments),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environ,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise MachineError(
+            f"{path} could not start: {error.strerror}. Check the driver's installation."
+        ) from None
+    try:
+        text, _ = process.communicate(timeout=limit_s)
+    except subprocess.TimeoutExpired:
+        raise MachineError(
+            f"`{command}` gave no answer within {limit_s:g} s, so the driver may be hung. "
+            f"Look at `dmesg`, or raise {LIMIT_VARIABLE} if this machine is only slow."
+        ) from None
+    finally:
+        if process.returncode is None:
+            _abandon(process)
+    return Answer(command, process.returncode, text)
+
+
+def _abandon(process: subprocess.Popen[str]) -> None:
+    """A process that is stuck in the driver outlives KILL, so only a thread waits for it."""
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if process.stdout:
+        process.stdout.close()
+    threading.Thread(target=process.wait, daemon=True).start()
