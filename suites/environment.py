@@ -1,0 +1,86 @@
+"""The environment that all of a suite's commands start from."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from npuflow.suites.case import Suite
+from npuflow.suites.errors import InputError, MachineError
+
+SOURCE_TIMEOUT_S = 60.0
+
+_SET_BY_BASH = ("_", "SHLVL", "PWD", "OLDPWD")
+_TAIL_BYTES = 2000
+
+
+def suite_environment(suite: Suite, base: Mapping[str, str]) -> dict[str, str]:
+    """`base`, as the suite's `env_script` leaves it, with its `path_prefix` first on PATH."""
+    env = _sourced(suite.env_script, suite.folder, base) if suite.env_script else dict(base)
+    if suite.path_prefix:
+        env["PATH"] = os.pathsep.join([*map(str, suite.path_prefix), env.get("PATH") or os.defpath])
+    return env
+
+
+def _sourced(script: Path, folder: Path, base: Mapping[str, str]) -> dict[str, str]:
+    if not os.path.isfile(script):  # noqa: PTH113 - Path's raises where a folder is unreadable
+        raise InputError(f"{script}: the environment script is missing. Mend its path.")
+    try:
+        # Files, not pipes: a daemon that the script starts would hold a pipe open.
+        with tempfile.TemporaryFile() as listing, tempfile.TemporaryFile() as output:
+            status = _source(script, folder, base, listing, output)
+            listing.seek(0)
+            variables = os.fsdecode(listing.read()).split("\0")[:-1]
+            if status != 0 or not variables:
+                raise InputError(f"{script}: {_fault(status)}\n{_tail(output)}".rstrip())
+    except OSError as error:
+        raise MachineError(f"{script}: bash could not be started to source it: {error}.") from None
+    env = {name: value for name, _, value in (variable.partition("=") for variable in variables)}
+    kept = {name: base[name] for name in _SET_BY_BASH if name in base}
+    return {name: value for name, value in env.items() if name not in _SET_BY_BASH} | kept
+
+
+def _source(
+    script: Path, folder: Path, base: Mapping[str, str], listing: IO[bytes], output: IO[bytes]
+) -> int | None:
+    """The exit status, or None if it ran out of time."""
+    # The script sees no arguments and cannot reach stdout, where the listing goes; its traps go
+    # with the `exec`. It stands on a line of its own, since `&&` would turn off its `set -e`.
+    env = shutil.which("env", path=os.defpath) or "env"
+    command = f"source {shlex.quote(str(script))} >&2\n(exit $?) && exec {env} -0"
+    with subprocess.Popen(
+        ["bash", "--norc", "-c", command],
+        cwd=folder,
+        env=base,
+        stdin=subprocess.DEVNULL,
+        stdout=listing,
+        stderr=output,
+        start_new_session=True,
+    ) as bash:
+        try:
+            return bash.wait(SOURCE_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            if bash.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(bash.pid, signal.SIGKILL)
+
+
+def _fault(status: int | None) -> str:
+    if status is None:
+        return f"sourcing it took over {SOURCE_TIMEOUT_S:g} s. Move slow work to `prepare`."
+    if status == 0:
+        return "it ended the shell that sourced it. Use `return` in place of `exit` or `exec`."
+    return f"sourcing it failed with status {status}. Try `source` on it in bash."
+
+
+def _tail(output: IO[bytes]) -> str:
+    output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    return output.read().decode(errors="replace")

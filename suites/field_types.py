@@ -1,0 +1,251 @@
+"""The kinds of value in a suite file: how each is read, and how editors are told to check it.
+
+Every scalar arrives as text. An editor parses YAML the usual way and sees `007` as a number, so
+the JSON Schema of text allows numbers and truth values too.
+"""
+
+import re
+import zoneinfo
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from npuflow.suites.case import Timeout
+from npuflow.suites.document import Null
+from npuflow.suites.limits import MAX_NAME_CHARS
+from npuflow.suites.quantities import parse_bytes, parse_seconds
+from npuflow.suites.wording import did_you_mean
+
+_T = TypeVar("_T")
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DEVICES = ("auto", "ascend", "cuda", "host")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_CRON = re.compile(r"@[a-z]+|[\w*?/,#-]+(\s+[\w*?/,#-]+){4}")
+_MAX_RETRIES = 100
+
+
+class ItemError(ValueError):
+    """A fault in one item of a list or mapping, whose own line is the one to show."""
+
+    def __init__(self, key: str | int, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        found = "a list" if isinstance(value, list) else "a mapping"
+        raise ValueError(f'expected text, found {found}. Quote text that holds ": " or brackets.')
+    if "\0" in value:
+        raise ValueError("holds a NUL character, which no command can be given. Remove it.")
+    return str(value)
+
+
+def _filled(value: Any) -> str:
+    text = _text(value)
+    if not text or text.isspace():
+        raise ValueError("is empty. Give it a value, or remove it.")
+    return text
+
+
+def _printable(value: Any) -> str:
+    text = _text(value)
+    if found := _UNPRINTABLE.search(text):
+        raise ValueError(f"holds the unprintable character {found[0]!r}. Remove it.")
+    if len(text) > MAX_NAME_CHARS:
+        raise ValueError(f"passes the limit of {MAX_NAME_CHARS:,} characters. Shorten it.")
+    return text
+
+
+def _name(value: Any) -> str:
+    return _printable(_filled(value))
+
+
+def _optional(read: Callable[[Any], _T]) -> Callable[[Any], _T | None]:
+    return lambda value: None if isinstance(value, Null) else read(value)
+
+
+def _one_or_many(read: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    def read_all(value: Any) -> tuple[str, ...]:
+        if not isinstance(value, list):
+            return () if isinstance(value, Null) else (read(value),)
+        items: list[str] = []
+        try:
+            for item in value:
+                items.append(read(item))
+        except ValueError as error:
+            raise ItemError(len(items), str(error)) from None
+        return tuple(items)
+
+    return read_all
+
+
+def _variables(read: Callable[[Any], _T], example: str) -> Callable[[Any], dict[str, _T]]:
+    def read_all(value: Any) -> dict[str, _T]:
+        if isinstance(value, Null):
+            return {}
+        if not isinstance(value, dict):
+            raise ValueError(f"expected a mapping, such as {example}.")
+        variables = {}
+        for key, item in value.items():
+            try:
+                if not _VARIABLE.fullmatch(key):
+                    raise ValueError("cannot name a shell variable. Use letters, digits and _.")
+                variables[str(key)] = read(item)
+            except ValueError as error:
+                raise ItemError(key, f'"{key}": {error}') from None
+        return variables
+
+    return read_all
+
+
+def _axis(value: Any) -> tuple[str, ...]:
+    values = _one_or_many(_printable)(value)
+    if not values:
+        raise ValueError("has no values, so there would be no cases. List at least one.")
+    return values
+
+
+def _flag(value: Any) -> bool:
+    if (word := _text(value).lower()) not in _TRUTH:
+        raise ValueError(f'"{value}" is neither true nor false. Write one of those.')
+    return _TRUTH[word]
+
+
+def _reason(value: Any) -> str | None:
+    text = _filled(value).strip()
+    truth = _TRUTH.get(text.lower())
+    if truth:
+        raise ValueError(f'write the reason in place of "{text}"; the reports show it.')
+    return None if truth is False or isinstance(value, Null) else text
+
+
+def _timeout(value: Any) -> Timeout:
+    word = _filled(value).strip().lower()
+    if word == "auto":
+        return "auto"
+    if word == "none" or isinstance(value, Null):
+        return None
+    try:
+        return parse_seconds(value)
+    except ValueError as error:
+        raise ValueError(f"{error} It can also be auto, or none for no limit.") from None
+
+
+def _retries(value: Any) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", _text(value)) or int(value) > _MAX_RETRIES:
+        raise ValueError(f'"{value}" is not a count. Write a number from 0 to {_MAX_RETRIES}.')
+    return int(value)
+
+
+def _device(value: Any) -> str | None:
+    if (word := _text(value).lower()) not in _DEVICES:
+        mend = did_you_mean(word, _DEVICES) or f"Write one of {', '.join(_DEVICES)}."
+        raise ValueError(f'"{value}" is no kind of card. {mend}')
+    return None if word == "auto" else word
+
+
+def _marker(value: Any) -> str:
+    try:
+        pattern = re.compile(_filled(value), re.MULTILINE)
+    except (re.error, OverflowError, RecursionError) as error:
+        mend = "Put a backslash before a sign that stands for itself."
+        raise ValueError(f'"{value}" is not a regular expression: {error}. {mend}') from None
+    if pattern.search(""):
+        raise ValueError(f'"{value}" matches empty output too. Make it more exact.')
+    return pattern.pattern
+
+
+def _cron(value: Any) -> str:
+    if not _CRON.fullmatch(text := _text(value).strip()):
+        raise ValueError(f'"{value}" is not a cron line. Write five fields, as in "0 2 * * *".')
+    return text
+
+
+def _timezone(value: Any) -> str:
+    try:
+        return zoneinfo.ZoneInfo(_text(value)).key
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        mend = did_you_mean(_text(value), zoneinfo.available_timezones())
+        mend = mend or "Write one such as Europe/Zurich or UTC."
+        raise ValueError(f'"{value}" is not a time zone. {mend}') from None
+
+
+def _version(value: Any) -> int:
+    if value != "1":
+        raise ValueError(f'this npuflow reads version 1, not "{_text(value)}". Upgrade npuflow.')
+    return 1
+
+
+_TEXT: dict[str, Any] = {"type": ["string", "number", "boolean"]}
+_ANY_TEXT: dict[str, Any] = {"type": [*_TEXT["type"], "null"]}
+_TEXTS = WithJsonSchema({"anyOf": [_ANY_TEXT, {"type": "array", "items": _ANY_TEXT}]})
+
+
+def _mapping_of(values: dict[str, Any]) -> WithJsonSchema:
+    names = {"pattern": f"^{_VARIABLE.pattern}$"}
+    return WithJsonSchema(
+        {"type": ["object", "null"], "propertyNames": names, "additionalProperties": values}
+    )
+
+
+Name = Annotated[str, PlainValidator(_name), WithJsonSchema(_TEXT)]
+OptionalName = Annotated[str | None, PlainValidator(_optional(_name)), WithJsonSchema(_ANY_TEXT)]
+Text = Annotated[str | None, PlainValidator(_optional(_filled)), WithJsonSchema(_ANY_TEXT)]
+Names = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_filled)), _TEXTS]
+Commands = Names
+Markers = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_marker)), _TEXTS]
+Env = Annotated[
+    dict[str, str], PlainValidator(_variables(_text, "{NAME: value}")), _mapping_of(_ANY_TEXT)
+]
+Matrix = Annotated[
+    dict[str, tuple[str, ...]],
+    PlainValidator(_variables(_axis, "{dtype: [fp16, fp32]}")),
+    _mapping_of({"anyOf": [_TEXT, {"type": "array", "items": _ANY_TEXT, "minItems": 1}]}),
+]
+Flag = Annotated[bool, PlainValidator(_flag), WithJsonSchema({"enum": [True, False, *_TRUTH]})]
+Reason = Annotated[
+    str | None,
+    PlainValidator(_reason),
+    WithJsonSchema({"anyOf": [{"type": ["string", "number", "null"]}, {"const": False}]}),
+]
+Limit = Annotated[
+    Timeout,
+    PlainValidator(_timeout),
+    WithJsonSchema(
+        {
+            "type": ["number", "string", "null"],
+            "exclusiveMinimum": 0,
+            "pattern": r"^([Aa]uto|AUTO|[Nn]one|NONE|[0-9.][0-9A-Za-z. ]*)$",
+            "examples": [120, "90s", "5m", "auto", "none"],
+        }
+    ),
+]
+Retries = Annotated[
+    int | None,
+    PlainValidator(_optional(_retries)),
+    WithJsonSchema({"type": ["integer", "null"], "minimum": 0, "maximum": _MAX_RETRIES}),
+]
+Size = Annotated[
+    int | None,
+    PlainValidator(_optional(lambda value: parse_bytes(_text(value)))),
+    WithJsonSchema(
+        {
+            "type": ["string", "integer", "null"],
+            "minimum": 2**20,
+            "pattern": r"^[0-9.]+ *([KMGTkmgt][Ii]?)?[Bb]?$",
+            "examples": ["512MiB", "2GiB"],
+        }
+    ),
+]
+Device = Annotated[
+    str | None, PlainValidator(_optional(_device)), WithJsonSchema({"enum": [*_DEVICES, None]})
+]
+Cron = Annotated[str, PlainValidator(_cron), WithJsonSchema({"type": "string"})]
+Timezone = Annotated[
+    str | None, PlainValidator(_optional(_timezone)), WithJsonSchema({"type": ["string", "null"]})
+]
+Version = Annotated[int, PlainValidator(_version), WithJsonSchema({"enum": [1, "1"]})]

@@ -1,0 +1,148 @@
+"""The keys of npuflow.yaml. Each description is what an editor shows for the key."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from npuflow.suites import field_types as kinds
+from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Nightly
+from npuflow.suites.document import Document, Null, Place
+from npuflow.suites.errors import InputError
+from npuflow.suites.wording import did_you_mean
+
+_ANCHOR_PREFIX = "x-"
+_ERRORS_SHOWN = 5
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Defaults(_Section):
+    """What every case has unless it says otherwise. `env` is merged."""
+
+    cwd: kinds.Text = Field(None, description="Where commands start, relative to this file.")
+    build: kinds.Commands = Field((), description="Shell commands that build, on the CPU.")
+    run: kinds.Commands = Field((), description="Shell commands that run, on one card.")
+    verify: kinds.Commands = Field((), description="Shell commands that check, on the CPU.")
+    env: kinds.Env = Field(default_factory=dict, description="Variables for every stage.")
+    group: kinds.OptionalName = Field(None, description="All runs of a group use one card.")
+    timeout: kinds.Limit = Field(DEFAULT_RUN_TIMEOUT_S, description="The run stage's limit.")
+    build_timeout: kinds.Limit = Field(None, description="The build stage's limit.")
+    verify_timeout: kinds.Limit = Field(None, description="The verify stage's limit.")
+    retries: kinds.Retries = Field(None, description="How often to try again after a failure.")
+    memory: kinds.Size = Field(None, description="What the build needs, for the memory budget.")
+    batch: kinds.Flag = Field(True, description="Whether it may share Prefect tasks with others.")
+    card: kinds.Flag = Field(True, description="With false, the run takes a CPU slot, not a card.")
+
+
+class Entry(Defaults):
+    """One case, or with `matrix` one for each combination."""
+
+    name: kinds.Name = Field(description="Unique in the suite.")
+    needs: kinds.Names = Field((), description="Build once these have passed; otherwise skip.")
+    after: kinds.Names = Field((), description="Run once these have ended, whatever the result.")
+    matrix: kinds.Matrix = Field(default_factory=dict, description="Variables and their values.")
+    xfail: kinds.Reason = Field(None, description="Why it is expected to fail. A pass then fails.")
+    skip: kinds.Reason = Field(None, description="Why it is not run.")
+
+
+class Schedule(_Section):
+    """When the nightly deployment runs."""
+
+    cron: kinds.Cron = Field(Nightly().cron, description="Minute, hour, day, month and weekday.")
+    timezone: kinds.Timezone = Field(None, description="An IANA zone; by default the host's.")
+
+
+class SuiteFile(_Section):
+    """A suite of cases that npuflow builds, runs and verifies."""
+
+    model_config = ConfigDict(title="npuflow.yaml")
+
+    version: kinds.Version = Field(1, description="The version of this format.")
+    name: kinds.OptionalName = Field(None, description="By default, the name of the folder.")
+    defaults: Defaults | None = None
+    cases: list[Entry] = Field(min_length=1, fail_fast=True)
+    env_script: kinds.Text = Field(None, description="Sourced once by bash, for every command.")
+    prepare: kinds.Commands = Field((), description="Shell commands to run once before the cases.")
+    device: kinds.Device = Field(None, description="The kind of card that the suite needs.")
+    probe: kinds.Text = Field(None, description="A command that passes on any healthy card.")
+    fatal_markers: kinds.Markers = Field((), description="Output that fails a step, as regexes.")
+    nightly: Schedule | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_anchors_and_blanks(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in keys.items()
+            if not key.startswith(_ANCHOR_PREFIX)
+            and not (isinstance(value, Null) and key in cls.model_fields)
+        }
+
+
+_SECTIONS: dict[str | int, type[_Section]] = {
+    "cases": Entry,
+    "defaults": Defaults,
+    "nightly": Schedule,
+}
+
+
+def json_schema() -> dict[str, Any]:
+    schema = SuiteFile.model_json_schema()
+    schema["patternProperties"] = {f"^{_ANCHOR_PREFIX}": {"description": "A place for anchors."}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def validate(document: Document) -> SuiteFile:
+    if not isinstance(document.root, dict):
+        raise document.error((), 'this is not a suite. Write "cases:" and list them below it.')
+    try:
+        return SuiteFile.model_validate(document.root)
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_input=False)
+    # A misspelt key is the cause of the key that is then missing.
+    faults.sort(key=lambda fault: (fault["type"] == "missing", document.line(fault["loc"])))
+    raise InputError("\n".join(str(_explain(document, fault)) for fault in faults[:_ERRORS_SHOWN]))
+
+
+def _explain(document: Document, fault: ErrorDetails) -> InputError:
+    place = fault["loc"]
+    key, owner = place[-1], _owner(document, place)
+    match fault["type"]:
+        case "extra_forbidden":
+            message = f'{owner} has the unknown key "{key}". {_mend_for_key(place)}'
+        case "value_error":
+            cause = fault["ctx"]["error"]
+            message = f"{owner}, {key}: {cause}"
+            place += (cause.key,) if isinstance(cause, kinds.ItemError) else ()
+        case _ if place == ("cases",):
+            message = 'the suite needs a list of cases. Under "cases:", start each with "- name:".'
+        case "missing":
+            message = f'{owner} has no "{key}". Add one.'
+        case _:
+            what = owner if isinstance(key, int) else f'"{key}"'
+            message = f'{what} must be a mapping. Write it as lines of "key: value".'
+    return document.error(place, message)
+
+
+def _owner(document: Document, place: Place) -> str:
+    if len(place) == 1:
+        return "the suite"
+    if place[0] != "cases":
+        return f'"{place[0]}"'
+    entry = document.root["cases"][place[1]]
+    name = entry.get("name") if isinstance(entry, dict) else None
+    return f'case "{name}"' if name and isinstance(name, str) and name.isprintable() else "a case"
+
+
+def _mend_for_key(place: Place) -> str:
+    key = str(place[-1])
+    section = _SECTIONS[place[0]] if len(place) > 1 else SuiteFile
+    if key in SuiteFile.model_fields and key not in Entry.model_fields:
+        return "It belongs at the top level."
+    if key in Entry.model_fields:
+        return f"It belongs in a case{' or in defaults' * (key in Defaults.model_fields)}."
+    known = section.model_fields
+    return did_you_mean(key, known) or f"The keys are {', '.join(sorted(known))}."

@@ -1,0 +1,225 @@
+"""Turn npuflow.yaml into a suite: defaults applied, matrices written out, edges checked."""
+
+import graphlib
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from npuflow.suites.case import Case, Nightly, Step, Suite
+from npuflow.suites.document import Document, read_document
+from npuflow.suites.errors import InputError
+from npuflow.suites.file_model import Defaults, Entry, SuiteFile, validate
+from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_EDGES, MAX_VALUES
+from npuflow.suites.wording import did_you_mean
+
+_EDGE_KEYS = ("needs", "after")
+_CYCLE_SHOWN = 12
+
+
+def read_suite_file(path: Path) -> Suite:
+    document = read_document(path)
+    file = validate(document)
+    script = file.env_script and os.path.expandvars(file.env_script)
+    return Suite(
+        name=file.name or path.parent.name or path.stem,
+        path=path,
+        folder=path.parent,
+        cases=_Expansion(document, file).cases(),
+        env_script=_within(path.parent, script) if script else None,
+        prepare=file.prepare,
+        device=file.device,
+        probe=file.probe,
+        fatal_markers=file.fatal_markers,
+        nightly=Nightly(file.nightly.cron, file.nightly.timezone) if file.nightly else Nightly(),
+    )
+
+
+def _within(folder: Path, text: str) -> Path:
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
+
+
+def _with_defaults(entries: Sequence[Entry], defaults: Defaults | None) -> Sequence[Entry]:
+    """`env` is left apart: merging it is work that the size check must first allow."""
+    given = {key: getattr(defaults, key) for key in defaults.model_fields_set} if defaults else {}
+    given.pop("env", None)
+    if not given:
+        return entries
+    return [
+        entry.model_copy(update={key: given[key] for key in given.keys() - entry.model_fields_set})
+        for entry in entries
+    ]
+
+
+def _combinations(entry: Entry) -> Iterator[dict[str, str]]:
+    for values in itertools.product(*entry.matrix.values()):
+        yield dict(zip(entry.matrix, values, strict=True))
+
+
+def _case_name(entry: Entry, combination: dict[str, str]) -> str:
+    values = ",".join(f"{key}={value}" for key, value in combination.items())
+    return f"{entry.name}[{values}]" if values else entry.name
+
+
+class _Expansion:
+    """Entries are known by their index, which leads back to their lines."""
+
+    def __init__(self, document: Document, file: SuiteFile) -> None:
+        self._document = document
+        self._entries = _with_defaults(file.cases, file.defaults)
+        self._env = file.defaults.env if file.defaults else {}
+        self._may_create_folders = bool(file.prepare)
+        self._folders: dict[str | None, Path] = {None: document.path.parent}
+        self._entry_of: dict[str, int] = {}
+        """For the name of each entry and of each case."""
+        self._members: dict[str, tuple[str, ...]] = {}
+        """The cases of each matrix entry."""
+
+    def cases(self) -> tuple[Case, ...]:
+        self._check_size()
+        self._claim_names()
+        self._check_edges()
+        self._check_for_cycle()
+        return tuple(case for index in range(len(self._entries)) for case in self._cases_of(index))
+
+    def _error(self, index: int, place: tuple[str | int, ...], message: str) -> InputError:
+        name = self._entries[index].name
+        return self._document.error(("cases", index, *place), f'case "{name}" {message}')
+
+    def _check_size(self) -> None:
+        cases = values = chars = 0
+        env_chars = sum(map(len, (*self._env, *self._env.values())))
+        for index, entry in enumerate(self._entries):
+            count = math.prod(map(len, entry.matrix.values()))
+            texts = [*entry.build, *entry.run, *entry.verify, *entry.env, *entry.env.values()]
+            texts += (key + max(axis, key=len) for key, axis in entry.matrix.items())
+            texts += (entry.name, entry.cwd or "", entry.skip or "", entry.xfail or "")
+            cases += count
+            values += count * (len(texts) + len(self._env))
+            chars += count * (sum(map(len, texts)) + env_chars)
+            if cases > MAX_CASES:
+                limit = f"{MAX_CASES:,} cases"
+            elif values > MAX_VALUES:
+                limit = f"{MAX_VALUES:,} values, with defaults and matrices written out"
+            elif chars > MAX_CHARS:
+                limit = f"{MAX_CHARS >> 20} MiB of text, with defaults and matrices written out"
+            else:
+                continue
+            mend = "Shrink the matrix, or split the suite." if entry.matrix else "Split the suite."
+            raise self._error(
+                index, ("matrix",), f"takes the suite past the limit of {limit}. {mend}"
+            )
+
+    def _claim_names(self) -> None:
+        for index, entry in enumerate(self._entries):
+            self._claim(entry.name, index, "name")
+            if entry.matrix:
+                names = tuple(_case_name(entry, values) for values in _combinations(entry))
+                self._members[entry.name] = names
+                for name in names:
+                    self._claim(name, index, "matrix")
+
+    def _claim(self, name: str, index: int, key: str) -> None:
+        if (first := self._entry_of.get(name)) == index:
+            raise self._error(index, (key,), f'makes "{name}" twice. Remove the repeated value.')
+        if first is not None:
+            line = self._document.line(("cases", first))
+            message = f'repeats the name "{name}" of the case on line {line}. Rename one of them.'
+            raise self._error(index, (key,), message)
+        self._entry_of[name] = index
+
+    def _check_edges(self) -> None:
+        edges = 0
+        for index, entry in enumerate(self._entries):
+            count = len(self._members.get(entry.name, ())) or 1
+            for key in _EDGE_KEYS:
+                for position, name in enumerate(getattr(entry, key)):
+                    if name not in self._entry_of:
+                        verb = "needs" if key == "needs" else "runs after"
+                        mend = did_you_mean(name, self._entry_of) or "Add it, or remove the edge."
+                        message = f'{verb} "{name}", which is not in the suite. {mend}'
+                        raise self._error(index, (key, position), message)
+                    edges += count * (len(self._members.get(name, ())) or 1)
+                    if edges > MAX_EDGES:
+                        message = (
+                            f"takes the suite past the limit of {MAX_EDGES:,} edges. Two matrices "
+                            "are joined pair by pair: put a single case between them."
+                        )
+                        raise self._error(index, (key, position), message)
+
+    def _check_for_cycle(self) -> None:
+        """An entry's cases all have the same edges, so a cycle of entries is one of cases."""
+        waits_for = {
+            index: [self._entry_of[name] for name in entry.needs + entry.after]
+            for index, entry in enumerate(self._entries)
+            if entry.needs or entry.after
+        }
+        try:
+            graphlib.TopologicalSorter(waits_for).prepare()
+        except graphlib.CycleError as error:
+            cycle: list[int] = error.args[1][::-1]
+            names = [f'"{self._entries[index].name}"' for index in cycle]
+            if len(names) > _CYCLE_SHOWN:
+                names[_CYCLE_SHOWN - 2 : -1] = ["..."]
+            needs = len(self._entries[cycle[0]].needs)
+            position = waits_for[cycle[0]].index(cycle[1])
+            place = ("needs", position) if position < needs else ("after", position - needs)
+            message = f"waits for itself: {' -> '.join(names)}. Remove one of these edges."
+            raise self._error(cycle[0], place, message) from None
+
+    def _targets(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return names and tuple({case: 0 for n in names for case in self._members.get(n, (n,))})
+
+    def _folder(self, index: int) -> Path:
+        text = self._entries[index].cwd
+        if text not in self._folders:
+            folder = _within(self._folders[None], text or "")
+            if not self._may_create_folders and not os.path.isdir(folder):  # noqa: PTH112
+                own = "cwd" in self._document.root["cases"][index]
+                raise self._document.error(
+                    ("cases", index, "cwd") if own else ("defaults", "cwd"),
+                    f'case "{self._entries[index].name}" has the cwd "{text}", but {folder} is '
+                    f"not a folder. {_mend_for_folder(folder)}",
+                )
+            self._folders[text] = folder
+        return self._folders[text]
+
+    def _cases_of(self, index: int) -> Iterator[Case]:
+        entry = self._entries[index]
+        if not (entry.build or entry.run or entry.verify):
+            raise self._error(index, (), 'does nothing. Give it "build", "run" or "verify".')
+        build = tuple(Step("build", command) for command in entry.build)
+        run = tuple(Step("run", command) for command in entry.run)
+        verify = tuple(Step("verify", command) for command in entry.verify)
+        needs, after = self._targets(entry.needs), self._targets(entry.after)
+        for combination in _combinations(entry):
+            yield Case(
+                name=_case_name(entry, combination),
+                cwd=self._folder(index),
+                build=build,
+                run=run,
+                verify=verify,
+                family=entry.name if combination else None,
+                env=self._env | entry.env | combination,
+                needs=needs,
+                after=after,
+                group=entry.group,
+                uses_card=entry.card,
+                build_timeout=entry.build_timeout,
+                run_timeout=entry.timeout,
+                verify_timeout=entry.verify_timeout,
+                retries=entry.retries,
+                xfail=entry.xfail,
+                skip=entry.skip,
+                memory_bytes=entry.memory,
+                batch=entry.batch,
+            )
+
+
+def _mend_for_folder(folder: Path) -> str:
+    try:
+        siblings = [path.name for path in folder.parent.iterdir() if path.is_dir()]
+    except OSError:
+        siblings = []
+    return did_you_mean(folder.name, siblings) or "Paths are relative to the suite file."
