@@ -160,7 +160,7 @@ def _hidden(cards: Sequence[Card], environ: Mapping[str, str]) -> dict[str, str]
     return {card.id: f"{name}={environ[name]}" for card in cards if card not in visible}
 
 
-def _visible_to_runtime(value: str, cards: Sequence[Card]) -> list[Card]:
+def _visible_to_runtime(value: str, cards: Sequence[Card]) -> Sequence[Card]:
     """As the runtime reads it: ascending logical ids, up to the first bad id or stray character."""
     by_logical = {int(card.logical_id): card for card in cards}
     visible: list[Card] = []

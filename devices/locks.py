@@ -174,7 +174,7 @@ def holders(card_key: str) -> list[Holder]:
 
 
 class FolderLock:
-    """Keeps two runs out of one suite's folder. It is not in that folder, which may be read-only."""
+    """One run at a time in a suite's folder. Kept elsewhere, as that folder may be read-only."""
 
     def __init__(self, folder: Path, owner: str) -> None:
         digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()

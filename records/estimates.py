@@ -1,34 +1,54 @@
 """An estimate for every case, from those of some."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median
 
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
 
 
+@dataclass(frozen=True, slots=True)
+class PartialEstimate(Estimate):
+    """Of a case that has never passed: a zero stands for a stage whose time is not known."""
+
+
 def fill_estimates(cases: Sequence[Case], known: Mapping[str, Estimate]) -> dict[str, Estimate]:
-    """A case that is not known takes the median of its matrix siblings, or else of all known."""
+    """What is not known is the median of the case's matrix siblings, or else of all known."""
     if not known:
         return {}
     families: dict[str, list[Estimate]] = {}
     for case in cases:
         if case.family is not None and case.id in known:
             families.setdefault(case.family, []).append(known[case.id])
-    overall = _typical(list(known.values()), Estimate())
+    overall = typical(list(known.values()))
     by_family: dict[str | None, Estimate] = {
-        family: _typical(siblings, overall) for family, siblings in families.items()
+        family: _completed(typical(siblings), overall) for family, siblings in families.items()
     }
-    return {case.id: known.get(case.id) or by_family.get(case.family, overall) for case in cases}
+    filled = {}
+    for case in cases:
+        borrowed = by_family.get(case.family, overall)
+        own = known.get(case.id, borrowed)
+        filled[case.id] = _completed(own, borrowed) if isinstance(own, PartialEstimate) else own
+    return filled
 
 
-def _typical(estimates: Sequence[Estimate], fallback: Estimate) -> Estimate:
-    """A zero is a stage that was left out or never passed, so it has no say."""
+def typical(estimates: Sequence[Estimate]) -> Estimate:
+    """The median of each figure. A zero is a stage that is left out or unknown, and has no say."""
 
     def middle(field: str) -> float:
         values = [value for estimate in estimates if (value := getattr(estimate, field))]
-        return float(median(values) if values else getattr(fallback, field))
+        return float(median(values or [0]))
 
     return Estimate(
         middle("build_s"), middle("run_s"), middle("verify_s"), int(middle("memory_bytes"))
+    )
+
+
+def _completed(own: Estimate, borrowed: Estimate) -> Estimate:
+    return Estimate(
+        own.build_s or borrowed.build_s,
+        own.run_s or borrowed.run_s,
+        own.verify_s or borrowed.verify_s,
+        own.memory_bytes or borrowed.memory_bytes,
     )

@@ -1,0 +1,164 @@
+"""Timings from a file: our report.json or presmoke's, a timing table, or a run's folder."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from npuflow.records.estimates import PartialEstimate, typical
+from npuflow.records.timing_rows import (
+    MAX_SECONDS,
+    TimedStep,
+    TimingRow,
+    outcome_of,
+    passed_only,
+    stage_seconds,
+    variant_of,
+)
+from npuflow.records.timing_table import parse_table
+from npuflow.scheduling.workload import Estimate
+from npuflow.suites.case import Case
+from npuflow.suites.errors import InputError
+
+MAX_FILE_BYTES = 256 << 20
+REPORT_VERSION = 1
+
+# The first of these that a folder has is read.
+_IN_A_FOLDER = (
+    "report.json",
+    "ALL_CASE_TIMINGS.tsv",
+    "results/report.json",
+    "*/results/report.json",
+)
+
+_Time = Annotated[float, Field(ge=0, lt=MAX_SECONDS, allow_inf_nan=False)]
+
+
+class _Step(BaseModel, defer_build=True):
+    kind: str
+    duration_s: _Time
+    wait_s: _Time | None = None
+    npu_slot: bool = False
+
+
+class _Result(BaseModel, defer_build=True):
+    example: str
+    arch: str | None = None
+    mode: str | None = None
+    status: str = ""
+    outcome: str = ""
+    duration_s: _Time | None = None
+    steps: tuple[_Step, ...] = ()
+
+
+class _Report(BaseModel, defer_build=True):
+    schema_version: int = REPORT_VERSION
+    results: tuple[_Result, ...]
+
+
+def read_timings(path: Path, cases: Sequence[Case]) -> dict[str, Estimate]:
+    """By case id. Rows that match none of `cases`, the whole suite, keep their own name."""
+    return {key: estimate_of(rows) for key, rows in read_rows(path, cases).items()}
+
+
+def read_rows(path: Path, cases: Sequence[Case]) -> dict[str, list[TimingRow]]:
+    """The rows with a passed stage. A case takes those of its variant, or else all of its name."""
+    rows = [row for file in timing_files(path) for row in _read(file)]
+    names = {case.name for case in cases}
+    by_name: dict[str, list[TimingRow]] = {}
+    for row in rows:
+        if any(seconds is not None for seconds in row.seconds):
+            # An apostrophe keeps a spreadsheet from taking a name for a formula.
+            name = row.name if row.name in names else row.name.removeprefix("'")
+            by_name.setdefault(name, []).append(row)
+    if not by_name:
+        raise InputError(
+            f"{path}: no row has the time of a stage that passed. Name the results of a real run."
+        )
+    if names.isdisjoint(by_name):
+        ours = f", and the suite has {cases[0].name!r}" if cases else ""
+        raise InputError(
+            f"{path}: its timings match no case of the suite: it has {next(iter(by_name))!r}"
+            f"{ours}. Name a file from a run of this suite."
+        )
+    matched = {name: named for name, named in by_name.items() if name not in names}
+    for case in cases:
+        if named := by_name.get(case.name):
+            matched[case.id] = [row for row in named if row.variant == case.variant] or named
+    return matched
+
+
+def estimate_of(rows: Sequence[TimingRow]) -> Estimate:
+    times = (row.seconds for row in rows)
+    estimates = [Estimate(build or 0.0, run or 0.0, verify or 0.0) for build, run, verify in times]
+    whole = estimates[0] if len(rows) == 1 else typical(estimates)
+    if any(row.outcome.status == "PASS" for row in rows):
+        return whole
+    return PartialEstimate(whole.build_s, whole.run_s, whole.verify_s)
+
+
+def timing_files(path: Path) -> list[Path]:
+    try:
+        if not path.is_dir():
+            return [path]
+        for pattern in _IN_A_FOLDER:
+            if files := sorted(path.glob(pattern)):
+                return files
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    raise InputError(
+        f"{path}: this folder has no report.json and no ALL_CASE_TIMINGS.tsv. "
+        "Name the results folder of a run."
+    )
+
+
+def _read(path: Path) -> list[TimingRow]:
+    try:
+        with path.open("rb") as file:
+            content = b"" if path.stat().st_size > MAX_FILE_BYTES else file.read(MAX_FILE_BYTES)
+            if file.read(1):
+                raise InputError(
+                    f"{path}: a timing file may have at most {MAX_FILE_BYTES >> 20} MiB. "
+                    "Name the report of a single run."
+                )
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    return _parse_report(path, text) if is_json else parse_table(path, text)
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path}: {error.strerror}. Name a report.json, a table of timings or a results folder."
+    )
+
+
+def _parse_report(path: Path, text: str) -> list[TimingRow]:
+    try:
+        report = _Report.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        value = first["input"]
+        shown = f" is {value}" if isinstance(value, int | float) else ""
+        negative = ", which is negative" if first["type"] == "greater_than_equal" else ""
+        raise InputError(
+            f"{path}: {f'{place}{shown}{negative}: ' if place else ''}{first['msg']}. "
+            "Mend that, or name a report.json as npuflow or presmoke wrote it."
+        ) from None
+    if report.schema_version > REPORT_VERSION:
+        raise InputError(
+            f"{path}: this report has version {report.schema_version}, and this npuflow reads up "
+            f"to {REPORT_VERSION}. Upgrade npuflow."
+        )
+    return list(map(_row, report.results))
+
+
+def _row(result: _Result) -> TimingRow:
+    steps = [TimedStep(s.kind, s.duration_s, s.npu_slot, s.wait_s or 0) for s in result.steps]
+    outcome = outcome_of(result.outcome or result.status)
+    seconds = passed_only(stage_seconds(steps, result.duration_s), outcome)
+    return TimingRow(result.example, variant_of(result.arch, result.mode), outcome, seconds)
