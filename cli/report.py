@@ -1,0 +1,34 @@
+"""`npuflow report`."""
+
+from pathlib import Path
+
+from npuflow.records.journal import JOURNAL_NAME, read_record
+from npuflow.reports.explanation import closing_lines, explain
+from npuflow.reports.results import headline
+from npuflow.reports.writing import write_reports
+from npuflow.suites.errors import MachineError
+
+
+def report(folder: Path, /) -> None:
+    """Rebuild a run's reports from its journal, even if the run was killed.
+
+    Exits 0 once they are written, whatever the run's verdict.
+
+    Parameters
+    ----------
+    folder
+        The results folder of a run.
+    """
+    if folder.name == JOURNAL_NAME and folder.is_file():
+        folder = folder.parent
+    record = read_record(folder.absolute())
+    explanation = explain(record)
+    try:
+        write_reports(record, explanation)
+    except OSError as error:
+        raise MachineError(
+            f"{folder}: the reports could not be written: {error.strerror}. "
+            "Free some space, or copy the folder to a place where you may write."
+        ) from None
+    print(headline(record), *closing_lines(explanation), sep="\n")
+    print(f"Report: {record.folder / 'report.html'}")

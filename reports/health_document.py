@@ -1,0 +1,135 @@
+"""The `health` object of report.json, with cases and cards by name."""
+
+from typing import Any
+
+from npuflow.records.record import Record
+from npuflow.reports.explanation import Explanation, advice_text, bound_text
+from npuflow.scheduling.course import Pool
+from npuflow.scheduling.graph_shape import Fan
+from npuflow.scheduling.health import Use
+from npuflow.scheduling.memory_use import MemoryUse
+from npuflow.suites.case import STAGES
+
+
+def rounded(value: float) -> float:
+    return round(value, 6)
+
+
+def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
+    run, health, changes = explanation.run, explanation.health, explanation.changes
+    ids, shape = run.workload.ids, health.shape
+
+    def fan(widest: Fan) -> dict[str, Any]:
+        return {"size": widest.size, "cases": [ids[case] for case in widest.cases]}
+
+    return {
+        "makespan_s": rounded(health.makespan_s),
+        "predicted_s": explanation.predicted_s and rounded(explanation.predicted_s),
+        "lower_bound_s": rounded(health.bound.seconds),
+        "bound": {
+            "resource": health.bound.resource,
+            "chain": [ids[case] for case in health.bound.chain],
+            "text": bound_text(explanation),
+        },
+        "cards": [_card(explanation, card) for card in range(len(run.cards))],
+        "pools": {pool: _use(use) for pool, use in health.pools.items()},
+        "critical_path": [
+            {
+                "case": ids[span.case],
+                "stage": STAGES[span.stage],
+                "start_s": rounded(span.start_s),
+                "end_s": rounded(span.end_s),
+                "waited_for": link.waited_for,
+            }
+            for link in health.critical_path
+            for span in [run.timeline.spans[link.span]]
+        ],
+        "memory": _memory(record, explanation),
+        "graph": {
+            "cases": shape.cases,
+            "edges": shape.edges,
+            "tasks": shape.tasks,
+            "depth": shape.depth,
+            "fan_in": fan(shape.fan_in),
+            "fan_out": fan(shape.fan_out),
+        },
+        "advice": [
+            {
+                "change": advice.change,
+                "saves_s": rounded(advice.saves_s),
+                "text": advice_text(explanation, advice),
+            }
+            for advice in explanation.advice
+        ],
+        "changes": {
+            "newly_failing": changes.newly_failing,
+            "fixed": changes.fixed,
+            "slower": [
+                {
+                    "case": item.case,
+                    "stage": item.stage,
+                    "usual_s": rounded(item.usual_s),
+                    "took_s": rounded(item.took_s),
+                }
+                for item in changes.slower
+            ],
+        },
+    }
+
+
+def _use(use: Use) -> dict[str, Any]:
+    return {
+        "width": use.width,
+        "busy_s": rounded(use.busy_s),
+        "utilization": rounded(use.utilization),
+        "useful_s": rounded(use.useful_s),
+        "lost_s": {loss: rounded(seconds) for loss, seconds in use.lost_s.items()},
+    }
+
+
+def _card(explanation: Explanation, card: int) -> dict[str, Any]:
+    use, slots = explanation.health.cards[card], explanation.run.pools.slots
+    return {
+        "card": explanation.run.cards[card],
+        **_use(use),
+        "idle_s": rounded(sum(use.idle_s.values())),
+        "idle_by_cause_s": {cause: rounded(seconds) for cause, seconds in use.idle_s.items()},
+        "idle": [
+            {"slot": slot, "cause": cause, "start_s": rounded(start_s), "end_s": rounded(end_s)}
+            for slot in range(slots)
+            for _, cause, start_s, end_s in explanation.health.idle[card * slots + slot]
+        ],
+    }
+
+
+def _memory(record: Record, explanation: Explanation) -> dict[str, Any]:
+    run, health = explanation.run, explanation.health
+    capacity = record.start.host_memory_bytes
+
+    def figures(use: MemoryUse) -> dict[str, Any]:
+        largest = use.largest_case
+        return {
+            "peak_bytes": use.peak_bytes,
+            "average_bytes": use.average_bytes,
+            "peak_share": rounded(use.peak_bytes / capacity) if capacity else None,
+            "average_share": rounded(use.average_bytes / capacity) if capacity else None,
+            "largest_stage_bytes": use.largest_bytes,
+            "largest_stage_case": None if largest is None else run.workload.ids[largest],
+        }
+
+    return {
+        "capacity_bytes": capacity,
+        "budget_bytes": run.pools.memory_bytes,
+        **figures(health.total_memory),
+        "pools": {pool: figures(health.memory[pool]) for pool in Pool if pool in health.memory},
+        "spills": [
+            {
+                "case": run.workload.ids[spill.case],
+                "start_s": rounded(spill.start_s),
+                "end_s": rounded(spill.end_s),
+                "asked_bytes": spill.asked_bytes,
+                "in_use_bytes": spill.in_use_bytes,
+            }
+            for spill in run.timeline.spills
+        ],
+    }

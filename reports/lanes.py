@@ -1,0 +1,75 @@
+"""A timeline laid out for drawing: a lane for each card slot and each worker that was used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from npuflow.reports.observation import Observation
+from npuflow.scheduling.circumstances import Stretch
+from npuflow.scheduling.course import Pool
+from npuflow.scheduling.health import Health
+from npuflow.scheduling.workload import RUN
+from npuflow.suites.case import STAGES
+
+_WORKER_WORDS = {Pool.CPU: "CPU run", Pool.BUILD: "build", Pool.VERIFY: "verify"}
+
+
+class Look(StrEnum):
+    BUILD = "build"
+    RUN = "run"
+    VERIFY = "verify"
+    REPEATED = "repeated"
+    """It was interrupted, or its case was tried again."""
+    FAILED = "failed"
+
+
+class Bar(NamedTuple):
+    span: int
+    case: int
+    start_s: float
+    end_s: float
+    look: Look
+    critical: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    label: str
+    pool: Pool
+    bars: list[Bar] = field(default_factory=list)
+    idle: Sequence[Stretch] = ()
+
+
+def lanes_of(run: Observation, health: Health) -> list[Lane]:
+    """Cards first. `health` is that of the run, or of its plan."""
+    course, slots = health.course, run.pools.slots
+    lanes: dict[Pool, list[Lane]] = {pool: [] for pool in Pool}
+    if uses_cards(run):
+        for slot, idle in enumerate(health.idle):
+            card = f"card {run.cards[slot // slots]}"
+            label = card if slots == 1 else f"{card} slot {slot % slots}"
+            lanes[Pool.CARDS].append(Lane(label, Pool.CARDS, idle=idle))
+    critical = {link.span for link in health.critical_path}
+    is_real = course.timeline is run.timeline
+    for index, span in enumerate(course.timeline.spans):
+        pool, lane = course.pools[index], course.lanes[index]
+        if lane == len(lanes[pool]):
+            lanes[pool].append(Lane(f"{_WORKER_WORDS[pool]} {lane + 1}", pool))
+        look = _look(run, index) if is_real else Look(STAGES[span.stage])
+        bar = Bar(index, span.case, span.start_s, span.end_s, look, index in critical)
+        lanes[pool][lane].bars.append(bar)
+    return [lane for pool in Pool for lane in lanes[pool]]
+
+
+def uses_cards(run: Observation) -> bool:
+    workload = run.workload
+    pairs = zip(workload.has_stage, workload.uses_card, strict=True)
+    return any(has_stage[RUN] and on_card for has_stage, on_card in pairs)
+
+
+def _look(run: Observation, index: int) -> Look:
+    span, stage = run.timeline.spans[index], run.stages[index]
+    if stage.failed:
+        return Look.FAILED
+    return Look.REPEATED if span in run.circumstances.losses else Look(stage.stage)

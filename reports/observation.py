@@ -1,0 +1,181 @@
+"""Put a record into the scheduler's terms: a workload, a timeline and its circumstances."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from npuflow.records.events import Ending, SlotState
+from npuflow.records.record import CaseRecord, Record, StageRecord
+from npuflow.scheduling.circumstances import Cause, Circumstances, Loss, Stretch
+from npuflow.scheduling.course import Pool, assign_lanes, pool_of
+from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.timeline import Span, Spill, Timeline
+from npuflow.scheduling.workload import Batch, Estimate, Plan, Pools, Workload
+from npuflow.suites.case import STAGES, Stage
+
+_OUTAGES = {
+    SlotState.QUEUED: Cause.OTHER_FLOW,
+    SlotState.STARTING: Cause.HAND_OFF,
+    SlotState.SUSPENDED: Cause.SUSPENDED,
+    SlotState.BENCHED: Cause.BENCHED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """Cases are those that were to be dispatched, numbered in the suite's order."""
+
+    cases: Sequence[CaseRecord]
+    cards: Sequence[str]
+    pools: Pools
+    workload: Workload
+    """With the plan's estimates."""
+    plan: Plan
+    timeline: Timeline
+    stages: Sequence[StageRecord]
+    """One for each span."""
+    circumstances: Circumstances
+
+
+def observe(record: Record) -> Observation:
+    start = record.start
+    dispatched = set(start.order)
+    kept = {id: case for id, case in record.cases.items() if case.stages or id in dispatched}
+    number = {id: index for index, id in enumerate(kept)}
+    cases = list(kept.values())
+
+    # A resumed run can have other cards and wider pools than those that it began with.
+    on_cards = [stage for case in cases for stage in case.stages if stage.card is not None]
+    cards = list(dict.fromkeys([*start.cards, *(stage.card or "" for stage in on_cards)]))
+    slots = max([start.pools.slots, *(stage.slot + 1 for stage in on_cards)])
+    first_slot = {card: index * slots for index, card in enumerate(cards)}
+
+    pairs = sorted(
+        (
+            (_span(index, stage, first_slot), stage)
+            for index, case in enumerate(cases)
+            for stage in case.stages
+        ),
+        key=lambda pair: (pair[0].start_s, pair[0].end_s),
+    )
+    spans = [span for span, _ in pairs]
+    makespan_s = max([record.now_s if record.stop and spans else 0.0, *(s.end_s for s in spans)])
+    spills = [
+        Spill(number[spill.case], spill.start_s, spill.at_s, spill.asked_bytes, spill.in_use_bytes)
+        for spill in record.spills
+    ]
+    timeline = Timeline(spans, makespan_s, spills)
+    return Observation(
+        cases=cases,
+        cards=cards,
+        pools=_widened(replace(start.pools, cards=len(cards), slots=slots), timeline),
+        workload=_workload(cases, number),
+        plan=_plan(record, number),
+        timeline=timeline,
+        stages=[stage for _, stage in pairs],
+        circumstances=Circumstances(
+            outages=list(_outages(record, first_slot, slots)),
+            losses={
+                span: loss for span, stage in pairs if (loss := _loss(cases[span.case], stage))
+            },
+            ended_s={
+                index: case.ended.at_s if case.ended else makespan_s
+                for index, case in enumerate(cases)
+            },
+            peak_bytes={span: stage.peak_bytes for span, stage in pairs},
+        ),
+    )
+
+
+def command_times(stage: StageRecord) -> tuple[float, float]:
+    """When the stage's commands began and ended. What surrounds them is our own cost."""
+    if not stage.steps:
+        return stage.start_s, stage.end_s
+    first, last = stage.steps[0], stage.steps[-1]
+    start_s = min(max(stage.start_s, first.start_s), stage.end_s)
+    return start_s, max(start_s, min(stage.end_s, last.start_s + last.duration_s))
+
+
+def _span(case: int, stage: StageRecord, first_slot: Mapping[str, int]) -> Span:
+    slot = NO_SLOT if stage.card is None else first_slot[stage.card] + stage.slot
+    return Span(case, STAGES.index(stage.stage), slot, *command_times(stage))
+
+
+def _loss(case: CaseRecord, stage: StageRecord) -> Loss | None:
+    if stage.ending is Ending.TIMED_OUT:
+        return Loss.TIMEOUT
+    if stage.ending is Ending.INTERRUPTED:
+        return Loss.INTERRUPTED
+    return Loss.RETRY if stage.attempt != case.stages[-1].attempt else None
+
+
+def _widened(pools: Pools, timeline: Timeline) -> Pools:
+    widths = dict.fromkeys(Pool, 0)
+    for span, lane in zip(timeline.spans, assign_lanes(timeline), strict=True):
+        pool = pool_of(span)
+        widths[pool] = max(widths[pool], lane + 1)
+    return replace(
+        pools,
+        jobs=max(pools.jobs, widths[Pool.BUILD], widths[Pool.VERIFY]),
+        cpu_slots=max(pools.cpu_slots, widths[Pool.CPU]),
+    )
+
+
+def _numbered(ids: Sequence[str], number: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(number[id] for id in dict.fromkeys(ids) if id in number)
+
+
+def _workload(cases: Sequence[CaseRecord], number: Mapping[str, int]) -> Workload:
+    planned = [case.case for case in cases]
+    estimates = [case.estimate or Estimate() for case in planned]
+    has_stage = [
+        (Stage.BUILD in case.stages, Stage.RUN in case.stages, Stage.VERIFY in case.stages)
+        for case in planned
+    ]
+    return Workload(
+        ids=list(number),
+        seconds=[
+            (estimate.build_s * build, estimate.run_s * run, estimate.verify_s * verify)
+            for estimate, (build, run, verify) in zip(estimates, has_stage, strict=True)
+        ],
+        has_stage=has_stage,
+        needs=[_numbered(case.needs, number) for case in planned],
+        after=[_numbered(case.after, number) for case in planned],
+        groups=[case.group for case in planned],
+        uses_card=[case.uses_card for case in planned],
+        memory_bytes=[estimate.memory_bytes for estimate in estimates],
+    )
+
+
+def _plan(record: Record, number: Mapping[str, int]) -> Plan:
+    def whole(order: Sequence[str]) -> tuple[int, ...]:
+        return _numbered([*order, *number], number)
+
+    start = record.start
+    return Plan(
+        order=whole(start.order),
+        run_order=None if start.run_order is None else whole(start.run_order),
+        verify_order=None if start.verify_order is None else whole(start.verify_order),
+        batches=[
+            Batch(_numbered(batch.cases, number), batch.by_stage, batch.mode)
+            for batch in start.batches
+        ],
+    )
+
+
+def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Iterator[Stretch]:
+    def lapses_s(at_s: float) -> float:
+        """No state of a slot outlives the runner."""
+        return next((resume.at_s for resume in record.resumes if resume.at_s >= at_s), record.now_s)
+
+    next_change_s: dict[int, float] = {}
+    for change in reversed(record.slot_changes):
+        if change.card in first_slot:
+            slot = first_slot[change.card] + change.slot
+            end_s = min(next_change_s.get(slot, record.now_s), lapses_s(change.at_s))
+            next_change_s[slot] = change.at_s
+            if cause := _OUTAGES.get(change.state):
+                yield Stretch(slot, cause, change.at_s, end_s)
+    for card, first in first_slot.items():
+        if benched := record.benched.get(card):
+            for slot in range(first, first + slots):
+                yield Stretch(slot, Cause.BENCHED, benched.at_s, lapses_s(benched.at_s))

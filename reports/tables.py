@@ -1,0 +1,40 @@
+"""Tab-separated tables, which are safe to open in a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from npuflow.records.events import Ending
+from npuflow.records.record import CaseRecord, Record
+from npuflow.reports.observation import command_times
+from npuflow.reports.text import printable
+from npuflow.suites.case import STAGES
+
+
+def tsv(rows: Iterable[Sequence[str]], line_end: str = "\n") -> str:
+    """A cell that a spreadsheet would take for a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator=line_end)
+    writer.writerows([_inert(printable(cell)) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: str) -> str:
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def timings_tsv(record: Record) -> str:
+    header = ["example", "build_s", "run_s", "verify_s", "status", "outcome", "arch", "mode"]
+    return tsv([header, *map(_timings, record.cases.values())])
+
+
+def _timings(case: CaseRecord) -> list[str]:
+    """Only a stage that passed has a time, since this table is read back to plan other runs."""
+    seconds = {stage: "" if stage in case.case.stages else "0.000" for stage in STAGES}
+    for stage in case.last_attempt:
+        if stage.ending is Ending.PASSED:
+            start_s, end_s = command_times(stage)
+            seconds[stage.stage] = f"{end_s - start_s:.3f}"
+    variant = case.case.variant
+    arch, mode = (variant.arch, variant.mode) if variant else ("", "")
+    return [case.case.name, *seconds.values(), case.status, case.outcome, arch, mode]

@@ -1,0 +1,65 @@
+"""Text for people: users' words made safe to show, and quantities with their units."""
+
+import re
+
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
+    r"|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles and links
+    r"|[ -/]*[0-~])"
+)
+# Controls, what XML forbids, and the marks that reorder the text around them.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+_TICK_STEPS_S = [
+    *(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)),
+]
+
+
+def printable(text: str) -> str:
+    """Without terminal escapes, and without control characters other than tab and newline."""
+    return _UNPRINTABLE.sub("", _ESCAPES.sub("", text))
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds else "0 s"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s" if rest else f"{minutes} min"
+    hours, rest = divmod(round(seconds / 60), 60)
+    return f"{hours} h {rest} min" if rest else f"{hours} h"
+
+
+def size(size_bytes: float) -> str:
+    if size_bytes < 1000 * 2**20:
+        return f"{size_bytes / 2**20:.0f} MiB"
+    return f"{size_bytes / 2**30:.1f} GiB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: list[str], limit: int = 3) -> str:
+    shown = ", ".join(one_line(name, 100) for name in names[:limit])
+    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+
+
+def ticks(span_s: float, most: int = 9) -> list[float]:
+    """Round times from 0 to `span_s`, for an axis."""
+    step_s = next((step for step in _TICK_STEPS_S if step * most >= span_s), span_s / most)
+    return [step_s * index for index in range(int(span_s / step_s) + 1)]
+
+
+def clock(seconds: float) -> str:
+    """A tick's label."""
+    return f"{round(seconds, 3):g} s" if seconds < 60 else duration(seconds)

@@ -1,0 +1,179 @@
+"""timeline.svg: one picture of a run, for pages that run no script."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from itertools import groupby
+from operator import attrgetter
+
+from npuflow.records.record import Record
+from npuflow.reports.explanation import CAUSE_WORDS, Explanation, measure
+from npuflow.reports.lanes import Lane, Look, lanes_of
+from npuflow.reports.text import clock, one_line, ticks
+from npuflow.scheduling.circumstances import Cause
+from npuflow.scheduling.course import Pool
+
+# Middle tones on no background, since the picture cannot know whether its page is light or dark.
+COLOURS = {
+    Look.BUILD: "#4c8bdc",
+    Look.RUN: "#1f9e7a",
+    Look.VERIFY: "#9678dd",
+    Look.REPEATED: "#d9912b",
+    Look.FAILED: "#e5484d",
+}
+IDLE_COLOURS = {
+    Cause.BUILD: "#4c8bdc",
+    Cause.PREREQUISITE: "#d964b0",
+    Cause.OTHER_FLOW: "#c2a512",
+    Cause.HAND_OFF: "#ee7f42",
+    Cause.SUSPENDED: "#b0705a",
+    Cause.BENCHED: "#e5484d",
+    Cause.NOTHING_LEFT: "#8b949e",
+}
+_INK = "#7a838f"
+
+_WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26
+_CHAR_PX = 5.8
+_LANES_PER_POOL = 64
+_MARKS = 2400
+"""A lane with more than its share of these is drawn as shades of how busy it was."""
+
+_Mark = tuple[float, float, str, str]  # start, end, colour, name
+
+
+def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
+    run, health = (explanation.run, explanation.health) if explanation else measure(record)
+    title = f"Timeline of {one_line(record.start.suite, 100)}"
+    if not health.makespan_s:
+        return _document(title, 40, [_text(8, 24, "No stage ran.")])
+    pools = [(pool, list(own)) for pool, own in groupby(lanes_of(run, health), attrgetter("pool"))]
+    shown = [lane for _, lanes in pools for lane in lanes[:_LANES_PER_POOL]]
+    plot = _Plot(shown, health.makespan_s, run.workload.ids)
+    parts, y = [], float(_TOP)
+    for pool, lanes in pools:
+        height = 24 if pool is Pool.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
+        for lane in lanes[:_LANES_PER_POOL]:
+            parts += plot.lane(lane, y, height - 2)
+            y += height
+        if hidden := lanes[_LANES_PER_POOL:]:
+            parts.append(_text(plot.left, y + 10, f"{len(hidden)} more lanes are in report.html"))
+            y += 14
+        y += 10
+    legend, bottom = _legend(shown, plot.left, y + 8)
+    return _document(title, bottom, [*plot.axis(y - 8), *parts, *legend])
+
+
+class _Plot:
+    def __init__(self, lanes: Sequence[Lane], makespan_s: float, names: Sequence[str]) -> None:
+        longest = max((len(one_line(lane.label, 28)) for lane in lanes), default=0)
+        self.left = round(16 + _CHAR_PX * longest)
+        self._makespan_s = makespan_s
+        self._names = names
+        self._share = max(1, _MARKS // max(1, len(lanes)))
+        self._named = sum(len(lane.bars) for lane in lanes) <= 300
+
+    def x(self, at_s: float) -> float:
+        return self.left + (_PLOT_RIGHT - self.left) * at_s / self._makespan_s
+
+    def axis(self, bottom: float) -> Iterator[str]:
+        for at_s in ticks(self._makespan_s):
+            line = f"M{self.x(at_s):.1f} {_TOP - 6}V{bottom:.0f}"
+            yield f'<path d="{line}" stroke="{_INK}" stroke-opacity=".22"/>'
+            yield _text(self.x(at_s), _TOP - 11, clock(at_s), 'text-anchor="middle"')
+
+    def lane(self, lane: Lane, y: float, height: float) -> Iterator[str]:
+        baseline = y + height / 2 + 3.5
+        busy = sum(bar.end_s - bar.start_s for bar in lane.bars) / self._makespan_s
+        yield _text(self.left - 8, baseline, one_line(lane.label, 28), 'text-anchor="end"')
+        yield _text(_WIDTH - 10, baseline, f"{busy:.0%}", 'text-anchor="end"')
+        idle = [(start, end, IDLE_COLOURS[cause], "") for _, cause, start, end in lane.idle]
+        yield from self._marks(idle, y + height / 2 - 1.5, 3)
+        bars = [(b.start_s, b.end_s, COLOURS[b.look], self._names[b.case]) for b in lane.bars]
+        yield from self._marks(bars, y, height)
+
+    def _marks(self, marks: Sequence[_Mark], y: float, height: float) -> Iterator[str]:
+        if len(marks) > self._share:
+            yield from self._paths(self._shaded(marks), y, height)
+        elif self._named and height > 3:
+            yield from (self._named_bar(mark, y, height) for mark in marks)
+        else:
+            boxes = (
+                (self.x(start), max(0.4, self.x(end) - self.x(start) - 0.5), colour, 1.0)
+                for start, end, colour, _ in marks
+            )
+            yield from self._paths(boxes, y, height)
+
+    def _named_bar(self, mark: _Mark, y: float, height: float) -> str:
+        start_s, end_s, colour, name = mark
+        x, width = self.x(start_s), max(0.8, self.x(end_s) - self.x(start_s) - 1)
+        bar = (
+            f'<rect x="{x:.1f}" y="{y:.0f}" width="{width:.1f}" height="{height:.0f}" rx="2" '
+            f'fill="{colour}"><title>{escape(one_line(name, 100))}</title></rect>'
+        )
+        room = int((width - 6) / _CHAR_PX)
+        if room < 5 or height < 14:
+            return bar
+        label = one_line(name.rpartition("/")[2] or name, min(room, 60))
+        return bar + _text(x + 4, y + height / 2 + 3.5, label, 'fill="#fff" font-size="10"')
+
+    def _shaded(self, marks: Sequence[_Mark]) -> Iterator[tuple[float, float, str, float]]:
+        """Columns in their commonest colour, or that of a failure, as strong as they are full."""
+        column_s = self._makespan_s / self._share
+        columns: list[dict[str, float]] = [defaultdict(float) for _ in range(self._share)]
+        for start_s, end_s, colour, _ in marks:
+            last = min(int(end_s / column_s), self._share - 1)
+            for at in range(min(int(start_s / column_s), last), last + 1):
+                columns[at][colour] += min(end_s, (at + 1) * column_s) - max(start_s, at * column_s)
+
+        def shade(column: dict[str, float]) -> tuple[str, float]:
+            if COLOURS[Look.FAILED] in column:
+                return COLOURS[Look.FAILED], 1.0
+            full = round(5 * sum(column.values()) / column_s) / 5
+            return max(column, key=column.__getitem__, default=""), full
+
+        x, column_px = float(self.left), (_PLOT_RIGHT - self.left) / self._share
+        for (colour, opacity), alike in groupby(columns, shade):
+            width = column_px * len(list(alike))
+            if opacity:
+                yield x, width, colour, opacity
+            x += width
+
+    @staticmethod
+    def _paths(
+        boxes: Iterable[tuple[float, float, str, float]], y: float, height: float
+    ) -> Iterator[str]:
+        strokes: dict[tuple[str, float], str] = defaultdict(str)
+        for x, width, colour, opacity in boxes:
+            strokes[colour, opacity] += f"M{x:.1f} {y + height / 2:g}h{width:.1f}"
+        for (colour, opacity), path in strokes.items():
+            faded = f' opacity="{opacity:g}"' if opacity < 1 else ""
+            yield f'<path d="{path}" stroke="{colour}" stroke-width="{height:g}"{faded}/>'
+
+
+def _legend(lanes: Sequence[Lane], left: float, y: float) -> tuple[list[str], float]:
+    looks = {bar.look for lane in lanes for bar in lane.bars}
+    causes = {stretch.cause for lane in lanes for stretch in lane.idle}
+    entries = [(str(look), colour, 10) for look, colour in COLOURS.items() if look in looks]
+    entries += [(f"idle: {CAUSE_WORDS[c]}", IDLE_COLOURS[c], 3) for c in CAUSE_WORDS if c in causes]
+    parts, x = [], left
+    for words, colour, height in entries:
+        width = 32 + _CHAR_PX * 0.95 * len(words)
+        if x + width > _WIDTH:
+            x, y = left, y + 18
+        parts.append(f'<path d="M{x:.0f} {y:.0f}h12" stroke="{colour}" stroke-width="{height}"/>')
+        parts.append(_text(x + 17, y + 3.5, words))
+        x += width
+    return parts, y + 14
+
+
+def _text(x: float, y: float, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes and " "}{attributes}>{escape(words)}</text>'
+
+
+def _document(title: str, height: float, parts: Iterable[str]) -> str:
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height:.0f}" '
+        f'width="{_WIDTH}" height="{height:.0f}" role="img" fill="{_INK}" font-size="11" '
+        'font-family="system-ui, -apple-system, Segoe UI, Helvetica, Arial, sans-serif">'
+    )
+    return "\n".join([head, f"<title>{escape(title)}</title>", *parts, "</svg>\n"])

@@ -1,0 +1,171 @@
+"""What would have made a run shorter. Nothing is advised that the simulator has not tried.
+
+A change is compared with a simulation of the run as it was, not with the run itself, so that the
+costs which the simulator leaves out cannot pass for a saving.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from math import ceil, inf
+
+from npuflow.scheduling.circumstances import Loss
+from npuflow.scheduling.course import Pool
+from npuflow.scheduling.graph import priorities
+from npuflow.scheduling.health import Health
+from npuflow.scheduling.simulator import simulate
+from npuflow.scheduling.timeline import Span
+from npuflow.scheduling.workload import Plan, Pools, Workload
+
+WORK_LIMIT = 70_000
+"""Cases and edges, summed over all simulations."""
+LEAST_SHARE = 0.03
+LEAST_S = 0.5
+
+
+class Change(StrEnum):
+    TIMEOUTS = "timeouts"
+    MEND_CARDS = "mend_cards"
+    JOBS = "jobs"
+    CARDS = "cards"
+    CPU_SLOTS = "cpu_slots"
+    MEMORY = "memory"
+    GROUPS = "groups"
+    ORDER = "order"
+    STAGE = "stage"
+    FEWER_CARDS = "fewer_cards"
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    change: Change
+    saves_s: float
+    old: int = 0
+    new: int = 0
+    """The width of a pool, where that is what changes."""
+    spans: Sequence[Span] = ()
+    """The stages that would be shorter."""
+
+
+def advise(
+    health: Health,
+    pools: Pools,
+    plan: Plan,
+    losses: Mapping[Span, Loss],
+    *,
+    benched: int = 0,
+    may_reorder: bool = True,
+) -> list[Advice]:
+    """The changes that are worth making, best first. Each is tried on its own.
+
+    `may_reorder` is False if the order was already planned from timings.
+    """
+    if not health.course.timeline.spans or (benched and benched >= pools.cards):
+        return []
+    trials = _Trials(health.work, replace(pools, cards=pools.cards - benched), plan)
+    found = [
+        *_shorter_stages(trials, health, losses),
+        *_wider_pools(trials, health, benched),
+        *_fewer_constraints(trials, health, may_reorder),
+    ]
+    advice = sorted(
+        (item for item in found if item.saves_s >= trials.least_s), key=lambda item: -item.saves_s
+    )
+    if Pool.CARDS in health.pools and not benched:
+        advice += _fewer_cards(trials)
+    return advice
+
+
+class _Trials:
+    """Simulates variations of one run, until the work allowed for that is spent."""
+
+    def __init__(self, work: Workload, pools: Pools, plan: Plan) -> None:
+        self.work, self.pools, self.plan = work, pools, plan
+        edges = sum(map(len, work.needs)) + sum(map(len, work.after))
+        self._left = WORK_LIMIT // (len(work) + edges // 10) - 1
+        self._base_s = simulate(work, pools, plan).makespan_s if self._left > 0 else inf
+        self.least_s = max(LEAST_S, LEAST_SHARE * self._base_s)
+
+    def saving_s(
+        self, work: Workload | None = None, pools: Pools | None = None, plan: Plan | None = None
+    ) -> float:
+        self._left -= 1
+        if self._left < 0:
+            return -inf
+        varied = simulate(work or self.work, pools or self.pools, plan or self.plan)
+        return self._base_s - varied.makespan_s
+
+
+def _shorter_stages(
+    trials: _Trials, health: Health, losses: Mapping[Span, Loss]
+) -> Iterator[Advice]:
+    course = health.course
+
+    def is_final(span: Span) -> bool:
+        return span in course.last_attempt(span.case)
+
+    hung = [span for span, loss in losses.items() if loss is Loss.TIMEOUT and is_final(span)]
+    if hung:
+        yield Advice(Change.TIMEOUTS, trials.saving_s(_scaled(trials.work, hung, 0.0)), spans=hung)
+    on_path = (course.timeline.spans[link.span] for link in health.critical_path)
+    useful = [span for span in on_path if span not in losses and is_final(span)]
+    if useful:
+        longest = max(useful, key=lambda span: span.end_s - span.start_s)
+        if (longest.end_s - longest.start_s) / 2 >= trials.least_s:
+            saves_s = trials.saving_s(_scaled(trials.work, [longest], 0.5))
+            yield Advice(Change.STAGE, saves_s, spans=[longest])
+
+
+def _scaled(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
+    seconds = list(work.seconds)
+    for span in spans:
+        own = list(seconds[span.case])
+        own[span.stage] *= factor
+        seconds[span.case] = own[0], own[1], own[2]
+    return replace(work, seconds=seconds)
+
+
+def _wider_pools(trials: _Trials, health: Health, benched: int) -> Iterator[Advice]:
+    pools = trials.pools
+
+    def widened(change: Change, old: int, vary: Callable[[int], Pools]) -> Advice:
+        """Twice the width, or half as much again if that gives most of the saving."""
+        double = Advice(change, trials.saving_s(pools=vary(2 * old)), old, 2 * old)
+        if double.saves_s < trials.least_s or (new := ceil(1.5 * old)) == double.new:
+            return double
+        modest = Advice(change, trials.saving_s(pools=vary(new)), old, new)
+        return modest if modest.saves_s >= max(trials.least_s, 0.6 * double.saves_s) else double
+
+    if health.pools.keys() & {Pool.BUILD, Pool.VERIFY}:
+        yield widened(Change.JOBS, pools.jobs, lambda width: replace(pools, jobs=width))
+    if benched:
+        mended = replace(pools, cards=pools.cards + benched)
+        yield Advice(Change.MEND_CARDS, trials.saving_s(pools=mended), pools.cards, mended.cards)
+    elif Pool.CARDS in health.pools:
+        yield widened(Change.CARDS, pools.cards, lambda width: replace(pools, cards=width))
+    if Pool.CPU in health.pools:
+        yield widened(
+            Change.CPU_SLOTS, pools.cpu_slots, lambda width: replace(pools, cpu_slots=width)
+        )
+
+
+def _fewer_constraints(trials: _Trials, health: Health, may_reorder: bool) -> Iterator[Advice]:
+    work, pools = trials.work, trials.pools
+    if health.course.timeline.spills:
+        yield Advice(Change.MEMORY, trials.saving_s(pools=replace(pools, memory_bytes=None)))
+    if any(work.groups) and pools.cards > 1:
+        yield Advice(Change.GROUPS, trials.saving_s(replace(work, groups=[None] * len(work))))
+    if may_reorder:
+        # The planner's search is too slow for the end of every run, so this is what it starts from.
+        order = sorted(range(len(work)), key=priorities(work).__getitem__, reverse=True)
+        yield Advice(Change.ORDER, trials.saving_s(plan=Plan(order, order, order)))
+
+
+def _fewer_cards(trials: _Trials) -> list[Advice]:
+    """Cards are scarce, so those that a suite does not need are worth knowing of too."""
+    old = trials.pools.cards
+    for new in sorted({ceil(old / 2), ceil(old * 3 / 4)} - {old}):
+        saves_s = trials.saving_s(pools=replace(trials.pools, cards=new))
+        if trials.least_s > LEAST_S and saves_s > -trials.least_s:
+            return [Advice(Change.FEWER_CARDS, saves_s, old, new)]
+    return []

@@ -1,0 +1,52 @@
+"""What a real run adds to a timeline. A plan has none of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from npuflow.scheduling.timeline import Span
+
+
+class Cause(StrEnum):
+    """Why a card slot stood idle. Where several hold, the first of them counts."""
+
+    BENCHED = "benched"
+    SUSPENDED = "suspended"
+    OTHER_FLOW = "other_flow"
+    HAND_OFF = "hand_off"
+    """Its next run was ready, and had not begun."""
+    BUILD = "build"
+    PREREQUISITE = "prerequisite"
+    NOTHING_LEFT = "nothing_left"
+
+
+class Loss(StrEnum):
+    """Why the time of a stage gave no result."""
+
+    TIMEOUT = "timeout"
+    RETRY = "retry"
+    INTERRUPTED = "interrupted"
+
+
+class Stretch(NamedTuple):
+    """A time in which a card slot stood idle."""
+
+    slot: int
+    cause: Cause
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Circumstances:
+    outages: Sequence[Stretch] = ()
+    """When slots could not take a run. These may overlap each other, and runs."""
+    losses: Mapping[Span, Loss] = field(default_factory=dict)
+    ended_s: Mapping[int, float] = field(default_factory=dict)
+    """When cases got their result, if that was not at the end of their last span."""
+    peak_bytes: Mapping[Span, int] | None = None
+    """None takes the workload's word for the builds."""
+
+
+AS_PLANNED = Circumstances()

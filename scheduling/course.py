@@ -1,0 +1,86 @@
+"""Read a timeline back: each case's attempts, and each span's lane and earliest start."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from enum import StrEnum
+from heapq import heappop, heappush
+
+from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.timeline import Span, Timeline
+from npuflow.scheduling.workload import BUILD, RUN, Workload
+
+
+class Pool(StrEnum):
+    CARDS = "cards"
+    CPU = "cpu"
+    BUILD = "build"
+    VERIFY = "verify"
+
+
+def pool_of(span: Span) -> Pool:
+    if span.stage == RUN:
+        return Pool.CPU if span.slot == NO_SLOT else Pool.CARDS
+    return Pool.BUILD if span.stage == BUILD else Pool.VERIFY
+
+
+def assign_lanes(timeline: Timeline) -> list[int]:
+    """Each span's place in its pool: its card slot, or else the lowest worker that was free."""
+    lanes = []
+    free: dict[Pool, list[int]] = defaultdict(list)
+    taken: dict[Pool, list[tuple[float, int]]] = defaultdict(list)
+    for span in timeline.spans:
+        pool = pool_of(span)
+        if pool is Pool.CARDS:
+            lanes.append(span.slot)
+            continue
+        while taken[pool] and taken[pool][0][0] <= span.start_s:
+            heappush(free[pool], heappop(taken[pool])[1])
+        lanes.append(heappop(free[pool]) if free[pool] else len(taken[pool]))
+        heappush(taken[pool], (span.end_s, lanes[-1]))
+    return lanes
+
+
+class Course:
+    """Spans are named by their index in the timeline."""
+
+    def __init__(self, workload: Workload, timeline: Timeline, ended_s: Mapping[int, float]):
+        self.workload = workload
+        self.timeline = timeline
+        self.pools = [pool_of(span) for span in timeline.spans]
+        self.lanes = assign_lanes(timeline)
+        self.attempts: list[list[list[int]]] = [[] for _ in workload.ids]
+        """By case. A stage that does not follow on from the one before begins a new attempt."""
+        spans = timeline.spans
+        for index, span in enumerate(spans):
+            attempts = self.attempts[span.case]
+            if not attempts or spans[attempts[-1][-1]].stage >= span.stage:
+                attempts.append([])
+            attempts[-1].append(index)
+        self.ended_s = [
+            ended_s.get(case, spans[attempts[-1][-1]].end_s if attempts else timeline.makespan_s)
+            for case, attempts in enumerate(self.attempts)
+        ]
+        self.ready_s = [0.0] * len(spans)
+        """When the span had all that it needs but a worker or a card."""
+        self.readied_by: list[int | None] = [None] * len(spans)
+        for case in range(len(workload)):
+            self._trace_readiness(case)
+
+    def last_attempt(self, case: int) -> list[Span]:
+        attempts = self.attempts[case]
+        return [self.timeline.spans[index] for index in attempts[-1]] if attempts else []
+
+    def _trace_readiness(self, case: int) -> None:
+        spans = self.timeline.spans
+        previous: int | None = None
+        for index in (index for attempt in self.attempts[case] for index in attempt):
+            gates = list(self.workload.needs[case]) if previous is None else []
+            if spans[index].stage != BUILD:
+                gates += self.workload.after[case]
+            ready_s, by = (0.0 if previous is None else spans[previous].end_s), previous
+            for other in gates:
+                if ready_s < self.ended_s[other] <= spans[index].start_s:
+                    attempts = self.attempts[other]
+                    ready_s, by = self.ended_s[other], attempts[-1][-1] if attempts else by
+            self.ready_s[index], self.readied_by[index] = ready_s, by
+            previous = index

@@ -1,0 +1,69 @@
+"""The spans that, one after another, made a timeline as long as it is."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from npuflow.scheduling.course import Course, Pool, pool_of
+
+
+class Wait(StrEnum):
+    """What ties a span to the one before it on the path."""
+
+    NOTHING = "nothing"
+    OWN_STAGE = "own_stage"
+    PREREQUISITE = "prerequisite"
+    CARD = "card"
+    WORKER = "worker"
+    MEMORY = "memory"
+
+
+class Link(NamedTuple):
+    span: int
+    waited_for: Wait
+
+
+def critical_path(course: Course) -> list[Link]:
+    """Walk back from the last span to end, each time to whatever released it last."""
+    spans = course.timeline.spans
+    if not spans:
+        return []
+    made_room = _room_makers(course)
+    path = []
+    index: int | None = max(range(len(spans)), key=lambda index: (spans[index].end_s, index))
+    while index is not None:
+        before, wait = _released_by(course, index, made_room[index])
+        path.append(Link(index, wait))
+        index = before
+    return path[::-1]
+
+
+def _released_by(
+    course: Course, index: int, room: tuple[int, Wait] | None
+) -> tuple[int | None, Wait]:
+    spans, before = course.timeline.spans, course.readied_by[index]
+    if room and spans[room[0]].end_s > course.ready_s[index]:
+        return room
+    if before is None or before >= index:
+        return None, Wait.NOTHING
+    return before, Wait.OWN_STAGE if spans[before].case == spans[index].case else Wait.PREREQUISITE
+
+
+def _room_makers(course: Course) -> list[tuple[int, Wait] | None]:
+    """For each span, the one that left it its card, its worker or its memory."""
+    spans = course.timeline.spans
+    spilled = {spill.case for spill in course.timeline.spills}
+    latest: dict[Pool, dict[int, int]] = {pool: {} for pool in Pool}
+    makers: list[tuple[int, Wait] | None] = []
+    for index, (span, lane) in enumerate(zip(spans, course.lanes, strict=True)):
+        pool = pool_of(span)
+        on_lane = latest[pool]
+        if pool is Pool.BUILD and span.case in spilled and on_lane:
+            ended = [other for other in on_lane.values() if spans[other].end_s <= span.start_s]
+            last = max(ended, key=lambda other: spans[other].end_s, default=None)
+            makers.append(None if last is None else (last, Wait.MEMORY))
+        elif lane in on_lane:
+            makers.append((on_lane[lane], Wait.CARD if pool is Pool.CARDS else Wait.WORKER))
+        else:
+            makers.append(None)
+        on_lane[lane] = index
+    return makers

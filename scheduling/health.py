@@ -1,0 +1,163 @@
+"""Where a schedule's time and memory went. A plan and a run get the same figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from npuflow.scheduling.bounds import Bound, lower_bound
+from npuflow.scheduling.circumstances import AS_PLANNED, Cause, Circumstances, Loss, Stretch
+from npuflow.scheduling.course import Course, Pool, pool_of
+from npuflow.scheduling.critical_path import Link, critical_path
+from npuflow.scheduling.graph_shape import Shape, graph_shape
+from npuflow.scheduling.idle import idle_stretches
+from npuflow.scheduling.memory_use import MemoryUse, memory_use
+from npuflow.scheduling.timeline import Span, Timeline
+from npuflow.scheduling.workload import BUILD, Batch, Pools, Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """Times are per unit: with k workers or slots, their sum is divided by k."""
+
+    width: int
+    busy_s: float
+    utilization: float
+    lost_s: Mapping[Loss, float]
+    """The part of `busy_s` that gave no result."""
+    idle_s: Mapping[Cause, float]
+    """Of cards only. With `busy_s`, it adds up to the makespan."""
+
+    @property
+    def useful_s(self) -> float:
+        return max(0.0, self.busy_s - sum(self.lost_s.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    makespan_s: float
+    bound: Bound
+    """Of `work`."""
+    work: Workload
+    """The last attempt of each case, as long as it took."""
+    course: Course
+    cards: Sequence[Use]
+    pools: Mapping[Pool, Use]
+    """Those that ran anything."""
+    idle: Sequence[Sequence[Stretch]]
+    """By card slot."""
+    critical_path: Sequence[Link]
+    memory: Mapping[Pool, MemoryUse]
+    total_memory: MemoryUse
+    shape: Shape
+
+
+def assess(
+    workload: Workload,
+    pools: Pools,
+    timeline: Timeline,
+    circumstances: Circumstances = AS_PLANNED,
+    batches: Sequence[Batch] = (),
+) -> Health:
+    """Durations are taken from the timeline, not from the workload."""
+    course = Course(workload, timeline, circumstances.ended_s)
+    idle = idle_stretches(course, pools, circumstances.outages)
+    by_pool: dict[Pool, list[Span]] = {pool: [] for pool in Pool}
+    by_card: list[list[Span]] = [[] for _ in range(pools.cards)]
+    for span in timeline.spans:
+        by_pool[pool_of(span)].append(span)
+    for span in by_pool[Pool.CARDS]:
+        by_card[span.slot // pools.slots].append(span)
+    peaks = circumstances.peak_bytes
+    if peaks is None:
+        peaks = {span: workload.memory_bytes[span.case] for span in by_pool[Pool.BUILD]}
+
+    def use(spans: Sequence[Span], width: int, slots: Sequence[Sequence[Stretch]]) -> Use:
+        return _use(spans, width, slots, circumstances.losses, timeline.makespan_s)
+
+    work = _work_done(course, pools)
+    return Health(
+        makespan_s=timeline.makespan_s,
+        bound=lower_bound(work, pools),
+        work=work,
+        course=course,
+        cards=[
+            use(spans, pools.slots, idle[card * pools.slots : (card + 1) * pools.slots])
+            for card, spans in enumerate(by_card)
+        ],
+        pools={
+            pool: use(spans, pool_width(pool, pools), idle if pool is Pool.CARDS else ())
+            for pool, spans in by_pool.items()
+            if spans
+        },
+        idle=idle,
+        critical_path=critical_path(course),
+        memory={
+            pool: memory_use({span: peaks.get(span, 0) for span in spans}, timeline.makespan_s)
+            for pool, spans in by_pool.items()
+            if spans
+        },
+        total_memory=memory_use(peaks, timeline.makespan_s),
+        shape=graph_shape(workload, batches),
+    )
+
+
+def pool_width(pool: Pool, pools: Pools) -> int:
+    if pool is Pool.CARDS:
+        return pools.cards * pools.slots
+    return pools.cpu_slots if pool is Pool.CPU else pools.jobs
+
+
+def _use(
+    spans: Sequence[Span],
+    width: int,
+    slots: Iterable[Sequence[Stretch]],
+    losses: Mapping[Span, Loss],
+    makespan_s: float,
+) -> Use:
+    busy_s = sum(span.end_s - span.start_s for span in spans) / width
+    lost_s = dict.fromkeys(Loss, 0.0)
+    idle_s = dict.fromkeys(Cause, 0.0)
+    for span in spans if losses else ():
+        if loss := losses.get(span):
+            lost_s[loss] += (span.end_s - span.start_s) / width
+    for stretches in slots:
+        for _, cause, start_s, end_s in stretches:
+            idle_s[cause] += (end_s - start_s) / width
+    return Use(width, busy_s, busy_s / makespan_s if makespan_s else 0.0, lost_s, idle_s)
+
+
+def _work_done(course: Course, pools: Pools) -> Workload:
+    """A workload of which the timeline is a valid schedule, so that its bound holds for it.
+
+    A stage that never began is left out, and so is an edge that nothing waited for and a group
+    that had to change cards.
+    """
+    workload = course.workload
+    attempts = [course.last_attempt(case) for case in range(len(workload))]
+    seconds, has_stage = [], []
+    homes: dict[str | None, set[int]] = {}
+    for case, attempt in enumerate(attempts):
+        took = {span.stage: span.end_s - span.start_s for span in attempt}
+        seconds.append((took.get(0, 0.0), took.get(1, 0.0), took.get(2, 0.0)))
+        has_stage.append((0 in took, 1 in took, 2 in took))
+        for span in attempt:
+            if pool_of(span) is Pool.CARDS:
+                homes.setdefault(workload.groups[case], set()).add(span.slot // pools.slots)
+
+    def kept(others: Sequence[int], gated: Sequence[Span]) -> tuple[int, ...]:
+        return tuple(
+            other
+            for other in others
+            if gated and attempts[other] and attempts[other][-1].end_s <= gated[0].start_s
+        )
+
+    return replace(
+        workload,
+        seconds=seconds,
+        has_stage=has_stage,
+        needs=[kept(*pair) for pair in zip(workload.needs, attempts, strict=True)],
+        after=[
+            kept(others, [span for span in attempt if span.stage != BUILD])
+            for others, attempt in zip(workload.after, attempts, strict=True)
+        ],
+        groups=[group if len(homes.get(group, ())) == 1 else None for group in workload.groups],
+    )

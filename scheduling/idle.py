@@ -1,0 +1,110 @@
+"""Give every second in which a card slot ran nothing its cause."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+
+from npuflow.scheduling.circumstances import Cause, Stretch
+from npuflow.scheduling.course import Course, Pool, pool_of
+from npuflow.scheduling.workload import BUILD, RUN, Pools
+
+_Interval = tuple[float, float]
+_Layer = tuple[Cause, list[_Interval]]
+
+
+def idle_stretches(course: Course, pools: Pools, outages: Sequence[Stretch]) -> list[list[Stretch]]:
+    """By slot and in order of time. With the slot's runs, they cover the makespan exactly once."""
+    spans = course.timeline.spans
+    runs: list[list[int]] = [[] for _ in range(pools.cards * pools.slots)]
+    for index, span in enumerate(spans):
+        if pool_of(span) is Pool.CARDS:
+            runs[span.slot].append(index)
+    known: dict[tuple[int, Cause], list[_Interval]] = defaultdict(list)
+    for slot, cause, start_s, end_s in outages:
+        known[slot, cause].append((start_s, end_s))
+    waits = _waits_by_card(course, pools)
+
+    stretches = []
+    for slot, own in enumerate(runs):
+        known[slot, Cause.HAND_OFF] += [(course.ready_s[run], spans[run].start_s) for run in own]
+        card = slot // pools.slots
+        layers = [
+            (cause, _union([*known[slot, cause], *waits[card, cause], *waits[None, cause]]))
+            for cause in Cause
+        ]
+        busy = [(spans[run].start_s, spans[run].end_s) for run in own]
+        stretches.append(
+            [
+                Stretch(slot, *piece)
+                for gap in _gaps(busy, course.timeline.makespan_s)
+                for piece in _split(gap, layers)
+            ]
+        )
+    return stretches
+
+
+def _waits_by_card(course: Course, pools: Pools) -> dict[tuple[int | None, Cause], list[_Interval]]:
+    """When runs to come were held up. A group's concern its own card; the rest, any (None)."""
+    workload, spans = course.workload, course.timeline.spans
+    homes = {
+        group: span.slot // pools.slots
+        for span in spans
+        if (group := workload.groups[span.case]) and pool_of(span) is Pool.CARDS
+    }
+    waits: dict[tuple[int | None, Cause], list[_Interval]] = defaultdict(list)
+    for case in range(len(workload)):
+        if workload.uses_card[case] and workload.has_stage[case][RUN]:
+            for cause, start_s, end_s in _waits(course, case):
+                waits[homes.get(workload.groups[case] or ""), cause].append((start_s, end_s))
+    return defaultdict(list, {key: _union(intervals) for key, intervals in waits.items()})
+
+
+def _waits(course: Course, case: int) -> Iterator[tuple[Cause, float, float]]:
+    workload, ended_s = course.workload, course.ended_s
+    needs_s = max((ended_s[other] for other in workload.needs[case]), default=0.0)
+    after_s = max((ended_s[other] for other in workload.after[case]), default=0.0)
+    yield Cause.PREREQUISITE, 0.0, min(max(needs_s, after_s), ended_s[case])
+    if not course.attempts[case] and workload.has_stage[case][BUILD]:
+        yield Cause.BUILD, needs_s, ended_s[case]
+    for attempt in course.attempts[case]:
+        first = course.timeline.spans[attempt[0]]
+        # A build that ends before the case's `after` edges fire holds nothing up.
+        if first.stage == BUILD and first.end_s >= min(after_s, ended_s[case]):
+            yield Cause.BUILD, course.ready_s[attempt[0]], first.end_s
+
+
+def _union(intervals: Iterable[_Interval]) -> list[_Interval]:
+    union: list[_Interval] = []
+    for start_s, end_s in sorted(intervals):
+        if union and start_s <= union[-1][1]:
+            union[-1] = union[-1][0], max(union[-1][1], end_s)
+        elif start_s < end_s:
+            union.append((start_s, end_s))
+    return union
+
+
+def _gaps(busy: Iterable[_Interval], makespan_s: float) -> Iterator[_Interval]:
+    now_s = 0.0
+    for start_s, end_s in [*_union(busy), (makespan_s, makespan_s)]:
+        if now_s < start_s:
+            yield now_s, start_s
+        now_s = end_s
+
+
+def _split(gap: _Interval, layers: Sequence[_Layer]) -> Iterator[tuple[Cause, float, float]]:
+    """Cut a gap into pieces, each with the cause of the first layer that covers it."""
+    now_s, end_s = gap
+    if now_s >= end_s:
+        return
+    if not layers:
+        yield Cause.NOTHING_LEFT, now_s, end_s
+        return
+    (cause, intervals), *lower = layers
+    index = bisect_right(intervals, now_s, key=itemgetter(1))
+    while index < len(intervals) and intervals[index][0] < end_s:
+        from_s, to_s = max(now_s, intervals[index][0]), min(end_s, intervals[index][1])
+        yield from _split((now_s, from_s), lower)
+        yield cause, from_s, to_s
+        now_s, index = to_s, index + 1
+    yield from _split((now_s, end_s), lower)
