@@ -9,9 +9,7 @@ from npuflow.scheduling.workload import Plan, Pools, Workload
 
 def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
     """The timeline of a run in which every case passes in its estimated time."""
-    dispatcher = Dispatcher(workload, pools, plan)
-    for slot in range(pools.cards * pools.slots):
-        dispatcher.cards.open(slot)
+    dispatcher = _with_open_cards(workload, pools, plan)
     seconds = workload.seconds
     spans: list[Span] = []
     spills: list[Spill] = []
@@ -35,3 +33,28 @@ def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
             if dispatcher.stage_ended(case, True):
                 dispatcher.case_ended(case, True)
     return Timeline(spans, now_s, spills)
+
+
+def makespan(workload: Workload, pools: Pools, plan: Plan) -> float:
+    """The end of `simulate`'s timeline, without the cost of keeping it."""
+    dispatcher = _with_open_cards(workload, pools, plan)
+    seconds = workload.seconds
+    running: list[tuple[float, int, int]] = []
+    now_s, started = 0.0, 0
+    while dispatcher.unfinished:
+        for case, stage, _ in dispatcher.starts():
+            started += 1
+            heappush(running, (now_s + seconds[case][stage], started, case))
+        now_s = running[0][0]
+        while running and running[0][0] == now_s:
+            case = heappop(running)[2]
+            if dispatcher.stage_ended(case, True):
+                dispatcher.case_ended(case, True)
+    return now_s
+
+
+def _with_open_cards(workload: Workload, pools: Pools, plan: Plan) -> Dispatcher:
+    dispatcher = Dispatcher(workload, pools, plan)
+    for slot in range(pools.cards * pools.slots):
+        dispatcher.cards.open(slot)
+    return dispatcher

@@ -1,0 +1,81 @@
+"""Improve a plan on the real dispatcher, within a fixed number of simulations."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from math import exp
+from random import Random
+from typing import NamedTuple
+
+from npuflow.scheduling.moves import deciding_spans, neighbour
+from npuflow.scheduling.simulator import makespan, simulate
+from npuflow.scheduling.workload import Plan, Pools, Workload
+
+NOISE = 0.2
+"""How wrong an estimate is on a normal night, as the sigma of a log-normal factor."""
+JITTER = 0.01
+"""Even true estimates are this far off, which undoes a plan that hangs on a near tie."""
+
+_PAPER_WEIGHT, _JITTER_WEIGHT, _NOISE_WEIGHT = 0.55, 0.2, 0.25
+_SIDESTEP_SHARE = 0.2
+
+
+class Scored(NamedTuple):
+    plan: Plan
+    makespan_s: float
+    """On paper: if every estimate is exact."""
+    expected_s: float
+    """Blended with the makespans of nights on which they are not."""
+
+
+class Search:
+    def __init__(self, workload: Workload, pools: Pools, simulations: int, rng: Random) -> None:
+        self.simulations_left = simulations
+        self._workload = workload
+        self._pools = pools
+        self._rng = rng
+        self._nights: list[tuple[float, Workload]] = []
+
+    def on_paper(self, plan: Plan) -> float:
+        self.simulations_left -= 1
+        return makespan(self._workload, self._pools, plan)
+
+    def scored(self, plan: Plan, makespan_s: float) -> Scored:
+        # Every plan meets the same nights, so that their differences are the plans' own.
+        self._nights = self._nights or [
+            *self._opposite_nights(JITTER, _JITTER_WEIGHT / 2),
+            *self._opposite_nights(NOISE, _NOISE_WEIGHT / 4),
+            *self._opposite_nights(NOISE, _NOISE_WEIGHT / 4),
+        ]
+        self.simulations_left -= len(self._nights)
+        off_s = sum(weight * makespan(night, self._pools, plan) for weight, night in self._nights)
+        return Scored(plan, makespan_s, _PAPER_WEIGHT * makespan_s + off_s)
+
+    def improved(self, best: Scored, good_enough_s: float) -> Plan:
+        """Keep each move that is worse neither on paper nor in expectation."""
+        deciding = None
+        while self.simulations_left > 0 and best.makespan_s > good_enough_s:
+            if deciding is None:
+                self.simulations_left -= 1
+                deciding = deciding_spans(simulate(self._workload, self._pools, best.plan))
+            plan = neighbour(best.plan, deciding, self._rng)
+            makespan_s = self.on_paper(plan)
+            # Most moves change nothing on paper. Judging them all would use up the budget.
+            sidestep = makespan_s == best.makespan_s and self._rng.random() < _SIDESTEP_SHARE
+            if makespan_s < best.makespan_s or sidestep:
+                tried = self.scored(plan, makespan_s)
+                if tried.expected_s <= best.expected_s:
+                    best, deciding = tried, None
+        return best.plan
+
+    def _opposite_nights(self, sigma: float, weight: float) -> Iterable[tuple[float, Workload]]:
+        """Each stage is slow on one night and as fast on the other, so none is only ever lucky."""
+        gauss = self._rng.gauss
+        factors = [[exp(gauss(0, sigma)) for _ in range(3)] for _ in self._workload.ids]
+        for sign in (1, -1):
+            seconds = [
+                (build_s * b**sign, run_s * r**sign, verify_s * v**sign)
+                for (build_s, run_s, verify_s), (b, r, v) in zip(
+                    self._workload.seconds, factors, strict=True
+                )
+            ]
+            yield weight, replace(self._workload, seconds=seconds)
