@@ -19,6 +19,7 @@ Place = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_DEPTH_LIMIT = f"{MAX_DEPTH} levels of nesting"
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})", re.IGNORECASE)
@@ -92,8 +93,14 @@ def _error(path: Path, line: int, message: str) -> InputError:
     return InputError(f"{path}:{line}: {message}".rstrip())
 
 
+def _past_limit(path: Path, line: int, limit: str) -> InputError:
+    return _error(path, line, f"this passes the limit of {limit}. Make it smaller.")
+
+
 def _syntax_error(path: Path, source: bytes, error: yaml.MarkedYAMLError) -> InputError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and meets its own limit first
+        return _past_limit(path, line, _DEPTH_LIMIT)
     cause = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line + 1 != line:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"
@@ -143,7 +150,9 @@ class _Builder:
             parent.items.append(value)
             parent.lines.append(line)
             if len(parent.lines) > MAX_CASES:
-                raise self._refuse(parent.line, f"{MAX_CASES:,} items in one list or mapping")
+                raise _past_limit(
+                    self._path, parent.line, f"{MAX_CASES:,} items in one list or mapping"
+                )
         return self._only_document()
 
     def _only_document(self) -> Any:
@@ -170,7 +179,7 @@ class _Builder:
         if event.tag:
             self._check_tag(event.tag, line)
         if len(self._open) > MAX_DEPTH:
-            raise self._refuse(line, f"{MAX_DEPTH} levels of nesting")
+            raise _past_limit(self._path, line, _DEPTH_LIMIT)
         self._open.append(_Open([], [], line, event.anchor, self._values, self._chars))
         self._values += 1
         self._check_size(line)
@@ -231,9 +240,8 @@ class _Builder:
 
     def _check_size(self, line: int) -> None:
         if self._values > MAX_VALUES:
-            raise self._refuse(line, f"{MAX_VALUES:,} values, with aliases written out")
+            raise _past_limit(self._path, line, f"{MAX_VALUES:,} values, with aliases written out")
         if self._chars > MAX_CHARS:
-            raise self._refuse(line, f"{MAX_CHARS >> 20} MiB of text, with aliases written out")
-
-    def _refuse(self, line: int, limit: str) -> InputError:
-        return _error(self._path, line, f"this passes the limit of {limit}. Make it smaller.")
+            raise _past_limit(
+                self._path, line, f"{MAX_CHARS >> 20} MiB of text, with aliases written out"
+            )

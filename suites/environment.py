@@ -42,6 +42,10 @@ def _sourced(script: Path, folder: Path, base: Mapping[str, str]) -> dict[str, s
     except OSError as error:
         raise MachineError(f"{script}: bash could not be started to source it: {error}.") from None
     env = {name: value for name, _, value in (variable.partition("=") for variable in variables)}
+    if damaged := [n for n, value in env.items() if value.endswith("\r") and value != base.get(n)]:
+        raise InputError(
+            f"{script}: has CRLF line ends, which bash keeps in {damaged[0]}. Save it with LF."
+        )
     kept = {name: base[name] for name in _SET_BY_BASH if name in base}
     return {name: value for name, value in env.items() if name not in _SET_BY_BASH} | kept
 

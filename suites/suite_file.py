@@ -1,10 +1,12 @@
 """Turn npuflow.yaml into a suite: defaults applied, matrices written out, edges checked."""
 
+import gc
 import graphlib
 import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from npuflow.suites.case import Case, Nightly, Step, Suite
@@ -18,6 +20,19 @@ _EDGE_KEYS = ("needs", "after")
 _CYCLE_SHOWN = 12
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and looking for them is a quarter of a large file's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_suite_file(path: Path) -> Suite:
     document = read_document(path)
     file = validate(document)

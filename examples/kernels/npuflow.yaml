@@ -25,16 +25,16 @@ cases:
   - <<: *kernel-case
     name: softmax
     env: {kernel: softmax}
-    matrix: {rows: [3, 1024], cols: [17, 2048]}
+    matrix: {rows: [3, 256], cols: [17, 2048]}
 
   - <<: *kernel-case
     name: layer_norm
     env: {kernel: layer_norm}
-    matrix: {rows: [5, 1024], cols: [33, 1536]}
+    matrix: {rows: [5, 256], cols: [33, 1536]}
 
   - <<: *kernel-case
     name: reduce_sum
-    env: {kernel: reduce_sum, rows: 4}
+    env: {kernel: reduce_sum, rows: 2}
     matrix: {cols: [1, 1000, 1000003]}
 
   # Two kernels together: softmax(Q K / sqrt(depth)) V.

@@ -1,0 +1,60 @@
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from commands import npuflow
+
+from npuflow.suites.errors import InputError
+from npuflow.suites.loading import load_suite
+
+REPO = Path(__file__).resolve().parents[2]
+MANUAL = (REPO / "docs/suite-file.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def schema():
+    done = npuflow("schema")
+    assert (done.returncode, done.stderr) == (0, "")
+    schema = json.loads(done.stdout)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return schema
+
+
+def verdicts(schema, folder, text):
+    """Whether an editor accepts the text, and whether npuflow does."""
+    editor = jsonschema.Draft202012Validator(schema).is_valid(yaml.safe_load(text))
+    (folder / "npuflow.yaml").write_text(text)
+    try:
+        load_suite(folder)
+    except InputError:
+        return editor, False
+    return editor, True
+
+
+GOOD = ["group: 007", "build: [a, true]", "build: null", "env: {A: 1, B: no}", "card: no"]
+GOOD += ["timeout: 1.5", "timeout: 1h30m", "timeout: auto", "timeout: none", "timeout: null"]
+GOOD += ["matrix: {n: [1, a], m: 2}", "memory: 2 GiB", "skip: false", "xfail: why", "retries: 0"]
+BAD = ["verfy: x", "timeout: soon", "timeout: 0", "env: [A]", "matrix: {n: []}", "retries: -1"]
+BAD += ["matrix: {a-b: [1]}", "skip: true", "memory: 2", "memory: lots", "card: maybe"]
+
+
+@pytest.mark.parametrize("keys", GOOD + BAD)
+def test_the_schema_and_the_reader_agree_on_what_users_type(schema, tmp_path, keys):
+    text = f"cases: [{{name: 1.10, run: x, {keys}}}]"
+    assert verdicts(schema, tmp_path, text) == (keys in GOOD,) * 2
+
+
+def test_the_example_and_the_manual_s_suites_are_valid(schema, tmp_path):
+    (tmp_path / "ops/custom").mkdir(parents=True)
+    texts = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+    assert texts
+    for text in [*texts, (REPO / "examples/kernels/npuflow.yaml").read_text()]:
+        assert verdicts(schema, tmp_path, text) == (True, True), text
+
+
+def test_the_manual_has_every_key(schema):
+    keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
+    assert {key for key in keys if f"`{key}`" not in MANUAL} == set()

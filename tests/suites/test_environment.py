@@ -1,0 +1,70 @@
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from npuflow.suites import environment
+from npuflow.suites.case import Suite
+from npuflow.suites.environment import suite_environment
+from npuflow.suites.errors import InputError
+
+BASE = {"PATH": os.defpath, "KEPT": "1", "GONE": "1"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    def source(text, **more):
+        script = tmp_path / "set env's.sh"
+        if text is not None:
+            script.write_text(text)
+        return suite_environment(Suite("s", script, tmp_path, (), env_script=script, **more), BASE)
+
+    return source
+
+
+def test_exports_come_back_whatever_else_the_script_does(source):
+    env = source(
+        r"""
+        set -eu
+        trap 'echo BYE=1' EXIT
+        echo CHATTER=1; exec 3>&1 >/dev/null
+        export LINES_=$'a\nb=c\xff' ARGS=$# PATH=/nowhere
+        unset GONE; cd /
+        """,
+        path_prefix=(Path("/wrappers"),),
+    )
+    assert env == {"PATH": "/wrappers:/nowhere", "KEPT": "1", "LINES_": "a\nb=c\udcff", "ARGS": "0"}
+
+
+def test_the_prefix_applies_without_a_script(tmp_path):
+    suite = Suite("s", tmp_path, tmp_path, (), path_prefix=(Path("/a"),))
+    assert suite_environment(suite, {"PATH": "/b"}) == {"PATH": "/a:/b"}
+
+
+def test_a_daemon_of_the_script_is_not_waited_for(source):
+    daemon = int(source("sleep 100 & export DAEMON=$!")["DAEMON"])
+    assert psutil.Process(daemon).status() != psutil.STATUS_ZOMBIE
+    os.kill(daemon, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "is missing"),
+        ("echo no toolkit; return 3", "(?s)status 3.*no toolkit"),
+        ("set -e; false; export A=1", "status 1"),
+        ("exit 0", "ended the shell"),
+        ("export A=1\r\n", "CRLF"),
+    ],
+)
+def test_a_script_that_fails_is_refused_with_the_cause(source, text, cause):
+    with pytest.raises(InputError, match=cause):
+        source(text)
+
+
+def test_a_script_that_hangs_is_ended(source, monkeypatch):
+    monkeypatch.setattr(environment, "SOURCE_TIMEOUT_S", 0.2)
+    with pytest.raises(InputError, match=r"took over 0\.2 s"):
+        source("sleep 1000")
