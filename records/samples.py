@@ -41,11 +41,13 @@ def samples_of(record: Record) -> Iterator[tuple[str, Sample]]:
     """By case id. A stage teaches its first pass, since a retry finds the build half done."""
     at_epoch_s = record.start.started_at.timestamp()
     for case_id, case in record.cases.items():
-        passed = {
-            stage.stage: stage
-            for stage in reversed(case.stages)
-            if stage.ending is Ending.PASSED and stage.card not in record.benched
-        }
+        passed: dict[Stage, StageRecord] = {}
+        for attempt in case.attempts:
+            # A run that exited 0 and then failed to verify may have hung until the driver gave up.
+            sound = all(stage.ending is Ending.PASSED for stage in attempt)
+            for stage in attempt:
+                if stage.ending is Ending.PASSED and (sound or stage.stage is Stage.BUILD):
+                    passed.setdefault(stage.stage, stage)
         if passed or case.ended:
             seconds = [_seconds(passed[stage]) if stage in passed else None for stage in STAGES]
             peak = passed[Stage.BUILD].peak_bytes if Stage.BUILD in passed else 0

@@ -54,7 +54,8 @@ class _Result(BaseModel, defer_build=True):
 
 
 class _Report(BaseModel, defer_build=True):
-    schema_version: int = REPORT_VERSION
+    schema_version: int = 0
+    """presmoke's has none."""
     results: tuple[_Result, ...]
 
 
@@ -69,23 +70,21 @@ def read_rows(path: Path, cases: Sequence[Case]) -> dict[str, list[TimingRow]]:
     names = {case.name for case in cases}
     by_name: dict[str, list[TimingRow]] = {}
     for row in rows:
+        # An apostrophe keeps a spreadsheet from taking a name for a formula.
+        named = by_name.setdefault(row.name if row.name in names else row.name.lstrip("'"), [])
         if any(seconds is not None for seconds in row.seconds):
-            # An apostrophe keeps a spreadsheet from taking a name for a formula.
-            name = row.name if row.name in names else row.name.removeprefix("'")
-            by_name.setdefault(name, []).append(row)
+            named.append(row)
     if not by_name:
-        raise InputError(
-            f"{path}: no row has the time of a stage that passed. Name the results of a real run."
-        )
+        raise InputError(f"{path}: it has no rows, so it matches no case. Name a run's results.")
     if names.isdisjoint(by_name):
         ours = f", and the suite has {cases[0].name!r}" if cases else ""
         raise InputError(
             f"{path}: its timings match no case of the suite: it has {next(iter(by_name))!r}"
             f"{ours}. Name a file from a run of this suite."
         )
-    matched = {name: named for name, named in by_name.items() if name not in names}
+    matched = {name: named for name, named in by_name.items() if named and name not in names}
     for case in cases:
-        if named := by_name.get(case.name):
+        if named := by_name.get(case.name, []):
             matched[case.id] = [row for row in named if row.variant == case.variant] or named
     return matched
 
@@ -154,11 +153,12 @@ def _parse_report(path: Path, text: str) -> list[TimingRow]:
             f"{path}: this report has version {report.schema_version}, and this npuflow reads up "
             f"to {REPORT_VERSION}. Upgrade npuflow."
         )
-    return list(map(_row, report.results))
+    return [_row(result, is_ours=report.schema_version > 0) for result in report.results]
 
 
-def _row(result: _Result) -> TimingRow:
+def _row(result: _Result, is_ours: bool) -> TimingRow:
     steps = [TimedStep(s.kind, s.duration_s, s.npu_slot, s.wait_s or 0) for s in result.steps]
     outcome = outcome_of(result.outcome or result.status)
-    seconds = passed_only(stage_seconds(steps, result.duration_s), outcome)
+    # Our steps never include a wait, so there is nothing to tell from the duration.
+    seconds = passed_only(stage_seconds(steps, None if is_ours else result.duration_s), outcome)
     return TimingRow(result.example, variant_of(result.arch, result.mode), outcome, seconds)

@@ -59,9 +59,12 @@ def stage_seconds(steps: Sequence[TimedStep], duration_s: float | None) -> list[
 
 
 def passed_only(seconds: Seconds, outcome: Outcome, failed_stage: int | None = None) -> Seconds:
-    """A case that did not pass ended in its last stage, whose time says nothing about a pass."""
+    """Of a case that did not pass, only a build that it got beyond.
+
+    A run that exited 0 and then failed to verify may have hung until the driver gave up.
+    """
     if outcome.status == "PASS" or outcome is Outcome.XPASSED:
         return seconds
     if failed_stage is None:
         failed_stage = max((stage for stage, spent in enumerate(seconds) if spent), default=BUILD)
-    return [spent if stage < failed_stage else None for stage, spent in enumerate(seconds)]
+    return [seconds[BUILD] if failed_stage > BUILD else None, None, None]

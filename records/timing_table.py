@@ -1,4 +1,4 @@
-"""presmoke's two timing tables, as it wrote them or as a spreadsheet saved them again."""
+"""Timing tables, ours and presmoke's two, as written or as a spreadsheet saved them again."""
 
 import csv
 import io
@@ -47,7 +47,7 @@ def parse_table(path: Path, text: str) -> list[TimingRow]:
 def _split(path: Path, text: str) -> tuple[str, list[_Line]]:
     for delimiter in "\t;,|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
-        rows = ((f"{path}:{reader.line_num}", cells) for cells in reader)  # noqa: B023
+        rows = ((f"{path}:{reader.line_num}", cells) for cells in reader)
         try:
             for place, cells in islice(rows, _MAX_TITLE_LINES):
                 header = _column_names(cells)
@@ -146,6 +146,8 @@ def _row(line: _Line, mark: str) -> TimingRow:
             seconds[RUN] = round(run_s - wait_s, 6)
     outcome = outcome_of(cells.get("outcome") or cells.get("status", ""))
     failed_stage = _STAGE_NUMBERS.get(cells.get("failing_stage", "").lower())
+    if "outcome" in cells and "steps" not in cells and None in seconds:
+        failed_stage = seconds.index(None)  # our own table leaves that stage's cell empty
     variant = variant_of(cells.get("arch"), cells.get("mode"))
     return TimingRow(
         cells["example"], variant, outcome, passed_only(seconds, outcome, failed_stage)

@@ -1,0 +1,209 @@
+import time
+from pathlib import Path
+
+import pytest
+from fake_smi import FakeSmi, uuid
+
+from npuflow.devices.ascend import parse_health
+from npuflow.devices.discovery import check_health, find_cards, presmoke_arch
+from npuflow.suites.errors import InputError, MachineError
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Makes a fake tool, and hides any real one."""
+
+    def make(cards=4, device="ascend", name=None, **variables):
+        smi = FakeSmi(tmp_path / "smi", cards, device, name)
+        return smi, smi.environ(PATH=str(smi.tool.parent), **variables)
+
+    return make
+
+
+@pytest.fixture
+def bare(tmp_path):
+    return {"PATH": str(tmp_path), "NPU_CARD_DEV_GLOB": f"{tmp_path}/davinci*"}
+
+
+def ids(environ, wanted=None, device="auto", **options):
+    found = find_cards(device, wanted, environ=environ, **options)
+    return [(card.id, card.logical_id) for card in found.cards]
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected", "kind"),
+    [
+        ("910b4", [(n, n, n, "0") for n in "01234567"], "Ascend 910B4"),
+        ("910b4_subset", [("2", "0", "2", "0"), ("4", "1", "4", "0")], "Ascend 910B4"),
+        ("910c_excerpt", [tuple(row) for row in ("0000", "1101", "2210", "3311")], "Ascend 910"),
+    ],
+)
+def test_recorded_listings_give_the_right_cards(machine, shared_data, sample, expected, kind):
+    smi, environ = machine(0)
+    smi.set_listing((shared_data / "npu-smi" / f"info-m_{sample}.txt").read_text())
+    cards = find_cards("ascend", None, environ=environ).cards
+    assert [(card.id, card.logical_id, *card.address) for card in cards] == expected
+    assert {card.kind for card in cards} == {kind}
+    assert presmoke_arch(cards) == "dav-2201"
+
+
+def test_recorded_health_is_ok(shared_data):
+    assert parse_health((shared_data / "npu-smi" / "health_ok.txt").read_text()).state == "ok"
+
+
+def test_a_container_keeps_physical_and_logical_ids_apart(machine):
+    _, environ = machine([4, 5])
+    _, second = find_cards("auto", None, environ=environ).cards
+    assert (second.id, second.key) == ("5", "ascend-5")
+    assert (second.env["ASCEND_RT_VISIBLE_DEVICES"], second.env["ASCEND_DEVICE_ID"]) == ("1", "0")
+    assert ids(environ, ["5"]) == ids(environ, ["1"], logical=True) == [("5", "1")]
+
+
+def test_only_cards_with_a_node_count_when_the_tool_sees_the_whole_host(machine):
+    smi, environ = machine(8)
+    smi.set_nodes([4, 5])
+    assert ids(environ) == [("4", "0"), ("5", "1")]
+
+
+def test_a_narrow_glob_picks_cards_without_renumbering_them(machine):
+    smi, environ = machine(8)
+    environ["NPU_CARD_DEV_GLOB"] = f"{smi.folder}/dev/davinci[45]"
+    assert ids(environ) == [("4", "4"), ("5", "5")]
+
+
+def test_nodes_alone_give_the_same_keys_and_unknown_health(machine):
+    smi, environ = machine([4, 10])
+    smi.tool.unlink()
+    found = find_cards("auto", None, environ=environ)
+    assert [(c.key, c.logical_id) for c in found.cards] == [("ascend-4", "0"), ("ascend-10", "1")]
+    assert "not on PATH" in found.notices[0]
+    assert check_health(found.cards[0], environ).state == "unknown"
+
+
+def test_chips_that_share_a_board_are_named_by_their_nodes(machine):
+    smi, environ = machine([2, 3])
+    smi.set_listing(
+        "NPU ID  Chip ID  Chip Logic ID  Chip Name\n224 0 0 Ascend 310P3\n224 1 1 Ascend 310P3\n"
+    )
+    cards = find_cards("auto", None, environ=environ).cards
+    assert [(card.id, *card.address) for card in cards] == [("2", "224", "0"), ("3", "224", "1")]
+
+
+def test_a_950_needs_no_logical_column_and_no_chip_option(machine):
+    smi, environ = machine(0)
+    smi.set_listing(
+        "NPU ID  Slot ID  Chip ID  Chip Phy-ID  Chip Name\n"
+        "6 0 0 6 Ascend950PR\n6 0 1 - Mcu\n7 1 0 7 Ascend950PR\n"
+    )
+    smi.refuse_chip_option()
+    smi.set_health(7, "Alarm")
+    cards = find_cards("auto", None, environ=environ).cards
+    assert [(card.id, card.logical_id) for card in cards] == [("6", "0"), ("7", "1")]
+    assert [check_health(card, environ).state for card in cards] == ["ok", "sick"]
+    assert presmoke_arch(cards) == "dav-3510"
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("Ascend 910B2C", "dav-2201"),
+        ("Ascend910_9391", "dav-2201"),
+        ("Ascend910_9599", "dav-3510"),
+        ("Ascend 310B4", None),
+        ("Ascend 910A", None),
+    ],
+)
+def test_the_arch_comes_from_the_name_of_the_chip(machine, name, arch):
+    _, environ = machine(1, name=name)
+    assert presmoke_arch(find_cards("auto", None, environ=environ).cards) == arch
+
+
+@pytest.mark.parametrize(
+    ("device", "variable", "value", "visible"),
+    [
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "1,3", "57"),
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "1, 3", "5"),
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "2,1,3", "6"),
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "0,9,3", "4"),
+        ("ascend", "ASCEND_VISIBLE_DEVICES", "4,6-7", "467"),
+        ("ascend", "ASCEND_VISIBLE_DEVICES", "Ascend910-4", "4567"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", "7,5", "57"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", "4,-1,5", "4"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", uuid(6)[:10], "6"),
+    ],
+)
+def test_hidden_cards_stay_hidden(machine, device, variable, value, visible):
+    _, environ = machine([4, 5, 6, 7], device, **{variable: value})
+    assert "".join(physical for physical, _ in ids(environ)) == visible
+
+
+@pytest.mark.parametrize(
+    ("wanted", "hiding", "cause"),
+    [
+        (["9"], "0,1", "no ascend card '9'. Choose from 0, 1"),
+        (["2"], "0,1", "hidden by ASCEND_RT_VISIBLE_DEVICES=0,1"),
+        (None, "", "Every ascend card is hidden"),
+        (["0", "0"], "0", "listed 2 times"),
+        ([""], "0", "empty"),
+    ],
+)
+def test_a_bad_choice_names_its_cause(machine, wanted, hiding, cause):
+    _, environ = machine(ASCEND_RT_VISIBLE_DEVICES=hiding)
+    with pytest.raises(InputError, match=cause):
+        ids(environ, wanted)
+
+
+def test_a_cuda_run_gets_its_card_by_uuid(machine):
+    _, environ = machine(2, "cuda")
+    (card,) = find_cards("auto", ["1"], environ=environ).cards
+    assert (card.env, card.key) == ({"CUDA_VISIBLE_DEVICES": uuid(1)}, f"cuda-{uuid(1)}")
+
+
+def test_auto_falls_back_to_host_only_by_saying_so(bare):
+    found = find_cards("auto", None, environ=bare)
+    assert found.device == "host"
+    assert "No accelerator" in found.notices[0]
+    assert check_health(found.cards[0], bare).state == "ok"
+
+
+def test_a_suite_that_asks_for_cards_gets_host_only_on_request(bare):
+    with pytest.raises(MachineError, match="suite asks for ascend"):
+        find_cards("auto", None, required="ascend", environ=bare)
+    assert find_cards("host", ["a"], required="ascend", environ=bare).cards[0].key == "host-a"
+
+
+def test_a_host_card_cannot_be_named_like_a_path(bare):
+    with pytest.raises(InputError, match="cannot name a host card"):
+        find_cards("host", ["a/b"], environ=bare)
+
+
+@pytest.mark.parametrize("device", ["ascend", "cuda"])
+def test_a_broken_driver_is_an_error_and_no_fallback(machine, device):
+    smi, environ = machine(2, device)
+    smi.set_listing("the driver is not loaded", rc=9)
+    with pytest.raises(MachineError, match=r"exited 9.*driver is not loaded"):
+        ids(environ)
+
+
+def test_a_hanging_tool_is_given_up_and_ended(machine):
+    smi, environ = machine(NPUFLOW_SMI_TIMEOUT_S="1")
+    smi.hang()
+    with pytest.raises(MachineError, match="`npu-smi info -m` gave no answer within 1 s"):
+        ids(environ)
+    process = Path("/proc", (smi.folder / "hung").read_text().strip())
+    deadline = time.monotonic() + 20
+    while process.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("device", ["ascend", "cuda"])
+def test_health_follows_what_the_tool_says_of_each_card(machine, device):
+    smi, environ = machine(5, device)
+    for card, word in enumerate(["OK", "Warning", "Alarm", "UNKNOWN", "hang"]):
+        smi.set_health(card, word)
+    *cards, hung = find_cards(device, None, environ=environ).cards
+    assert [check_health(c, environ).state for c in cards] == ["ok", "ok", "sick", "unknown"]
+    health = check_health(hung, environ | {"NPUFLOW_SMI_TIMEOUT_S": "0.2"})
+    assert health.state == "unknown"
+    assert "no answer" in health.detail
