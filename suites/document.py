@@ -23,6 +23,12 @@ _DEPTH_LIMIT = f"{MAX_DEPTH} levels of nesting"
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})", re.IGNORECASE)
+_SYNTAX_MENDS = (
+    (rb"(?m)^ *\t", "Indent with spaces, not tabs."),
+    ("\N{NO-BREAK SPACE}".encode(), "Replace the no-break space here or just above with a space."),
+    (rb"(?m)^```", "Remove the Markdown fence."),
+)
+_USUAL_MEND = 'Check the indentation, and quote any value that holds ": ", brackets or quotes.'
 
 
 class Null(str):
@@ -104,9 +110,8 @@ def _syntax_error(path: Path, source: bytes, error: yaml.MarkedYAMLError) -> Inp
     cause = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line + 1 != line:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"
-    if re.match(rb" *\t", b"".join(source.split(b"\n", line)[line - 1 : line])):
-        return _error(path, line, f"{cause}. Indent with spaces, not tabs.")
-    mend = 'Check the indentation, and quote any value that holds ": ", brackets or quotes.'
+    nearby = b"\n".join(source.split(b"\n", line)[max(0, line - 2) : line])
+    mend = next((mend for sign, mend in _SYNTAX_MENDS if re.search(sign, nearby)), _USUAL_MEND)
     return _error(path, line, f"{cause}. {mend}")
 
 

@@ -136,9 +136,10 @@ def _timeout(value: Any) -> Timeout:
 
 
 def _retries(value: Any) -> int:
-    if not re.fullmatch(r"[0-9]{1,3}", _text(value)) or int(value) > _MAX_RETRIES:
+    count = re.fullmatch(r"([0-9]{1,3})(\.0+)?", _text(value))
+    if not count or int(count[1]) > _MAX_RETRIES:
         raise ValueError(f'"{value}" is not a count. Write a number from 0 to {_MAX_RETRIES}.')
-    return int(value)
+    return int(count[1])
 
 
 def _device(value: Any) -> str | None:

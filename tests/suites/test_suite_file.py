@@ -102,7 +102,7 @@ def test_a_scalar_stays_as_it_was_typed(load, text):
 
 def test_a_case_overrides_defaults_and_merges_their_env(load):
     plain, own = load("""
-        defaults: {build: make, timeout: 10, env: {A: 1, B: 2}, retries: 1}
+        defaults: {build: make, timeout: 10, env: {A: 1, B: 2}, retries: 1.0}
         cases:
           - {name: plain}
           - {name: own, build: null, run: x, timeout: none, env: {B: 3}, retries: 0, skip: false}
@@ -221,6 +221,8 @@ CASE = "cases: [{name: a, run: x}]\n"
         ("cases:\n- name: a", 2, "does nothing"),
         ("cases:\n- {name: a, run: x}\n- {name: a, run: y}", 3, "of the case on line 2"),
         ("cases:\n\t- name: a", 2, "not tabs"),
+        ("name:\N{NO-BREAK SPACE}a\n" + CASE, 2, "no-break space"),
+        (f"```yaml\n{CASE}```", 1, "Markdown fence"),
         (CASE + "version: 2\nnovelty: 1", 2, "Upgrade npuflow"),
         (CASE + "defaults: {needs: a}", 2, "It belongs in a case."),
         (CASE + "defaults: {cwd: gone}", 2, "is not a folder"),
