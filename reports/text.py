@@ -11,7 +11,7 @@ _ESCAPES = re.compile(
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-_TICK_STEPS_S = [
+TICK_STEPS_S = [
     *(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
     *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)),
 ]
@@ -56,7 +56,7 @@ def listed(names: list[str], limit: int = 3) -> str:
 
 def ticks(span_s: float, most: int = 9) -> list[float]:
     """Round times from 0 to `span_s`, for an axis."""
-    step_s = next((step for step in _TICK_STEPS_S if step * most >= span_s), span_s / most)
+    step_s = next((step for step in TICK_STEPS_S if step * most >= span_s), span_s / most)
     return [step_s * index for index in range(int(span_s / step_s) + 1)]
 
 

@@ -49,7 +49,8 @@ def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
     pools = [(pool, list(own)) for pool, own in groupby(lanes_of(run, health), attrgetter("pool"))]
     shown = [lane for _, lanes in pools for lane in lanes[:_LANES_PER_POOL]]
     plot = _Plot(shown, health.makespan_s, run.workload.ids)
-    parts, y = [], float(_TOP)
+    parts: list[str] = []
+    y = float(_TOP)
     for pool, lanes in pools:
         height = 24 if pool is Pool.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
         for lane in lanes[:_LANES_PER_POOL]:

@@ -8,6 +8,7 @@ from npuflow.reports.document import report_document
 from npuflow.reports.explanation import Explanation, explain
 from npuflow.reports.junit import junit_xml
 from npuflow.reports.markdown import summary_markdown
+from npuflow.reports.page import report_html
 from npuflow.reports.tables import timings_tsv
 from npuflow.reports.timeline_svg import timeline_svg
 from npuflow.reports.trace import trace_json
@@ -24,3 +25,4 @@ def write_reports(record: Record, explanation: Explanation | None = None) -> Non
     write_atomically(folder / "summary.md", summary_markdown(record, explanation))
     write_atomically(folder / "timeline.svg", timeline_svg(record, explanation))
     write_atomically(folder / "trace.json", trace_json(record, explanation))
+    write_atomically(folder / "report.html", report_html(record, explanation))

@@ -1,0 +1,247 @@
+// The timeline. It is a canvas, since 5,000 cases make 15,000 bars.
+
+const timeline = $("#timeline") && (() => {
+  const [AXIS, RIGHT, POOL_GAP, SHORTEST_S] = [24, 44, 12, 0.005];
+  const [canvas, tooltip] = [$("canvas"), $("#tooltip")];
+  const pen = canvas.getContext("2d");
+  const style = getComputedStyle(document.body);
+  const font = (px) => `${px}px ${style.fontFamily}`;
+  const views = data.timelines;
+  const state = { view: null, whole: 0, from: 0, to: 0, critical: false, focus: null, drag: null };
+  let [rows, left, width, colours, pending] = [[], 0, 0, new Map(), false];
+
+  function colour(name) {
+    if (!colours.has(name)) colours.set(name, style.getPropertyValue(`--${name}`));
+    return colours.get(name);
+  }
+  const x = (at) => left + ((at - state.from) / (state.to - state.from)) * (width - left - RIGHT);
+  const time = (px) => state.from + ((px - left) / (width - left - RIGHT)) * (state.to - state.from);
+
+  function layOut() {
+    const { lanes, makespan } = views[state.view];
+    const counts = {};
+    for (const { pool } of lanes) counts[pool] = (counts[pool] ?? 0) + 1;
+    let y = AXIS + 4;
+    rows = lanes.map((lane, index) => {
+      if (index && lane.pool !== lanes[index - 1].pool) y += POOL_GAP;
+      const few = counts[lane.pool] <= 8;
+      const height = lane.pool === "cards" ? (few ? 26 : 18) : few ? 21 : 13;
+      const busy = lane.bars.reduce((sum, [start, end]) => sum + end - start, 0) / makespan;
+      y += height;
+      return { ...lane, y: y - height, height: height - (height > 13 ? 3 : 2), busy };
+    });
+    pen.font = font(11.5);
+    width = canvas.clientWidth;
+    left = Math.min(width / 3, 14 + Math.max(...lanes.map(({ label }) => pen.measureText(label).width)));
+    canvas.style.height = `${y + 4}px`;
+    canvas.width = width * devicePixelRatio;
+    canvas.height = (y + 4) * devicePixelRatio;
+    draw();
+  }
+
+  // The marks of a lane never overlap, so those in sight are found by bisection.
+  function* between(marks, from, to) {
+    let [low, high] = [0, marks.length];
+    while (low < high) {
+      const middle = (low + high) >> 1;
+      if (marks[middle][1] < from) low = middle + 1;
+      else high = middle;
+    }
+    for (; low < marks.length && marks[low][0] <= to; low++) yield marks[low];
+  }
+
+  function tickLabel(at, step) {
+    if (at < 60) return `${+at.toFixed(3)} s`;
+    if (step >= 60 || (step >= 1 && at < 3600)) return duration(at);
+    return `${Math.floor(at / 60)} min ${+(at % 60).toFixed(3)} s`;
+  }
+
+  function drawAxis() {
+    const least = (state.to - state.from) / Math.max(2, (width - left) / 110);
+    const step = data.tickSteps.find((own) => own >= least) ?? least;
+    pen.textAlign = "center";
+    for (let tick = Math.ceil(state.from / step); tick * step <= state.to; tick++) {
+      pen.fillStyle = colour("line");
+      pen.fillRect(Math.round(x(tick * step)), AXIS - 4, 1, canvas.clientHeight);
+      pen.fillStyle = colour("soft");
+      pen.fillText(tickLabel(tick * step, step), x(tick * step), 9);
+    }
+  }
+
+  function extent([start, end]) {
+    const from = x(Math.max(start, state.from));
+    return [from, x(Math.min(end, state.to)) - from];
+  }
+
+  function drawBar(row, bar) {
+    const [, , look, index, , critical] = bar;
+    const [from, span] = extent(bar);
+    const chosen = state.focus ? state.focus.index === index : state.critical && critical;
+    pen.globalAlpha = (state.focus || state.critical) && !chosen ? 0.18 : 1;
+    pen.fillStyle = colour(look);
+    if (span < 5) {
+      pen.fillRect(from, row.y, Math.max(span, chosen || look === "failed" ? 1.5 : 0.25), row.height);
+      return;
+    }
+    pen.beginPath();
+    pen.roundRect(from, row.y, span - 1, row.height, 3);
+    pen.fill();
+    if (span < 40 || row.height < 14) return;
+    let name = cases[index].name;
+    if (pen.measureText(name).width > span - 10) name = name.split("/").pop() || name;
+    const fits = Math.floor((name.length * (span - 10)) / pen.measureText(name).width);
+    pen.fillStyle = "#fff";
+    pen.fillText(fits < name.length ? `${name.slice(0, Math.max(0, fits - 2))}…` : name, from + 5, row.y + row.height / 2 + 0.5, span - 8);
+  }
+
+  function drawRow(row) {
+    const middle = row.y + row.height / 2;
+    pen.globalAlpha = 1;
+    pen.font = font(row.height > 11 ? 11.5 : 10);
+    pen.textAlign = "right";
+    pen.fillStyle = colour(row.pool === "cards" ? "ink" : "soft");
+    pen.fillText(row.label, left - 10, middle + 0.5, left - 10);
+    pen.fillText(`${Math.round(100 * row.busy)}%`, width - 2, middle + 0.5);
+    pen.textAlign = "left";
+    pen.globalAlpha = state.focus || state.critical ? 0.2 : 0.65;
+    for (const stretch of between(row.idle, state.from, state.to)) {
+      const [from, span] = extent(stretch);
+      pen.fillStyle = colour(`idle-${stretch[2]}`);
+      pen.fillRect(from, middle - 1.5, span, 3);
+    }
+    const bars = [...between(row.bars, state.from, state.to)];
+    for (const bar of bars) if (bar[2] !== "failed") drawBar(row, bar);
+    for (const bar of bars) if (bar[2] === "failed") drawBar(row, bar);
+  }
+
+  function draw() {
+    pending = false;
+    pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    pen.clearRect(0, 0, width, canvas.clientHeight);
+    Object.assign(pen, { font: font(11.5), textBaseline: "middle", globalAlpha: 1 });
+    drawAxis();
+    rows.forEach(drawRow);
+    if (state.drag) {
+      Object.assign(pen, { fillStyle: colour("link"), globalAlpha: 0.18 });
+      pen.fillRect(state.drag.from, AXIS - 4, state.drag.to - state.drag.from, canvas.clientHeight);
+    }
+    const zoomed = state.to - state.from < state.whole * 0.9999;
+    $("#window").textContent = zoomed
+      ? `${duration(state.to - state.from)} from ${duration(state.from)}. Shift-scroll to move.`
+      : "Drag or Ctrl-scroll to zoom. Click a bar for its case.";
+    $("#critical").ariaPressed = state.critical;
+    for (const button of $$("[data-view]")) button.ariaPressed = button.dataset.view === state.view;
+  }
+
+  function change(changes) {
+    Object.assign(state, changes);
+    if (!pending) requestAnimationFrame(draw);
+    pending = true;
+  }
+
+  function show(from, to) {
+    const span = Math.min(state.whole, Math.max(to - from, SHORTEST_S));
+    const start = Math.max(0, Math.min(from, state.whole - span));
+    change({ from: start, to: start + span });
+  }
+
+  function zoom(factor, about) {
+    show(about - (about - state.from) * factor, about + (state.to - about) * factor);
+  }
+
+  function switchTo(view) {
+    // The scale never shrinks, so that switching between plan and run shows the difference.
+    state.whole = Math.max(state.whole, views[view].makespan);
+    Object.assign(state, { view, from: 0, to: state.whole });
+    const { lanes } = views[view];
+    const entry = (name, className, words) => (
+      element("span", {}, element("i", { className, style: `--colour: var(--${name})` }), words)
+    );
+    const used = (kind) => new Set(lanes.flatMap((lane) => lane[kind].map((mark) => mark[2])));
+    const [looks, causes] = [used("bars"), used("idle")];
+    $("#legend").replaceChildren(
+      ...[...data.stages, "repeated", "failed"].filter((look) => looks.has(look)).map((look) => entry(look, "", look)),
+      ...Object.entries(data.causes).filter(([cause]) => causes.has(cause))
+        .map(([cause, words]) => entry(`idle-${cause}`, "thin", `idle: ${words}`)),
+    );
+    layOut();
+  }
+
+  function markAt({ offsetX, offsetY }) {
+    const row = rows.find(({ y, height }) => y <= offsetY && offsetY <= y + height + 1);
+    if (!row || offsetX < left || offsetX > width - RIGHT) return {};
+    const near = (marks, px) => between(marks, time(offsetX - px), time(offsetX + px)).next().value;
+    return { row, bar: near(row.bars, 0) ?? near(row.bars, 1.5), stretch: near(row.idle, 0) };
+  }
+
+  function explain(event) {
+    const { row, bar, stretch } = markAt(event);
+    tooltip.hidden = !bar && !stretch;
+    if (tooltip.hidden) return;
+    const [start, end, kind, index, stage, critical] = bar ?? stretch;
+    const lines = [`${bar ? data.stages[stage] : row.label} · ${duration(end - start)} · at ${duration(start)}`];
+    if (bar && state.view === "actual") {
+      const own = cases[index].stages.find((own) => own.start === start && own.stage === data.stages[stage]);
+      lines.push(own.detail, own.attempt > 1 && `attempt ${own.attempt}`, own.peak && `peak ${size(own.peak)}`);
+    }
+    lines.push(critical && "on the critical path");
+    tooltip.replaceChildren(
+      element("b", {}, bar ? cases[index].name : `Idle: ${data.causes[kind]}`),
+      ...lines.filter(Boolean).map((line) => element("div", { className: "soft" }, line)),
+    );
+    tooltip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 20))}px`;
+    tooltip.style.top = `${Math.min(event.clientY + 16, innerHeight - tooltip.offsetHeight - 8)}px`;
+  }
+
+  function locate(item) {
+    switchTo("actual");
+    const [from, to] = [item.stages[0].start, item.stages.at(-1).end];
+    show(from - (to - from) / 4, to + (to - from) / 4);
+    change({ focus: item, critical: false });
+    $("#timeline").scrollIntoView();
+  }
+
+  canvas.onpointerdown = (event) => {
+    if (event.button) return;
+    canvas.setPointerCapture(event.pointerId);
+    change({ drag: { from: event.offsetX, to: event.offsetX } });
+  };
+  canvas.onpointermove = (event) => {
+    if (state.drag) change({ drag: { ...state.drag, to: event.offsetX } });
+    explain(event);
+  };
+  canvas.onpointerup = (event) => {
+    if (!state.drag) return;
+    const [from, to] = [state.drag.from, event.offsetX].sort((a, b) => a - b);
+    const { bar } = markAt(event);
+    change({ drag: null });
+    if (to - from > 4) return show(time(from), time(to));
+    change({ focus: bar ? cases[bar[3]] : null });
+    tooltip.hidden = true;
+    if (bar) table.reveal(state.focus);
+  };
+  canvas.onpointercancel = () => change({ drag: null });
+  canvas.onpointerleave = () => (tooltip.hidden = true);
+  canvas.addEventListener("wheel", (event) => {
+    const sideways = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
+    if (!sideways && !event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    const shift = time(event.deltaX || event.deltaY) - time(0);
+    if (sideways) show(state.from + shift, state.to + shift);
+    else zoom(Math.exp(event.deltaY / 250), time(event.offsetX));
+  }, { passive: false });
+
+  for (const button of $$("[data-view]")) button.onclick = () => switchTo(button.dataset.view);
+  for (const button of $$("[data-zoom]")) {
+    button.onclick = () => zoom(+button.dataset.zoom, (state.from + state.to) / 2);
+  }
+  $("#fit").onclick = () => change({ from: 0, to: state.whole, focus: null });
+  $("#critical").onclick = () => change({ critical: !state.critical, focus: null });
+  matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+    colours = new Map();
+    change({});
+  };
+  addEventListener("resize", layOut);
+  switchTo(Object.keys(views)[0]);
+  return { locate };
+})();
