@@ -1,18 +1,18 @@
 """Fill batches with cases that run at about the same time, and keep their graph acyclic."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from heapq import heapify, heappop, heappush
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from math import inf
 
+from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Batch, Workload
 
 PACKING = "PACKING"
 
 _OPEN_BINS = 8
-"""How many of the latest bins of its kind a part may join. This keeps packing linear."""
+"""How many of the latest bins of its pool a part may join. This keeps packing linear."""
 
 _Hull = dict[int, tuple[float, float]]
 """The first start and last end of each of a batch's tasks, by stage."""
@@ -25,15 +25,22 @@ class _Part:
     batch: Batch
     weight_s: float
     hull: _Hull
-    parents: set[int]
+    parents: list[int]
 
 
 @dataclass(slots=True)
 class _Bin:
     rank: int
-    parts: list[Batch]
-    weight_s: float
-    hull: _Hull
+    one_task: bool
+    parts: list[Batch] = field(default_factory=list)
+    weight_s: float = 0.0
+    hull: _Hull = field(default_factory=dict)
+
+    def suits(self, floor: float, one_task: bool) -> bool:
+        """Whether a part whose highest parent has the rank `floor` belongs here."""
+        if self.rank == floor:
+            return self.one_task
+        return self.rank > floor and self.one_task == one_task
 
     def is_near(self, hull: _Hull, gap_s: float) -> bool:
         for stage, (start_s, end_s) in hull.items():
@@ -66,18 +73,20 @@ class Packer:
         self._workload = workload
         self._eligible = eligible
         self._parts = _parts(workload, timeline, batches)
-        self._order = list(_topological(self._parts))
+        self._order = required_order(
+            range(len(self._parts)), [part.parents for part in self._parts]
+        )
 
     def pack(
         self, limit_s: float, gap_s: float = inf, *, across_edges: bool = False
     ) -> list[list[Batch]]:
         """The parts of each bin, which weighs at most `limit_s` unless it has only one.
 
-        A part joins a bin only within `gap_s` of its commands. Independent cases are kept apart
-        from dependent ones, so as to keep a task per stage, unless `across_edges`.
+        A part joins a bin only within `gap_s` of its commands. A bin of independent cases takes no
+        dependent one, so that it keeps a task per stage, unless `across_edges`.
         """
         bins: list[_Bin] = []
-        latest: dict[tuple[bool, bool], deque[_Bin]] = defaultdict(lambda: deque(maxlen=_OPEN_BINS))
+        latest: dict[bool, deque[_Bin]] = defaultdict(lambda: deque(maxlen=_OPEN_BINS))
         ranks = [0.0] * len(self._parts)
         for index in self._order:
             part = self._parts[index]
@@ -88,16 +97,16 @@ class Packer:
                 ranks[index] = floor // 1 + 0.5
                 continue
             one_task = across_edges or not part.batch.by_stage
-            open_bins = latest[self._workload.uses_card[first], one_task]
+            open_bins = latest[self._workload.uses_card[first]]
             for bin_ in open_bins:
                 if (
                     bin_.weight_s + part.weight_s <= limit_s
-                    and (bin_.rank > floor or (one_task and bin_.rank == floor))
+                    and bin_.suits(floor, one_task)
                     and bin_.is_near(part.hull, gap_s)
                 ):
                     break
             else:
-                bin_ = _Bin(len(bins), [], 0.0, {})
+                bin_ = _Bin(len(bins), one_task)
                 bins.append(bin_)
                 open_bins.append(bin_)
             bin_.add(part)
@@ -116,11 +125,11 @@ def merged(workload: Workload, parts: Sequence[Batch]) -> Batch:
 
 def batch_of(workload: Workload, cases: Sequence[int], mode: str) -> Batch:
     members = set(cases)
-    independent = all(members.isdisjoint(prerequisites(workload, case)) for case in cases)
+    independent = all(members.isdisjoint(_prerequisites(workload, case)) for case in cases)
     return Batch(tuple(cases), independent, mode)
 
 
-def prerequisites(workload: Workload, case: int) -> tuple[int, ...]:
+def _prerequisites(workload: Workload, case: int) -> tuple[int, ...]:
     return (*workload.needs[case], *workload.after[case])
 
 
@@ -133,31 +142,14 @@ def _parts(workload: Workload, timeline: Timeline, batches: Sequence[Batch]) -> 
         if case not in number:
             batch = given.get(case) or Batch((case,), True, PACKING)
             number.update(dict.fromkeys(batch.cases, len(parts)))
-            parts.append(_Part(batch, 0.0, {}, set()))
+            parts.append(_Part(batch, 0.0, {}, []))
         part = parts[number[case]]
         part.weight_s += end_s - start_s
         _stretch(part.hull, stage if part.batch.by_stage else 0, start_s, end_s)
     for case, index in number.items():
-        parents = (number[other] for other in prerequisites(workload, case))
-        parts[index].parents.update(parent for parent in parents if parent != index)
+        parents = (number[other] for other in _prerequisites(workload, case))
+        parts[index].parents += (parent for parent in parents if parent != index)
     return parts
-
-
-def _topological(parts: Sequence[_Part]) -> Iterator[int]:
-    """Each part after its parents, and otherwise in the order given."""
-    children: list[list[int]] = [[] for _ in parts]
-    for index, part in enumerate(parts):
-        for parent in part.parents:
-            children[parent].append(index)
-    waiting = [len(part.parents) for part in parts]
-    ready = [index for index, count in enumerate(waiting) if not count]
-    heapify(ready)
-    while ready:
-        yield (index := heappop(ready))
-        for child in children[index]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                heappush(ready, child)
 
 
 def _stretch(hull: _Hull, stage: int, start_s: float, end_s: float) -> None:

@@ -1,6 +1,8 @@
 """Results recorded from OneStopParallel."""
 
 import json
+import runpy
+from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -75,3 +77,14 @@ def test_the_driver_matches_the_reference_vertex_for_vertex(vectors):
                 name,
                 key,
             )
+
+
+def test_the_driver_matches_the_reference_on_a_large_graph(shared_data):
+    benchmark = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "coarsening.py"))
+    large = json.loads((shared_data / "sarkar" / "large_results.json").read_text())
+    row = min(large["results"], key=lambda row: row["seconds"])
+    graph = benchmark["read_hdag"](shared_data / "sarkar" / f"instance_{row['graph']}.hdag")
+    groups = sarkar_multilevel(graph, MultilevelParams(**large["params"][row["params"]]))
+    coarse = quotient(graph, groups)
+    assert (len(coarse), len(coarse.edges)) == (row["vertices_after"], row["edges_after"])
+    assert benchmark["critical_path"](coarse, row["comm_cost"]) == row["critical_path_after"]
