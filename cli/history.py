@@ -15,7 +15,8 @@ from rich.text import Text
 from npuflow.devices.discovery import find_cards
 from npuflow.records.history import History, Past, recorded_suites, suite_key
 from npuflow.records.history_file import HistoryError
-from npuflow.records.importing import samples_from
+from npuflow.records.importing import read_import
+from npuflow.records.samples import Sample
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Suite
@@ -67,8 +68,10 @@ def _about(
     past = store.past()  # first, since it sets a broken file aside
     kinds = [recorded.card_kind for recorded in recorded_suites() if recorded.key == key]
     if files:
-        kind = kind or next(iter(kinds), None) or _kind_of_this_machine(suite)
-        _import(store, suite, files, kind)
+        # All are read first, so that one bad file imports nothing.
+        for file, imported in [(file, read_import(file, suite.cases)) for file in files]:
+            known = kind or imported.card_kind or next(iter(kinds), None)
+            _import(store, file, imported.samples, known or _kind_of_this_machine(suite))
     elif not kinds:
         print(f"{one_line(suite.name)} has no history yet. Run it, or --import a timing file.")
     elif (kind := kind or kinds[0]) not in kinds:
@@ -94,12 +97,10 @@ def _kind_of_this_machine(suite: Suite) -> str:
         ) from None
 
 
-def _import(store: History, suite: Suite, files: Sequence[Path], kind: str) -> None:
-    # All are read first, so that one bad file imports nothing.
-    for file, samples in [(file, samples_from(file, suite.cases)) for file in files]:
-        if samples and not store.add_samples(samples.items(), kind):
-            raise MachineError(f"{file} was not imported.")
-        print(f"{file}: imported {counted(len(samples), 'case')}, as timed on {one_line(kind)}.")
+def _import(store: History, file: Path, samples: Mapping[str, Sample], kind: str) -> None:
+    if samples and not store.add_samples(samples.items(), kind):
+        raise MachineError(f"{file} was not imported.")
+    print(f"{file}: imported {counted(len(samples), 'case')}, as timed on {one_line(kind)}.")
 
 
 def _ids_named(name: str, past: Mapping[str, Past]) -> list[str]:

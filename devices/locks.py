@@ -21,7 +21,7 @@ _VERSION = 1
 _OWNER_BYTES = 512
 _NOTE_BYTES = 1024
 # A card's lock file has, for each slot, its last holder and then its note.
-_HOLDER = struct.Struct(f"<Bqqd{_OWNER_BYTES}s")
+_HOLDER = struct.Struct(f"<Bqqdqq{_OWNER_BYTES}s")
 _ENTRY_BYTES = _HOLDER.size + _NOTE_BYTES
 # Slot s of n locks byte s of the nth band, and only while every other band is free.
 _BAND = 1 << 24
@@ -33,6 +33,9 @@ class Holder:
     slots: int
     priority: int
     held_s: float
+    uid: int
+    pid: int
+    """In the holder's own container, if it is in one."""
     owner: str
 
 
@@ -88,7 +91,9 @@ class CardLock:
         self._held_since_s, self._cut_short = now_s, False
         self._room.leave()
         owner = self._owner.encode(errors="replace")
-        entry = _HOLDER.pack(_VERSION, self._slots, self._priority, now_s, owner)
+        entry = _HOLDER.pack(
+            _VERSION, self._slots, self._priority, now_s, os.getuid(), os.getpid(), owner
+        )
         self._file.write(self._slot * _ENTRY_BYTES, entry)
         return True
 
@@ -165,11 +170,11 @@ def holders(card_key: str) -> list[Holder]:
             entry = file.read(slot * _ENTRY_BYTES, _HOLDER.size)
             if len(entry) < _HOLDER.size:
                 break
-            version, slots, priority, since_s, owner = _HOLDER.unpack(entry)
+            version, slots, priority, since_s, uid, pid, owner = _HOLDER.unpack(entry)
             is_entry = version == _VERSION and slot < slots < _BAND
             if is_entry and file.locked_by_another(slots * _BAND + slot):
                 held_s = time.monotonic() - since_s
-                found.append(Holder(slot, slots, priority, held_s, text_of(owner)))
+                found.append(Holder(slot, slots, priority, held_s, uid, pid, text_of(owner)))
     return found
 
 

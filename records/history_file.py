@@ -68,6 +68,13 @@ def transact(work: Callable[[sqlite3.Connection], T], *, write: bool) -> T | Non
         raise BrokenHistoryError(f"{path} is broken: a row is not what we wrote.") from None
 
 
+def check_integrity() -> None:
+    """Reads the whole file, and raises HistoryError if any of it is damaged."""
+    verdict = transact(lambda db: db.execute("PRAGMA quick_check(1)").fetchone(), write=False)
+    if verdict not in (None, ("ok",)):
+        raise BrokenHistoryError(f"{history_path()} is broken: SQLite finds damaged pages.")
+
+
 def set_aside() -> Path | None:
     """Where the file now is, or None if it could not be moved."""
     path = history_path()

@@ -41,14 +41,19 @@ def test_a_file_imported_twice_is_one_run_in_the_past_of_a_case(suite, capsys):
     assert "40.0 s" in shown.splitlines()[-1]
 
 
-def test_importing_a_run_that_is_already_recorded_does_not_count_it_twice(suite):
+def test_importing_a_run_that_is_already_recorded_does_not_count_it_twice(suite, capsys):
     (suite / "out").mkdir()
     run = StagedRun(suite / "out", [planned("quick", "r")])
     run.stage("quick", "run", 0, 2, card="0").ended("quick", 2).finish().save()
     write_reports(run.record(), explain(run.record()))
     stored(suite).add(run.record())
+    before = stored(suite).samples("quick")
+    history(suite, files=[suite / "night.tsv"], card_kind="another kind")
+    capsys.readouterr()
     history(suite, files=[suite / "out"])
-    assert len(stored(suite).samples("quick")) == 1
+    assert "1 case, as timed on host" in capsys.readouterr().out
+    assert len(before) == 1
+    assert stored(suite).samples("quick") == before
 
 
 def test_one_bad_file_imports_nothing(suite):

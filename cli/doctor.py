@@ -1,0 +1,192 @@
+"""`npuflow doctor`."""
+
+import os
+import pwd
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from rich.console import Console
+from rich.text import Text
+
+from npuflow.devices.card import Card, Health
+from npuflow.devices.cpus import auto_jobs, usable_cpus, usable_memory_bytes
+from npuflow.devices.discovery import check_health, find_cards
+from npuflow.devices.lock_file import lock_dir
+from npuflow.devices.locks import Holder, holders
+from npuflow.records.history import recorded_suites
+from npuflow.records.history_file import (
+    BrokenHistoryError,
+    HistoryError,
+    check_integrity,
+    history_path,
+)
+from npuflow.reports.text import counted, duration, one_line, size
+from npuflow.suites.environment import suite_environment
+from npuflow.suites.errors import MachineError, NpuflowError
+from npuflow.suites.loading import load_suite
+
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    level: Literal["ok", "note", "problem"]
+    text: str
+    """For a problem, with its mend."""
+
+
+def doctor(
+    suite: Path | None = None,
+    *,
+    device: Literal["auto", "ascend", "cuda", "host"] = "auto",
+    cards: str | None = None,
+) -> int:
+    """Check the cards, their locks, the Prefect server and the history.
+
+    Takes no card. Exits 3 if it finds a problem.
+
+    Parameters
+    ----------
+    suite
+        Look for cards as a run of this suite would: its kind of card, after its env_script.
+    device
+        The kind of card.
+    cards
+        Physical ids, such as 0,1. By default, every visible card.
+    """
+    environ, required = dict(os.environ), None
+    if suite:
+        loaded = load_suite(suite)
+        environ, required = suite_environment(loaded, environ), loaded.device
+    wanted = None if cards is None else cards.replace(",", " ").split()
+    present: list[Card] = []
+
+    def check_cards() -> Iterator[Finding]:
+        found = find_cards(device, wanted, required=required, environ=environ)
+        present.extend(found.cards)
+        yield from (Finding("note", notice) for notice in found.notices)
+        yield from _healths(present, environ)
+
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "Cards": check_cards,
+        "Locks": partial(_locks, present),
+        "CPUs": _cpus,
+        "Prefect": _prefect,
+        "History": _history,
+    }
+    console = Console(soft_wrap=True)
+    problems = 0
+    for title, check in checks.items():
+        console.print(Text(title, style="bold"))
+        for finding in _findings(check):
+            level = (f"  {finding.level:<8} ", _STYLES[finding.level])
+            console.print(Text.assemble(level, one_line(finding.text, 1000)))
+            problems += finding.level == "problem"
+    console.print(Text(f"Found {counted(problems, 'problem')}." if problems else "No problems."))
+    return MachineError.exit_code if problems else 0
+
+
+def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    """One check's failure does not keep the others from being made."""
+    try:
+        yield from check()
+    except BrokenHistoryError as error:
+        yield Finding("problem", f"{error} Move it away, and a new history begins.")
+    except (NpuflowError, HistoryError) as error:
+        yield Finding("problem", str(error))
+
+
+def _healths(cards: list[Card], environ: Mapping[str, str]) -> Iterator[Finding]:
+    with ThreadPoolExecutor(len(cards)) as pool:  # so that hung queries time out together
+        yield from map(_health, cards, pool.map(partial(check_health, environ=environ), cards))
+
+
+def _health(card: Card, health: Health) -> Finding:
+    logical = "" if card.logical_id == card.id else f", logical id {card.logical_id}"
+    name, detail = f"Card {card.id} ({card.kind}{logical})", health.detail.rstrip(".")
+    if health.state == "ok":
+        return Finding("ok", f"{name}: {detail or 'a slot on the CPU'}.")
+    if health.state == "sick":
+        mend = "Have it reset, and leave it out with --cards until then."
+        return Finding("problem", f"{name} is sick: {detail}. {mend}")
+    mend = "Check that the vendor's tool works for this user."
+    return Finding("problem", f"{name} is of unknown health: {detail}. {mend}")
+
+
+def _locks(cards: list[Card]) -> Iterator[Finding]:
+    held = {card.id: holders(card.key) for card in cards}
+    free = [card for card, holding in held.items() if not holding]
+    yield Finding("ok", f"They are in {lock_dir()}. Free cards: {', '.join(free) or 'none'}.")
+    yield from (_holding(card, holder) for card, holding in held.items() for holder in holding)
+
+
+def _holding(card: str, holder: Holder) -> Finding:
+    user = f"user {holder.uid}"
+    with suppress(KeyError):
+        user = pwd.getpwuid(holder.uid).pw_name
+    slot = f", slot {holder.slot + 1} of {holder.slots}," if holder.slots > 1 else ""
+    text = (
+        f"Card {card}{slot} is held by {holder.owner} ({user}, pid {holder.pid}, "
+        f"priority {holder.priority}) for {duration(max(holder.held_s, 0))}."
+    )
+    try:
+        status = psutil.Process(holder.pid).status()
+    except psutil.Error:
+        status = psutil.STATUS_ZOMBIE
+    if status == psutil.STATUS_STOPPED:
+        return Finding("problem", f"{text} It is stopped: `kill -CONT {holder.pid}`, or end it.")
+    if status == psutil.STATUS_ZOMBIE:
+        return Finding(
+            "note",
+            f"{text} That process is in another container, or is gone and left a command behind: "
+            f"`fuser -v {lock_dir()}/*.lock` shows it.",
+        )
+    return Finding("note", text)
+
+
+def _cpus() -> Iterator[Finding]:
+    share = f"{counted(usable_cpus(), 'CPU')} and {size(usable_memory_bytes())} of memory"
+    yield Finding("ok", f"This process may use {share}, so --jobs auto is {auto_jobs()}.")
+
+
+def _prefect() -> Iterator[Finding]:
+    # Prefect takes seconds to import, and the cards are shown meanwhile.
+    import httpx
+    from prefect.settings import PREFECT_API_URL
+
+    from npuflow.server.api import api_problem
+
+    if not PREFECT_API_URL.value():
+        yield Finding("ok", "PREFECT_API_URL is not set, so each run starts a server of its own.")
+        return
+    try:
+        url = httpx.URL(PREFECT_API_URL.value()).copy_with(userinfo=b"")
+    except httpx.InvalidURL as error:
+        raise MachineError(f"PREFECT_API_URL is not a URL ({error}). Mend or unset it.") from None
+    problem = api_problem()
+    yield Finding("problem", f"{problem}.") if problem else Finding("ok", f"{url} answers.")
+
+
+def _history() -> Iterator[Finding]:
+    path = history_path()
+    check_integrity()
+    suites = recorded_suites()
+    folder = next(parent for parent in path.parents if parent.exists())
+    writable = folder.is_dir() and all(os.access(p, os.W_OK) for p in (folder, path) if p.exists())
+    if not writable:
+        mend = "Check its permissions, or set NPUFLOW_HOME to another folder."
+        yield Finding("problem", f"{path} cannot be written. {mend}")
+    else:
+        cases = counted(sum(suite.cases for suite in suites), "case")
+        keys = counted(len({suite.key for suite in suites}), "suite")
+        yield Finding("ok", f"{path} has {f'{cases} of {keys}' if suites else 'no runs yet'}.")
+    for aside in sorted(path.parent.glob(f"{path.name}.broken-*")):
+        yield Finding(
+            "note", f"{aside} is a broken history that was kept aside. You may delete it."
+        )
