@@ -1,7 +1,7 @@
 """The `npuflow` command."""
 
+import io
 import sys
-from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -22,11 +22,17 @@ COMMANDS = {
 }
 
 
+def _version() -> str:
+    from importlib.metadata import version  # off the path to the first case
+
+    return version("npuflow")
+
+
 def _app() -> App:
     app = App(
         name="npuflow",
         help="Build, run and verify accelerator test suites as Prefect flows.",
-        version=lambda: version("npuflow"),
+        version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
@@ -37,6 +43,8 @@ def _app() -> App:
 
 def main() -> None:
     """A command returns its exit code, or None for 0."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must print in any locale
     try:
         sys.exit(_app()(exit_on_error=False))
     except CycloptsError:

@@ -39,6 +39,23 @@ class Journal:
             os.fsync(self._file.fileno())
 
 
+class JournalTail:
+    """Reads a journal that another process is still writing."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._offset = 0
+
+    def read(self, until: int | None = None) -> list[Event]:
+        """The events that have been completed since the last call, up to byte `until`."""
+        with (self.folder / JOURNAL_NAME).open("rb") as file:
+            file.seek(self._offset)
+            data = file.read(-1 if until is None else until - self._offset)
+        *lines, unfinished = data.split(b"\n")
+        self._offset += len(data) - len(unfinished)
+        return [_adapter().validate_json(line) for line in lines if line.strip()]
+
+
 def read_record(folder: Path) -> Record:
     """The record of the run in `folder`, finished or not."""
     path = folder / JOURNAL_NAME

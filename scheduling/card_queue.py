@@ -36,6 +36,12 @@ class CardQueue:
     def healthy(self) -> list[int]:
         return [card for card in self._cards if card not in self._benched]
 
+    def is_benched(self, card: int) -> bool:
+        return card in self._benched
+
+    def is_suspended(self, card: int) -> bool:
+        return card in self._suspended
+
     def open(self, slot: int) -> None:
         self._open.add(slot)
         self._free.append(slot)

@@ -1,0 +1,19 @@
+"""What the commands' signatures share: the suite argument, and the options as flat flags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from npuflow.flows.options import PlanOptions, RunOptions
+
+SuitePath = Annotated[
+    Path, Parameter(help="A suite file, its folder, or the root of a presmoke tree.")
+]
+PlanFlags = Annotated[PlanOptions | None, Parameter(name="*")]
+RunFlags = Annotated[RunOptions | None, Parameter(name="*")]
+
+
+def notify(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr, flush=True)

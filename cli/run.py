@@ -1,0 +1,46 @@
+"""`npuflow run`"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from npuflow.cli.closing import print_closing
+from npuflow.cli.live import LiveView
+from npuflow.cli.options import RunFlags, SuitePath, notify
+from npuflow.flows.launching import local_flow
+from npuflow.flows.options import RunOptions
+from npuflow.flows.runner import run_suite
+from npuflow.flows.watcher import Watcher
+from npuflow.records.record import Record
+
+
+def run(
+    suite: SuitePath = Path(),
+    /,
+    *,
+    options: RunFlags = None,
+    no_prefect: Annotated[bool, Parameter(help="Run the same pipeline without Prefect.")] = False,
+) -> int:
+    """Build, run and verify a suite.
+
+    The run is a flow on the configured Prefect server, or else on an embedded one.
+    """
+    with shown_run(suite, options or RunOptions(), no_prefect) as record:
+        return record.exit_code
+
+
+@contextmanager
+def shown_run(suite: Path, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
+    """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
+    console = Console(highlight=False)
+    with nullcontext(Watcher()) if no_prefect or options.dry_run else local_flow(notify) as watcher:
+        with LiveView(console) as view:
+            ran = run_suite(suite, options, watcher, view, notify)
+        watcher.end(ran.record.exit_code)
+        with suppress(OSError):
+            print_closing(console, ran.record, ran.explanation)
+        yield ran.record

@@ -1,0 +1,116 @@
+"""Turn ended stages into the final results of cases, and say when a run should stop early."""
+
+from npuflow.flows.cleanup import Cleanup
+from npuflow.flows.options import RunOptions
+from npuflow.flows.planning import Planned, Setting
+from npuflow.flows.recorder import Recorder
+from npuflow.records.events import CardBenched, CaseEnded, Ending, Outcome, StageEnded, Stop
+from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.triage import Benched, Failed, Probe, Triage
+from npuflow.suites.errors import MachineError
+
+
+class Judge:
+    def __init__(
+        self,
+        setting: Setting,
+        planned: Planned,
+        options: RunOptions,
+        dispatcher: Dispatcher,
+        recorder: Recorder,
+        cleanup: Cleanup,
+    ) -> None:
+        self._cases = planned.cases
+        self._card_ids = setting.card_ids
+        self._max_failures = options.max_failures
+        self._dispatcher = dispatcher
+        self._recorder = recorder
+        self._cleanup = cleanup
+        retries = [options.retries if c.retries is None else c.retries for c in planned.cases]
+        can_probe = setting.device != "host" or setting.suite.probe is not None
+        self.triage = Triage(planned.workload, dispatcher, retries, can_probe)
+        self._last_failure: dict[int, StageEnded] = {}
+        self._failures = 0
+        self._need_a_card = {n for n, case in enumerate(self._cases) if case.run and case.uses_card}
+
+    def stage_ended(self, case: int, event: StageEnded) -> None:
+        if not self._dispatcher.stage_ended(case, event.ending is Ending.PASSED):
+            return
+        xfail = self._cases[case].xfail
+        if event.ending is Ending.PASSED:
+            self.triage.passed(case)
+            if xfail:
+                self._end(case, Outcome.XPASSED, f"passed, but was expected to fail: {xfail}")
+            else:
+                self._end(case, Outcome.PASSED)
+        elif event.ending is Ending.SKIPPED:
+            self.triage.withdrawn(case)
+            self._end(case, Outcome.SKIPPED, event.reason)
+        elif event.ending is Ending.INTERRUPTED:
+            self.triage.withdrawn(case)
+        elif xfail:
+            self.triage.withdrawn(case)
+            self._end(case, Outcome.XFAILED, f"expected failure: {xfail}")
+        else:
+            self._last_failure[case] = event
+            self.triage.failed(case, event.ending is Ending.TIMED_OUT)
+
+    def pass_verdicts(self) -> list[int]:
+        """Record what triage has decided. Return the cards that it wants probed."""
+        if self._max_failures and self._failures + len(self.triage.held) >= self._max_failures:
+            self.triage.settle()
+        verdicts, self.triage.verdicts = self.triage.verdicts, []
+        for verdict in verdicts:
+            if isinstance(verdict, Failed):
+                self._fail(verdict.case)
+            elif isinstance(verdict, Benched):
+                self._recorder.add(
+                    CardBenched(
+                        at_s=self._recorder.now_s(),
+                        card=self._card_ids[verdict.card],
+                        reason=verdict.reason,
+                        victims=tuple(self._cases[case].id for case in verdict.victims),
+                    )
+                )
+        return [verdict.card for verdict in verdicts if isinstance(verdict, Probe)]
+
+    def settle(self) -> bool:
+        """Nothing is under way, so decide the held failures. Return whether there were any."""
+        held = bool(self.triage.held)
+        self.triage.settle()
+        return held
+
+    def reason_to_stop(self) -> Stop | None:
+        if not self._dispatcher.unfinished:
+            return None
+        if self._max_failures and self._failures >= self._max_failures:
+            return Stop(f"--max-failures {self._max_failures} was reached", 1)
+        if self._need_a_card and not self._dispatcher.cards.healthy:
+            return Stop("no healthy card is left", MachineError.exit_code)
+        return None
+
+    def close(self) -> None:
+        """In a stopped run, a failure that was still waiting for a verdict on its card stands."""
+        self.pass_verdicts()
+        for case in list(self.triage.held):
+            self._fail(case)
+
+    def _fail(self, case: int) -> None:
+        last = self._last_failure.pop(case)
+        timed_out = last.ending is Ending.TIMED_OUT
+        self._end(case, Outcome.TIMED_OUT if timed_out else Outcome.FAILED, last.reason)
+
+    def _end(self, case: int, outcome: Outcome, reason: str = "") -> None:
+        self._failures += outcome.status == "FAIL"
+        self._record(case, outcome, reason)
+        blocked_by = {case: "failed" if outcome.status == "FAIL" else "skipped"}
+        for dependent, prerequisite in self._dispatcher.case_ended(case, outcome.status == "PASS"):
+            how = blocked_by[dependent] = blocked_by[prerequisite]
+            name = self._cases[prerequisite].name
+            self._record(dependent, Outcome.BLOCKED, f"prerequisite {how}: {name}")
+
+    def _record(self, number: int, outcome: Outcome, reason: str) -> None:
+        case, at_s = self._cases[number], self._recorder.now_s()
+        self._need_a_card.discard(number)
+        self._recorder.add(CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=reason))
+        self._cleanup.case_ended(case, outcome is Outcome.PASSED)

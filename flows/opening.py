@@ -1,0 +1,114 @@
+"""The first event of a run: all that a report must know of the suite, the host and the plan."""
+
+import socket
+import subprocess
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from npuflow.devices.cpus import usable_memory_bytes
+from npuflow.flows.options import RunOptions
+from npuflow.flows.planning import Planned, Setting
+from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted
+from npuflow.scheduling.simulator import simulate
+from npuflow.scheduling.workload import Estimate
+from npuflow.suites.case import Case
+
+
+def commit_of(folder: Path) -> str | None:
+    with suppress(OSError):
+        git = subprocess.run(["git", "-C", folder, "rev-parse", "HEAD"], capture_output=True)
+        return None if git.returncode else git.stdout.decode().strip()
+    return None
+
+
+def opening_event(
+    setting: Setting, planned: Planned, options: RunOptions, fingerprint: str, commit: str | None
+) -> RunStarted:
+    suite, workload, plan = setting.suite, planned.workload, planned.plan
+    timed = any(map(any, workload.seconds))
+    estimates = {
+        case: Estimate(*seconds, memory_bytes)
+        for case, seconds, memory_bytes in zip(
+            workload.ids, workload.seconds, workload.memory_bytes, strict=True
+        )
+        if timed or memory_bytes
+    }
+
+    def ids(numbers: Sequence[int]) -> tuple[str, ...]:
+        return tuple(workload.ids[number] for number in numbers)
+
+    return RunStarted(
+        run_id=str(uuid.uuid4()),
+        suite=suite.name,
+        suite_path=str(suite.path),
+        fingerprint=fingerprint,
+        is_presmoke=suite.is_presmoke,
+        started_at=datetime.now().astimezone(),
+        host=socket.gethostname(),
+        host_memory_bytes=usable_memory_bytes(),
+        commit=commit,
+        device=setting.device,
+        card_kind=setting.card_kind or setting.device,
+        cards=setting.card_ids,
+        pools=setting.pools,
+        schedule=options.schedule,
+        cases=tuple(_planned_case(case, estimates.get(case.id), planned) for case in setting.cases),
+        order=ids(plan.order),
+        run_order=None if plan.run_order is None else ids(plan.run_order),
+        verify_order=None if plan.verify_order is None else ids(plan.verify_order),
+        batches=tuple(PlannedBatch(ids(b.cases), b.by_stage, b.mode) for b in plan.batches),
+        predicted_s=simulate(workload, setting.pools, plan).makespan_s if timed else None,
+        dry_run=options.dry_run,
+        repeat_command=_repeat_command(setting, options),
+        settings=_presmoke_settings(setting, options),
+        suggestions=suite.suggestions,
+    )
+
+
+def _planned_case(case: Case, estimate: Estimate | None, planned: Planned) -> PlannedCase:
+    past = planned.past.get(case.id)
+    return PlannedCase(
+        name=case.name,
+        stages=case.stages,
+        variant=case.variant,
+        family=case.family,
+        needs=case.needs,
+        after=case.after,
+        group=case.group,
+        uses_card=case.uses_card,
+        estimate=estimate,
+        usual=past.estimate if past else None,
+        last_status=past.last_status if past else None,
+    )
+
+
+def _repeat_command(setting: Setting, options: RunOptions) -> tuple[str, ...]:
+    command = ["npuflow", "run", str(setting.suite.path), "--no-prefect"]
+    if options.device != "auto":
+        command += ["--device", options.device]
+    for flag, value in (("--cards", options.cards), ("--timeout", options.timeout)):
+        if value:
+            command += [flag, value]
+    if presmoke := setting.presmoke:
+        command += ["--arch", presmoke.arch, "--modes", ",".join(presmoke.modes)]
+        command += ["--stages", presmoke.stages] * (presmoke.stages != "all")
+        command += ["--werror"] * presmoke.werror
+    return tuple(command)
+
+
+def _presmoke_settings(
+    setting: Setting, options: RunOptions
+) -> dict[str, str | int | float | None]:
+    if not (presmoke := setting.presmoke):
+        return {}
+    return {
+        "arch": presmoke.arch,
+        "modes": ",".join(presmoke.modes),
+        "make_jobs": presmoke.make_jobs,
+        "timeout": options.timeout or presmoke.timeout_s,
+        "cpu_run_timeout": presmoke.cpu_run_timeout_s,
+        "werror": int(presmoke.werror),
+    }

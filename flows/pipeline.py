@@ -1,0 +1,204 @@
+"""Drive the dispatcher with real commands, on one event loop."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Sequence
+from functools import partial
+
+from npuflow.flows.cleanup import Cleanup
+from npuflow.flows.judge import Judge
+from npuflow.flows.options import RunOptions
+from npuflow.flows.planning import Planned, Setting
+from npuflow.flows.probing import probe, reported_fault
+from npuflow.flows.recorder import Recorder
+from npuflow.flows.slots import POLL_S, Slot, SlotKeeper
+from npuflow.flows.watcher import Watcher
+from npuflow.processes.commands import Supervisor
+from npuflow.processes.supervised import KILL_S
+from npuflow.records.events import SlotChanged, SlotState, Spilled, StageStarted, Stop
+from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.suites.case import STAGES
+from npuflow.suites.errors import MachineError
+from npuflow.tasks.execution import Execution, StageResult, Workplace, log_name
+
+
+class Pipeline:
+    """Whatever happens leads to `_advance`, which starts what it can, then writes it down."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        planned: Planned,
+        options: RunOptions,
+        recorder: Recorder,
+        slots: Sequence[Slot],
+        cpu: Supervisor,
+        watcher: Watcher,
+    ) -> None:
+        self._setting = setting
+        self._cases = planned.cases
+        self._memory_bytes = planned.workload.memory_bytes
+        self._recorder = recorder
+        self._cpu = cpu
+        self._loop = asyncio.get_running_loop()
+        record = recorder.record
+        self._workplace = Workplace(setting.suite, record.folder, planned.past, recorder.origin)
+        self._attempts = [len(record.cases[case.id].attempts) for case in planned.cases]
+        self._dispatcher = Dispatcher(planned.workload, setting.pools, planned.plan, self._pins())
+        self._cleanup = Cleanup(planned.cases, self._workplace, cpu, setting.pools.jobs)
+        self._judge = Judge(setting, planned, options, self._dispatcher, recorder, self._cleanup)
+        self._keeper = SlotKeeper(slots, self._dispatcher.cards, watcher, self._show, self._wake)
+        self._running: dict[int, Execution] = {}
+        self._errands: set[asyncio.Task[None]] = set()
+        self._spill: tuple[int, float, int] | None = None
+        self._stop: Stop | None = None
+        self._over = asyncio.Event()
+
+    async def run(self) -> Stop | None:
+        """Return why the run stopped early, if it did."""
+        if self._setting.device != "host":
+            for number in range(len(self._setting.cards)):
+                self._keeper.unchecked.add(number)
+                self._errand(self._check_at_start(number))
+        self._poll()
+        await self._over.wait()
+        await self._keeper.release_all()
+        self._judge.close()
+        self._recorder.flush()
+        await self._cleanup.finish()
+        return self._stop
+
+    def stop(self, why: Stop) -> None:
+        """End every command. The first reason counts, and none once every case has its result."""
+        if self._dispatcher.unfinished:
+            self._stop = self._stop or why
+        self._cleanup.stopping = True
+        for execution in self._running.values():
+            execution.stopping = True
+        for supervisor in (self._cpu, *(slot.supervisor for slot in self._keeper.slots)):
+            supervisor.stop_all()
+        self._wake()
+
+    def _pins(self) -> dict[str, int]:
+        """A resumed group goes back to the card of its passed runs."""
+        numbers = {card: number for number, card in enumerate(self._setting.card_ids)}
+        return {
+            case.case.group: numbers[stage.card]
+            for case in self._recorder.record.cases.values()
+            if case.case.group and case.status == "PASS"
+            for stage in case.last_attempt
+            if stage.card in numbers and stage.card not in self._recorder.record.benched
+        }
+
+    def _wake(self) -> None:
+        self._loop.call_soon(self._advance)
+
+    def _poll(self) -> None:
+        if not self._over.is_set():
+            if not self._stop:
+                self._keeper.poll()
+            self._advance()
+            self._loop.call_later(POLL_S, self._poll)
+
+    def _advance(self) -> None:
+        if self._over.is_set():
+            return
+        for card in self._judge.pass_verdicts():
+            self._keeper.borrow(card, lambda slot: self._errand(self._probe(slot)))
+        if not self._stop and (why := self._judge.reason_to_stop() or self._recorder.fault):
+            self.stop(why)
+        if not self._stop:
+            for case, stage, slot in self._dispatcher.starts():
+                self._start(case, stage, None if slot == NO_SLOT else self._keeper.slots[slot])
+            self._keeper.tend()
+            if not self._running and not self._keeper.has_work() and self._judge.settle():
+                self._wake()
+        self._note_spill()
+        self._recorder.flush()
+        probing = any(slot.busy for slot in self._keeper.slots)
+        if not self._running and not probing and (self._stop or not self._dispatcher.unfinished):
+            self._over.set()
+
+    def _start(self, number: int, stage_number: int, slot: Slot | None) -> None:
+        case, stage = self._cases[number], STAGES[stage_number]
+        self._attempts[number] += stage is case.stages[0]
+        started = StageStarted(
+            at_s=time.monotonic() - self._recorder.origin,
+            case=case.id,
+            stage=stage,
+            attempt=self._attempts[number],
+            log=log_name(case.id, stage, self._attempts[number]),
+            card=slot.card.id if slot else None,
+            slot=slot.number % self._setting.pools.slots if slot else 0,
+        )
+        self._recorder.add(started)
+        if slot:
+            slot.busy = True
+            self._judge.triage.run_started(number, slot.card_number)
+        self._running[number] = Execution(
+            self._workplace,
+            case,
+            started,
+            slot.supervisor if slot else self._cpu,
+            slot.card if slot else None,
+            then=partial(self._stage_ended, number, slot),
+        )
+
+    def _stage_ended(self, case: int, slot: Slot | None, result: StageResult) -> None:
+        del self._running[case]
+        self._recorder.add(result.event)
+        if result.machine_fault:
+            self.stop(Stop(f"cannot write to {result.machine_fault}", MachineError.exit_code))
+        if result.survivors:
+            self._survived(case, slot)
+        self._judge.stage_ended(case, result.event)
+        if slot:
+            self._keeper.vacate(slot)
+        self._advance()
+
+    def _survived(self, case: int, slot: Slot | None) -> None:
+        what = f'a process of "{self._cases[case].id}" survived KILL for {KILL_S:g} s'
+        if slot:
+            slot.wedged = True
+            self._judge.triage.bench(slot.card_number, what)
+        else:
+            self._recorder.notify(f"On the CPU, {what}.")
+
+    def _errand(self, work: Coroutine[None, None, None]) -> None:
+        task = self._loop.create_task(work)
+        self._errands.add(task)
+        task.add_done_callback(lambda done: done.cancelled() or done.result())
+
+    async def _check_at_start(self, card: int) -> None:
+        if fault := await reported_fault(self._setting.cards[card], self._setting.environ):
+            self._judge.triage.bench(card, fault)
+        self._keeper.unchecked.discard(card)
+        self._advance()
+
+    async def _probe(self, slot: Slot) -> None:
+        fault = await probe(slot, self._workplace, self._setting.environ)
+        self._judge.triage.probed(slot.card_number, fault)
+        self._keeper.vacate(slot)
+        self._advance()
+
+    def _show(self, slot: Slot, state: SlotState) -> None:
+        index = slot.number % self._setting.pools.slots
+        at_s = self._recorder.now_s()
+        self._recorder.add(SlotChanged(at_s=at_s, card=slot.card.id, slot=index, state=state))
+
+    def _note_spill(self) -> None:
+        held = None if self._stop else self._dispatcher.held_back
+        if self._spill and self._spill[0] != held:
+            case, start_s, in_use_bytes = self._spill
+            self._spill = None
+            self._recorder.add(
+                Spilled(
+                    at_s=self._recorder.now_s(),
+                    start_s=start_s,
+                    case=self._cases[case].id,
+                    asked_bytes=self._memory_bytes[case],
+                    in_use_bytes=in_use_bytes,
+                )
+            )
+        if held is not None and not self._spill:
+            self._spill = (held, self._recorder.now_s(), self._dispatcher.memory_in_use)

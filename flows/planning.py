@@ -1,0 +1,178 @@
+"""From a suite's path and the options to a plan: load, select, find the cards, estimate, order."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from npuflow.devices.card import Card
+from npuflow.devices.cpus import auto_jobs, auto_make_jobs, usable_cpus
+from npuflow.devices.discovery import Found, find_cards, presmoke_arch
+from npuflow.flows.options import PlanOptions
+from npuflow.records.estimates import fill_estimates
+from npuflow.records.history import History, Past, suite_key
+from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
+from npuflow.records.timing_files import read_timings
+from npuflow.scheduling.batching import batched
+from npuflow.scheduling.strategies import make_plan
+from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
+from npuflow.suites.case import Case, Suite
+from npuflow.suites.environment import suite_environment
+from npuflow.suites.errors import InputError
+from npuflow.suites.loading import load_suite
+from npuflow.suites.presmoke import PresmokeSettings, is_presmoke_tree
+from npuflow.suites.quantities import parse_bytes
+from npuflow.suites.selection import select, split_skipped
+
+Notify = Callable[[str], None]
+
+_CANN_HOME = "/usr/local/Ascend/ascend-toolkit/latest"
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What to run and on what."""
+
+    suite: Suite
+    cases: Sequence[Case]
+    """The selection, skipped cases included."""
+    environ: Mapping[str, str]
+    device: str
+    card_ids: tuple[str, ...]
+    cards: tuple[Card, ...]
+    """Empty if no case uses one, or if the cards were only counted."""
+    card_kind: str | None
+    pools: Pools
+    presmoke: PresmokeSettings | None
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    cases: Sequence[Case]
+    """The cases to dispatch, numbered as in `workload`."""
+    skipped: Mapping[str, str]
+    """The reason, by id, for each of the others."""
+    workload: Workload
+    plan: Plan
+    timings: Mapping[str, Estimate]
+    """What is really known, by id. The workload has guesses for the rest."""
+    listed: Sequence[str]
+    """The ids in the schedule file."""
+    history: History | None
+    past: Mapping[str, Past]
+
+
+def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool) -> Setting:
+    """With `count_only`, cards that are named need not exist on this machine."""
+    jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
+    presmoke = _presmoke_settings(options, jobs) if is_presmoke_tree(path) else None
+    suite = load_suite(path, presmoke)
+    selection = select(suite, options.filter, options.exact_filter, options.exclude)
+    for notice in selection.notices:
+        notify(notice)
+    environ = dict(os.environ) if count_only else suite_environment(suite, os.environ)
+
+    card_ids: tuple[str, ...]
+    wanted = _card_ids(options.cards)
+    device = (suite.device or "auto") if options.device == "auto" else options.device
+    if not any(case.run and case.uses_card and not case.skip for case in selection.cases):
+        found, card_ids = Found("host", ()), ()
+    elif count_only and wanted and device != "host":
+        found, card_ids = None, tuple(dict.fromkeys(wanted))
+    else:
+        found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+        card_ids = tuple(card.id for card in found.cards)
+        for notice in found.notices:
+            notify(notice)
+
+    cpu_slots = usable_cpus() if options.cpu_run_slots == "auto" else int(options.cpu_run_slots)
+    budget = parse_bytes(options.memory) if options.memory else None
+    return Setting(
+        suite=suite,
+        cases=selection.cases,
+        environ=environ,
+        device=found.device if found else device,
+        card_ids=card_ids,
+        cards=found.cards if found else (),
+        card_kind=(found.cards[0].kind if found.cards else "host") if found else None,
+        pools=Pools(jobs, len(card_ids), options.npu_slots, cpu_slots, budget),
+        presmoke=presmoke,
+    )
+
+
+def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planned:
+    suite = setting.suite
+    cases, skipped = split_skipped(setting.cases)
+    history = None
+    if not options.no_history:
+        history = History(suite_key(suite.name, suite.path), setting.card_kind, notify)
+    past = history.past() if history else {}
+    timings = {case: known.estimate for case, known in past.items() if known.estimate}
+    if options.schedule_report:
+        for case, timing in read_timings(options.schedule_report, suite.cases).items():
+            learned_bytes = timings.get(case, timing).memory_bytes
+            timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+
+    workload = Workload.of(cases, fill_estimates(cases, timings))
+    listed = _listed(setting, cases, options, notify)
+    plan = make_plan(
+        options.schedule,
+        workload,
+        setting.pools,
+        timings=timings,
+        listed=listed,
+        frontload_count=options.schedule_frontload_count,
+    )
+    if options.batch == "auto":
+        plan = batched(workload, setting.pools, plan, [case.batch for case in cases])
+    if options.export_schedule:
+        write_schedule(
+            options.export_schedule, list(dict.fromkeys(cases[i].name for i in plan.order))
+        )
+    return Planned(cases, skipped, workload, plan, timings, listed, history, past)
+
+
+def _card_ids(text: str | None) -> list[str] | None:
+    return None if text is None else [card for card in re.split(r"[,\s]+", text) if card]
+
+
+def _presmoke_settings(options: PlanOptions, jobs: int) -> PresmokeSettings:
+    arch = options.arch or os.environ.get("PRESMOKE_ARCH")
+    arch = arch or presmoke_arch(find_cards(options.device, None, environ=os.environ).cards)
+    if not arch:
+        raise InputError("No card here tells the arch. Pass --arch dav-2201 or --arch dav-3510.")
+    env_script = Path(os.environ.get("ASCEND_HOME_DIR") or _CANN_HOME, "set_env.sh")
+    return PresmokeSettings(
+        arch=arch,
+        modes=tuple(mode.strip() for mode in options.modes.split(",") if mode.strip()),
+        make_jobs=auto_make_jobs(jobs) if options.make_jobs == "auto" else int(options.make_jobs),
+        werror=options.werror,
+        cpu_run_timeout_s=options.cpu_run_timeout,
+        stages=options.stages,
+        keep_artifacts=options.keep_artifacts,
+        env_script=env_script if env_script.is_file() else None,
+    )
+
+
+def _listed(
+    setting: Setting, cases: Sequence[Case], options: PlanOptions, notify: Notify
+) -> list[str]:
+    """The schedule file names cases, and each name stands for all of its variants."""
+    path = options.schedule_file
+    if path is None and options.schedule == "fixed" and (presmoke := setting.presmoke):
+        name = f"{presmoke.arch}_{presmoke.modes[0]}.txt"
+        path = setting.suite.folder / "scripts" / "presmoke" / "schedules" / name
+    if path is None:
+        if options.schedule == "fixed":
+            raise InputError("--schedule fixed needs an order. Pass --schedule-file FILE.")
+        return []
+    names = read_schedule(path)
+    if options.schedule != "fixed":
+        notify(f"{path} has no effect without --schedule fixed.")
+    ids: dict[str, list[str]] = {}
+    for case in cases:
+        ids.setdefault(case.name, []).append(case.id)
+    if options.strict_schedule:
+        check_schedule(path, names, ids, {case.name for case in setting.suite.cases})
+    return [case for name in names for case in ids.get(name, ())]

@@ -1,0 +1,41 @@
+"""Ask whether a card works: the vendor's health query, then the suite's known-good command."""
+
+import asyncio
+from collections.abc import Mapping
+
+from npuflow.devices.card import Card
+from npuflow.devices.discovery import check_health
+from npuflow.flows.slots import Slot
+from npuflow.processes.commands import Command
+from npuflow.tasks.execution import LOGS, Workplace, card_env, file_name
+
+PROBE_TIMEOUT_S = 60.0
+
+
+async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
+    """A tool that hangs or cannot say does so for every card, so it convicts none."""
+    health = await asyncio.to_thread(check_health, card, environ)
+    return f"its health query says: {health.detail}" if health.state == "sick" else None
+
+
+async def probe(slot: Slot, workplace: Workplace, environ: Mapping[str, str]) -> str | None:
+    """What is wrong with the slot's card, if anything."""
+    suite = workplace.suite
+    if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
+        return fault
+    log = workplace.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
+    finished = await slot.supervisor.run(
+        Command(
+            suite.probe,
+            suite.folder,
+            log,
+            append=True,
+            env=card_env(slot.card),
+            timeout_s=PROBE_TIMEOUT_S,
+            fatal_markers=suite.fatal_markers,
+        )
+    )
+    slot.wedged |= bool(finished.survivors)
+    if finished.stopped or not (finished.rc or finished.fatal_marker or finished.survivors):
+        return None
+    return f"the suite's probe {'hung' if finished.timed_out else 'failed'} on it; see {log}"

@@ -1,0 +1,59 @@
+"""Pass each event of a run to its journal, its record and whoever is looking on."""
+
+import time
+from contextlib import suppress
+
+from npuflow.records.events import Event, Notice, Stop
+from npuflow.records.journal import JOURNAL_NAME, Journal
+from npuflow.records.record import Record
+from npuflow.suites.errors import MachineError
+
+
+class Listener:
+    """Someone who looks on. Neither method may block."""
+
+    def begin(self, record: Record) -> None:
+        """The record so far, which is not empty if the run is being resumed."""
+
+    def hear(self, event: Event) -> None:
+        pass
+
+
+class Recorder:
+    """Events wait for `flush`, so that the next run is started before the last is written down."""
+
+    def __init__(self, record: Record, listener: Listener) -> None:
+        self.record = record
+        self.origin = time.monotonic() - record.now_s
+        self.fault: Stop | None = None
+        """Set once the journal cannot be written. The record in memory stays whole."""
+        self._listener = listener
+        self._journal = Journal(record.folder)
+        self._unwritten: list[Event] = []
+        listener.begin(record)
+
+    def now_s(self) -> float:
+        return time.monotonic() - self.origin
+
+    def add(self, event: Event) -> None:
+        self._unwritten.append(event)
+
+    def notify(self, message: str) -> None:
+        self.add(Notice(at_s=self.now_s(), message=message))
+
+    def flush(self) -> None:
+        events, self._unwritten = self._unwritten, []
+        for event in events:
+            try:
+                if not self.fault:
+                    self._journal.append(event)
+            except OSError as error:
+                reason = f"cannot write to {self.record.folder / JOURNAL_NAME}: {error.strerror}"
+                self.fault = Stop(reason, MachineError.exit_code)
+            self.record.apply(event)
+            self._listener.hear(event)
+
+    def close(self) -> None:
+        self.flush()
+        with suppress(OSError):
+            self._journal.close()

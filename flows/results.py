@@ -1,0 +1,72 @@
+"""The results folder: make a new one, clear a used one, or find the latest."""
+
+import json
+import shutil
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from npuflow.records.journal import JOURNAL_NAME
+from npuflow.suites.errors import InputError
+from npuflow.tasks.execution import LOGS, WORK
+
+DEFAULT_ROOT = Path("npuflow-results")
+PREVIOUS = "previous"
+
+_REPORTS = (
+    "report.json",
+    "junit.xml",
+    "report.html",
+    "summary.md",
+    "trace.json",
+    "timeline.svg",
+    "timings.tsv",
+)
+
+
+def new_results(root: Path = DEFAULT_ROOT) -> Path:
+    """A dated folder of this run's own, even if another starts in the same second."""
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    root.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        folder = root / (stamp if number == 1 else f"{stamp}_{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder.absolute()
+
+
+def set_aside(folder: Path) -> None:
+    """Move an earlier run to previous/, so that none of its files can pass for the new run's."""
+    if not (folder / JOURNAL_NAME).exists():
+        return
+    previous = folder / PREVIOUS
+    if (previous / JOURNAL_NAME).exists():
+        shutil.rmtree(previous)
+    previous.mkdir(exist_ok=True)
+    for name in (*_REPORTS, LOGS, WORK, JOURNAL_NAME):
+        with suppress(FileNotFoundError):
+            (folder / name).rename(previous / name)
+
+
+def remove_empty_work_dirs(folder: Path) -> None:
+    for path in (*(folder / WORK).glob("*"), folder / WORK):
+        with suppress(OSError):
+            path.rmdir()
+
+
+def earlier_results(given: Path | None, suite_path: Path) -> Path:
+    """The folder that was given, if it holds a run, or else the suite's latest."""
+    if given and (given / JOURNAL_NAME).exists():
+        return given.absolute()
+    journals = DEFAULT_ROOT.glob(f"*/{JOURNAL_NAME}")
+    for journal in sorted(journals, key=lambda path: path.stat().st_mtime, reverse=True):
+        with journal.open("rb") as file, suppress(ValueError, KeyError):
+            start = json.loads(file.readline())
+            if start["suite_path"] == str(suite_path) and not start["dry_run"]:
+                return journal.parent.absolute()
+    raise InputError(
+        f"{given or DEFAULT_ROOT}: no earlier run of this suite is there. "
+        "Name its folder with --results DIR."
+    )

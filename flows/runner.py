@@ -1,0 +1,156 @@
+"""One run of a suite on this host, from the options to the reports."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from npuflow.devices.locks import FolderLock
+from npuflow.flows.conduct import Conduct
+from npuflow.flows.opening import commit_of, opening_event
+from npuflow.flows.options import RunOptions
+from npuflow.flows.picking_up import failures_of, rest_of
+from npuflow.flows.planning import Notify, Setting, choose, plan_cases
+from npuflow.flows.recorder import Listener
+from npuflow.flows.results import earlier_results, new_results, remove_empty_work_dirs, set_aside
+from npuflow.flows.watcher import Watcher
+from npuflow.records.journal import read_record
+from npuflow.records.record import Record
+from npuflow.reports.explanation import Explanation, explain
+from npuflow.reports.writing import write_reports
+from npuflow.suites.case import Timeout
+from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.loading import locate_suite
+from npuflow.suites.quantities import parse_seconds
+from npuflow.suites.selection import fingerprint
+from npuflow.tasks.execution import LOGS, WORK
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    record: Record
+    explanation: Explanation
+
+
+def run_suite(
+    path: Path, options: RunOptions, watcher: Watcher, listener: Listener, notify: Notify
+) -> Ran:
+    """`notify` hears what is said before and after the journal's time; `listener`, its events."""
+    notices: list[str] = []
+
+    def notify_and_keep(message: str) -> None:
+        notices.append(message)
+        notify(message)
+
+    with ExitStack() as locks:
+        earlier = _earlier_run(path, options)
+        if earlier and options.resume:
+            options = _on_the_same_cards(earlier, options)
+        setting = choose(path, options, notify_and_keep, count_only=options.dry_run)
+        suite = setting.suite
+        version = fingerprint(suite.cases, suite.folder)
+        held_fds: list[int] = []
+        if not options.dry_run:
+            held_fds += locks.enter_context(_locked(suite.folder, suite.name, notify))
+        commit = commit_of(suite.folder)
+        if earlier and options.resume:
+            earlier = read_record(earlier.folder)  # its runner may have gone on while we waited
+            setting = rest_of(earlier, setting, version, commit)
+        elif earlier:
+            setting, earlier = failures_of(earlier, setting), None
+
+        watcher.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setting.cases)})
+        setting = _with_timeout(setting, options.timeout)
+        planned = plan_cases(setting, options, notify_and_keep)
+        with _writing():
+            folder = earlier.folder if earlier else _results_folder(options.results)
+            if folder.resolve() != suite.folder.resolve():
+                held_fds += locks.enter_context(_locked(folder, suite.name, notify))
+            if not earlier:
+                set_aside(folder)
+            for name in (LOGS, WORK):
+                (folder / name).mkdir(exist_ok=True)
+            record = earlier or Record(
+                folder, opening_event(setting, planned, options, version, commit)
+            )
+            conduct = Conduct(setting, planned, options, watcher, held_fds, notify_and_keep)
+            record = conduct.run(
+                record, resumed=earlier is not None, listener=listener, notices=notices
+            )
+            explanation = explain(record)
+            write_reports(record, explanation)
+        if planned.history and not options.dry_run:
+            planned.history.add(record)
+        if not record.stop:
+            remove_empty_work_dirs(folder)
+    return Ran(record, explanation)
+
+
+def _earlier_run(path: Path, options: RunOptions) -> Record | None:
+    if options.resume and options.rerun_failed:
+        raise InputError("--resume and --rerun-failed exclude each other. Resume first.")
+    if options.resume and options.dry_run:
+        raise InputError("--resume and --dry-run exclude each other.")
+    if options.resume and options.results:
+        return read_record(options.results.absolute())
+    if options.resume or options.rerun_failed:
+        return read_record(earlier_results(options.results, locate_suite(path)))
+    return None
+
+
+def _on_the_same_cards(earlier: Record, options: RunOptions) -> RunOptions:
+    start = earlier.start
+    same = {"device": start.device, "cards": ",".join(start.cards) or None}
+    if start.is_presmoke:
+        same |= {name: str(start.settings[name]) for name in ("arch", "modes", "make_jobs")}
+    return options.model_copy(update=same)
+
+
+def _with_timeout(setting: Setting, text: str | None) -> Setting:
+    if text is None:
+        return setting
+    timeout: Timeout = "auto" if text == "auto" else parse_seconds(text)
+    presmoke = setting.suite.is_presmoke  # whose runs on the CPU have a flag of their own
+    cases = [
+        replace(case, run_timeout=timeout) if case.uses_card or not presmoke else case
+        for case in setting.cases
+    ]
+    return replace(setting, cases=cases)
+
+
+def _results_folder(given: Path | None) -> Path:
+    try:
+        if given is None:
+            return new_results()
+        given.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"{error.filename}: {error.strerror}. Name a folder for the results with --results DIR."
+        ) from None
+    return given.absolute()
+
+
+@contextmanager
+def _locked(folder: Path, suite_name: str, notify: Notify) -> Iterator[tuple[int, ...]]:
+    """Two runs in one folder would overwrite each other's builds, or results."""
+    with closing(FolderLock(folder, f"npuflow run {suite_name}")) as lock:
+        if not lock.try_acquire():
+            notify(f"Waiting for {folder}, which another run is using: {lock.holder()}")
+            while not lock.try_acquire():
+                time.sleep(0.05)
+        yield lock.fds
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(
+            f"Cannot write {error.filename or 'the results'}: {error.strerror}. "
+            "Once that is mended, --resume continues the run."
+        ) from error

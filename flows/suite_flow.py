@@ -1,0 +1,106 @@
+"""The Prefect flow of one run on one host."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any
+
+import httpx
+from prefect import State, flow, tags
+from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_UI_URL
+
+from npuflow.flows.following import Following
+from npuflow.flows.publishing import announce, final_state, publish_reports
+from npuflow.processes.channel import Channel, Message
+from npuflow.records.record import KILLED
+from npuflow.reports.text import one_line
+from npuflow.server.api import api_problem, brief_client
+from npuflow.suites.errors import MachineError
+
+FLOW_NAME = "npuflow"
+
+_OUTAGE_PATIENCE_S = 10.0
+
+
+def follow_runner(
+    channel: Channel, suite: str, *, awaited: bool = False, embedded: bool = False
+) -> State[Any]:
+    """Call it in a flow. It returns the flow's final state once the runner has ended.
+
+    `awaited` says that a person waits for this process, so it must not wait out an outage.
+    """
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    with brief_client() as client:
+        following = Following(channel, client, context.flow_run.id)
+        try:
+            following.follow()
+        finally:
+            if awaited:
+                watch = copy_context().run
+                threading.Thread(
+                    target=watch, args=(_watch_the_end, following), daemon=True
+                ).start()
+            # An embedded server ends with us, and would drop what it has not stored by then.
+            state = _conclude(following, suite, verify_recorded=embedded)
+    return state
+
+
+def _conclude(following: Following, suite: str, verify_recorded: bool) -> State[Any]:
+    record = following.record
+    end = following.end or {"exit_code": KILLED.exit_code, "message": "Its runner was killed."}
+    state = final_state(record, end["exit_code"], end["message"])
+    following.tasks.finish()
+    announce(suite, record, end["exit_code"], state)
+    with suppress(httpx.HTTPError):
+        if record:
+            following.progress.show(record)
+            publish_reports(record)
+    if verify_recorded and not following.tasks.await_recorded(following.tasks.started):
+        following.send({"type": "notice", "message": "Prefect has not stored every task's state."})
+    return state
+
+
+def _watch_the_end(following: Following) -> None:
+    """Tell the runner while we make progress, and leave once the server has gone for good."""
+    done, seen_at = 0, time.monotonic()
+    while time.monotonic() - seen_at < _OUTAGE_PATIENCE_S:
+        time.sleep(1)
+        if not api_problem():
+            seen_at = time.monotonic()
+        if (now_done := following.tasks.started + following.tasks.recorded) > done:
+            done = now_done
+            following.send({"type": "progress"})
+    message = "The Prefect server is down, so it will not show the end of this run."
+    following.send({"type": "notice", "message": message})
+    os._exit(0)
+
+
+def follow_local_run(channel: Channel, about: Message, embedded: bool) -> None:
+    """Be the flow of the `npuflow run` at the other end of the channel."""
+    if problem := api_problem():
+        raise MachineError(f"Prefect at {problem}, or pass --no-prefect.")
+    suite = one_line(about["suite"], 100)
+
+    @flow(name=FLOW_NAME, flow_run_name=lambda: f"{suite} {time.strftime('%Y-%m-%d %H:%M:%S')}")
+    def local_run(path: str) -> State[Any]:
+        """A suite that was started from the command line."""
+        context = FlowRunContext.get()
+        if not embedded and context and context.flow_run and (ui := PREFECT_UI_URL.value()):
+            channel.send(
+                {
+                    "type": "notice",
+                    "message": f"In Prefect: {ui}/runs/flow-run/{context.flow_run.id}",
+                }
+            )
+        return follow_runner(channel, suite, awaited=True, embedded=embedded)
+
+    with tags(suite, "command line"):
+        local_run(about["path"], return_state=True)
+    EventsWorker.drain_all()
+    APILogWorker.drain_all()

@@ -1,0 +1,35 @@
+"""Start one of our own modules as a child process, joined to us by a channel."""
+
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from npuflow.processes.channel import Channel
+
+
+def start_child(
+    module: str,
+    *,
+    environ: Mapping[str, str] | None = None,
+    fds: Sequence[int] = (),
+    output: IO[bytes] | None = None,
+) -> tuple[subprocess.Popen[bytes], Channel]:
+    """The child's first argument is its end of the channel, whose closing tells it that we died.
+
+    It has a session of its own, so that Ctrl-C reaches us alone and we decide what ends when.
+    """
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            # -P keeps the user's folder, with its own modules, off the child's import path.
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            env=environ,
+            pass_fds=(theirs.fileno(), *fds),
+            stdin=subprocess.DEVNULL,
+            stdout=output or subprocess.DEVNULL,
+            stderr=output,
+            start_new_session=True,
+        )
+    return process, Channel(ours.detach())

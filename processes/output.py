@@ -1,0 +1,74 @@
+"""A command's output: streamed to a log of capped size, and searched for markers on the way."""
+
+import os
+import re
+
+HEAD_BYTES = 8 * 2**20
+TAIL_BYTES = 2 * 2**20
+_LONGEST_LINE_BYTES = 4096  # searched in one piece; longer lines are searched in overlapping pieces
+
+
+class Log:
+    """Keeps the first HEAD_BYTES and the last TAIL_BYTES. A failed write is kept in `error`."""
+
+    def __init__(self, path: str, append: bool) -> None:
+        self.error = ""
+        self._path = path
+        self._room = HEAD_BYTES
+        self._tail = bytearray()
+        self._left_out = 0
+        self._fd = -1
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if append else os.O_TRUNC)
+        try:
+            self._fd = os.open(path, flags, 0o666)
+        except OSError as error:
+            self.error = f"{path}: {error.strerror}"
+
+    def write(self, data: bytes) -> None:
+        head, rest = data[: self._room], data[self._room :]
+        self._room -= len(head)
+        self._store(head)
+        self._tail += rest
+        if (excess := len(self._tail) - TAIL_BYTES) > 0:
+            del self._tail[:excess]
+            self._left_out += excess
+
+    def close(self) -> None:
+        if self._left_out:
+            self._store(f"\n[npuflow left out {self._left_out:,} bytes here]\n".encode())
+        self._store(bytes(self._tail))
+        if self._fd >= 0:
+            os.close(self._fd)
+
+    def _store(self, data: bytes) -> None:
+        try:
+            while data and not self.error:
+                data = data[os.write(self._fd, data) :]
+        except OSError as error:
+            self.error = f"{self._path}: {error.strerror}"
+
+
+class Markers:
+    """Finds the first match of any pattern, by whole lines, in all output and not just the log."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self.found = ""
+        self._patterns = [re.compile(pattern, re.MULTILINE) for pattern in patterns]
+        self._unfinished = b""
+
+    def feed(self, data: bytes) -> None:
+        if self.found or not self._patterns:
+            return
+        data = self._unfinished + data
+        lines, _, self._unfinished = data.rpartition(b"\n")
+        if len(self._unfinished) > _LONGEST_LINE_BYTES:
+            lines, self._unfinished = data, data[-_LONGEST_LINE_BYTES:]
+        text = lines.decode(errors="replace")
+        for pattern in self._patterns:
+            if match := pattern.search(text):
+                self.found = match[0].strip()[:200] or pattern.pattern
+                return
+
+    def finish(self) -> str:
+        self.feed(b"\n")
+        return self.found

@@ -1,0 +1,44 @@
+"""Short calls to the configured Prefect server, for callers that must not wait out an outage."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+TIMEOUT_S = 10.0
+
+
+@contextmanager
+def brief_client() -> Iterator[SyncPrefectClient]:
+    """A client that tries each call once. Its failures are `httpx.HTTPError`."""
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+        client = get_client(httpx_settings={"timeout": TIMEOUT_S}, sync_client=True)
+        with client:
+            yield client
+
+
+def api_problem() -> str | None:
+    """Why the configured server cannot be used, if it cannot."""
+    url = httpx.URL(PREFECT_API_URL.value()).copy_with(userinfo=b"")
+    try:
+        with brief_client() as client:
+            # Unlike the health check, this needs the password.
+            client.request("POST", "/flows/count", json={})
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            return f"{url} refuses us. Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY"
+        return f"{url} answers {status}. PREFECT_API_URL should end in /api"
+    except httpx.HTTPError as error:
+        return f"{url} does not answer ({error}). Start that server, or unset PREFECT_API_URL"
+    return None
+
+
+def recorded_tasks(client: SyncPrefectClient, flow_run: UUID) -> int:
+    """How many of the flow run's tasks the server has stored in a final state."""
+    final = {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}
+    query = {"task_runs": {"flow_run_id": {"any_": [str(flow_run)]}, "state": final}}
+    return int(client.request("POST", "/task_runs/count", json=query).json())

@@ -1,0 +1,106 @@
+"""A Prefect server of our own, as a child that ends when we do. Its data is under NPUFLOW_HOME."""
+
+import os
+import secrets
+import socket
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuflow.processes.channel import Channel
+from npuflow.processes.children import start_child
+from npuflow.processes.commands import without_prefect
+from npuflow.records.home import home
+from npuflow.suites.errors import MachineError
+
+_STOP_S = 15.0
+_LOG_BYTES = 10 * 2**20
+
+_RECORDER = "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_"
+_SETTINGS = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `serving` does it, under a lock
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
+    # One at a time, a task costs the server several times as much, and a burst overflows it.
+    f"{_RECORDER}BATCH_SIZE": "200",
+    f"{_RECORDER}READ_BATCH_SIZE": "200",
+    f"{_RECORDER}FLUSH_INTERVAL": "1",
+    # Leases that outlive a restart still expire, so they strand no slot.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
+        "prefect.server.concurrency.lease_storage.filesystem"
+    ),
+}
+_EMBEDDED_SETTINGS = {
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    f"{_RECORDER}FLUSH_INTERVAL": "0.25",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+}
+
+
+def server_folder() -> Path:
+    return home() / "prefect"
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    api_url: str
+    password: str | None
+    process: subprocess.Popen[bytes]
+    channel: Channel
+
+    def wait_until_up(self) -> None:
+        if not self.channel.wait():
+            raise MachineError(
+                f"The Prefect server did not start. See {server_folder() / 'server.log'}."
+            )
+
+
+@contextmanager
+def local_server(
+    listener: socket.socket, password: str | None, settings: Mapping[str, str]
+) -> Iterator[LocalServer]:
+    """Serve on a socket that is already bound. `settings` are Prefect's, on top of ours."""
+    folder = server_folder()
+    environ = without_prefect(os.environ) | _SETTINGS | {"PREFECT_HOME": str(folder), **settings}
+    if password:
+        environ["PREFECT_SERVER_API_AUTH_STRING"] = password
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with (folder / "server.log").open("ab") as log:
+            if log.tell() > _LOG_BYTES:
+                log.truncate(0)
+            process, channel = start_child(
+                "npuflow.server.serving", environ=environ, fds=[listener.fileno()], output=log
+            )
+    except OSError as error:
+        raise MachineError(
+            f"The Prefect server cannot use {folder}: {error.strerror}. Set NPUFLOW_HOME."
+        ) from None
+    channel.send({"listener": listener.fileno()})
+    host, port = listener.getsockname()[:2]
+    listener.close()
+    try:
+        yield LocalServer(
+            f"http://{f'[{host}]' if ':' in host else host}:{port}/api", password, process, channel
+        )
+    finally:
+        os.close(channel.fd)
+        try:
+            process.wait(_STOP_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def embedded_server() -> Iterator[LocalServer]:
+    """A server for one run. Its password keeps the host's other users out of the database."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    with local_server(listener, f"npuflow:{secrets.token_hex(16)}", _EMBEDDED_SETTINGS) as server:
+        yield server
