@@ -4,6 +4,7 @@ Effort is counted in simulations and never by the clock, so the same input gives
 """
 
 from dataclasses import replace
+from math import isqrt
 from random import Random
 
 from npuflow.scheduling.bounds import lower_bound
@@ -21,7 +22,8 @@ MAX_IDLE_MIN_SIZE = 16_000
 """Cases times workers. Past it, `npu-idle-min` alone would take longer than the whole search."""
 
 _GOOD_ENOUGH = 1.001
-_FINALISTS = 4
+_MAX_DRAFTS = 40
+_FINALISTS = 6
 _MIN_SIMULATIONS = 50
 
 
@@ -35,7 +37,7 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     search = Search(workload, pools, simulations, rng)
 
     drafter = Drafter(workload, pools, bound_s)
-    draws = min(max(simulations // 6, 2), 40)
+    draws = min(2 * isqrt(simulations) - 2, _MAX_DRAFTS)
     recipes = [Recipe(), *(Recipe.drawn(rng) for _ in range(draws))]
     search.simulations_left -= len(recipes)  # A draft costs about as much as a simulation.
     drafts = {tuple(plan.order): plan for plan in map(drafter.plan, recipes)}

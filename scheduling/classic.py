@@ -1,5 +1,6 @@
 """presmoke's five build orders, with edges where presmoke has the names of cases."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import median
@@ -69,7 +70,15 @@ class ClassicOrders:
                 delay_dependents(order, self._workload, self._prerequisites, build_us, self._jobs)
                 for order in orders
             )
-        return min(orders, key=lambda order: (self.score(order), [ids[case] for case in order]))
+        best: list[list[int]] = []
+        least = None
+        for order in orders:
+            score = self.score(order)
+            if least is None or score < least:
+                best, least = [], score
+            if score == least:
+                best.append(order)
+        return min(best, key=lambda order: [ids[case] for case in order])
 
     @cached_property
     def _model(self) -> ClassicModel:
@@ -83,7 +92,8 @@ class ClassicOrders:
             for stage in range(3)
         ]
         rows = [known.get(case_id, usual) for case_id in self._workload.ids]
-        build_us, run_us, verify_us = ([row[stage] for row in rows] for stage in range(3))
+        # Arrays are small enough to stay in the cache, as each candidate reads them at random.
+        build_us, run_us, verify_us = (array("q", (row[s] for row in rows)) for s in range(3))
         return ClassicModel(build_us, run_us, verify_us, self._workload.needs, self._jobs)
 
     @cached_property

@@ -35,30 +35,40 @@ class ClassicModel:
 
     def score(self, order: Sequence[int]) -> Score:
         built_us = self._build_ends(order)
-        violation_us = sum(
-            max(0, built_us[prerequisite] - built_us[case] + self.build_us[case])
+        makespan_us = self._makespan(order, built_us)
+        return Score(self._violation(order, built_us), makespan_us - sum(self.run_us), makespan_us)
+
+    def _build_ends(self, order: Sequence[int]) -> list[int]:
+        """By position in `order`."""
+        workers = [0] * min(self.jobs, len(order))
+        built_us = []
+        for build_us in _in_order(self.build_us, order):
+            built_us.append(end_us := workers[0] + build_us)
+            heapreplace(workers, end_us)
+        return built_us
+
+    def _violation(self, order: Sequence[int], built_us: Sequence[int]) -> int:
+        if not any(self.needs):
+            return 0
+        end_us = dict(zip(order, built_us, strict=True))
+        return sum(
+            max(0, end_us[prerequisite] - end_us[case] + self.build_us[case])
             for case, needs in enumerate(self.needs)
             for prerequisite in needs
         )
-        makespan_us = self._makespan(order, built_us)
-        return Score(violation_us, makespan_us - sum(self.run_us), makespan_us)
-
-    def _build_ends(self, order: Sequence[int]) -> list[int]:
-        workers = [0] * min(self.jobs, len(order))
-        built_us = [0] * len(order)
-        for case in order:
-            built_us[case] = workers[0] + self.build_us[case]
-            heapreplace(workers, built_us[case])
-        return built_us
 
     def _makespan(self, order: Sequence[int], built_us: Sequence[int]) -> int:
+        run_us, verify_us = _in_order(self.run_us, order), _in_order(self.verify_us, order)
+        positions = range(len(order))
         card_us = 0
-        ran = []
-        for position in sorted(range(len(order)), key=[built_us[c] for c in order].__getitem__):
-            case = order[position]
-            card_us = max(card_us, built_us[case]) + self.run_us[case]
-            ran.append((card_us, position))
+        ran_us = [0] * len(order)
+        for position in sorted(positions, key=built_us.__getitem__):
+            card_us = ran_us[position] = max(card_us, built_us[position]) + run_us[position]
         workers = [0] * min(self.jobs, len(order))
-        for ran_us, position in sorted(ran):
-            heapreplace(workers, max(workers[0], ran_us) + self.verify_us[order[position]])
+        for position in sorted(positions, key=ran_us.__getitem__):
+            heapreplace(workers, max(workers[0], ran_us[position]) + verify_us[position])
         return max(workers, default=0)
+
+
+def _in_order(values: Sequence[int], order: Sequence[int]) -> list[int]:
+    return [values[case] for case in order]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.timeline import Span, Timeline
-from npuflow.scheduling.workload import BUILD, RUN, Plan
+from npuflow.scheduling.workload import BUILD, RUN, Edges, Plan
 
 # How often a move changes the runs, takes any case at all, takes a deciding build, or goes forward.
 _RUN_SHARE, _BLIND_SHARE, _BUILD_SHARE, _EARLIER_SHARE = 0.15, 0.15, 0.6, 0.65
@@ -23,16 +24,17 @@ def deciding_spans(timeline: Timeline) -> list[Span]:
     return chain
 
 
-def neighbour(plan: Plan, deciding: Sequence[Span], rng: Random) -> Plan:
+def neighbour(plan: Plan, needs: Edges, deciding: Sequence[Span], rng: Random) -> Plan:
     """The plan with one case moved, or two swapped, in the order of builds or of runs."""
     builds = [span for span in deciding if span.stage == BUILD]
     runs = [span for span in deciding if span.stage == RUN]
     if runs and plan.run_order and rng.random() < _RUN_SHARE:
         return replace(plan, run_order=_moved(plan.run_order, _pick(runs, rng), rng))
     if rng.random() < _BLIND_SHARE:
-        return replace(plan, order=_moved(plan.order, rng.choice(plan.order), rng))
-    spans = builds if builds and rng.random() < _BUILD_SHARE else deciding
-    return replace(plan, order=_moved(plan.order, _pick(spans, rng), rng))
+        case = rng.choice(plan.order)
+    else:
+        case = _pick(builds if builds and rng.random() < _BUILD_SHARE else deciding, rng)
+    return replace(plan, order=required_order(_moved(plan.order, case, rng), needs))
 
 
 def _pick(spans: Sequence[Span], rng: Random) -> int:

@@ -14,6 +14,8 @@ def prerequisites_of(workload: Workload) -> Edges:
 def required_order(order: Iterable[int], prerequisites: Edges) -> list[int]:
     """Repeatedly take the earliest case whose prerequisites within `order` are all placed."""
     listed = list(order)
+    if not any(prerequisites[case] for case in listed):
+        return listed
     unplaced = set(listed)
     placed: list[int] = []
     blocked_by: dict[int, list[int]] = {}

@@ -11,6 +11,7 @@ longest path first. The draft's clock ignores the wait for a card: the simulator
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from heapq import heappop, heappush, heapreplace
 from math import inf
 from random import Random
@@ -18,6 +19,7 @@ from typing import NamedTuple, Self
 
 from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.paths import remaining
+from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
 
 
@@ -26,18 +28,21 @@ class Recipe(NamedTuple):
     """A case is urgent once this multiple of its remaining path no longer fits."""
     reserve: float = 0.2
     """The cards are short unless the runs yet to be built would fit with this share to spare."""
-    urgent_share: float = 0.7
+    urgent_share: float = 0.8
     """While the cards are short, the share of the workers that urgent cases may hold."""
-    run_weight: float = 0.7
+    run_weight: float = 0.9
     """Feeders go by build time over this power of the run time."""
+    queue_factor: float = 2.0
+    """Paths count each run this many times over, for the wait that it meets and causes."""
 
     @classmethod
     def drawn(cls, rng: Random) -> Self:
         return cls(
             margin=1.25 * 3.5 ** rng.random(),
             reserve=0.6 * rng.random() ** 1.5,
-            urgent_share=rng.uniform(0.3, 1.0),
-            run_weight=rng.uniform(0.2, 1.2),
+            urgent_share=rng.uniform(0.4, 1.0),
+            run_weight=rng.uniform(0.2, 1.3),
+            queue_factor=5 ** rng.random(),
         )
 
 
@@ -47,7 +52,6 @@ class Drafter:
         self._workload = workload
         self._jobs = min(pools.jobs, len(workload))
         self._end_s = end_s
-        self._path_s = priorities(workload)
         self._feed_s = _busiest_later_pool(workload, pools)
         tail_s = [path[VERIFY] for path in remaining(workload)]
         self._run_order = descending(_run_priorities(workload, pools, tail_s))
@@ -57,7 +61,9 @@ class Drafter:
         return Plan(self._build_order(recipe), self._run_order, self._verify_order)
 
     def _build_order(self, recipe: Recipe) -> list[int]:
-        workload, path_s, end_s = self._workload, self._path_s, self._end_s
+        workload, end_s = self._workload, self._end_s
+        stretched = [(b, r * recipe.queue_factor, v) for b, r, v in workload.seconds]
+        path_s = priorities(replace(workload, seconds=stretched))
         ready = _ReadyBuilds(workload, path_s, self._feeder_keys(recipe))
         workers = [0.0] * self._jobs
         urgent_ends: list[float] = []
@@ -90,7 +96,7 @@ class Drafter:
             tight = urgent and workload.needs[case] and ready.since_s[case] >= due_s
             (front if tight else order).append(case)
             ready.take(case, now_s)
-        return front + order
+        return required_order(front + order, workload.needs)
 
     def _feeder_keys(self, recipe: Recipe) -> list[float]:
         cases = zip(self._workload.seconds, self._feed_s, self._workload.after, strict=True)
@@ -149,7 +155,7 @@ def _busiest_later_pool(workload: Workload, pools: Pools) -> list[float]:
     """What each case adds to the time of the pool that builds must keep fed: mostly the cards."""
     cases = list(zip(workload.seconds, workload.uses_card, strict=True))
     return max(
-        [times[RUN] / (pools.cards * pools.slots) if card else 0.0 for times, card in cases],
+        [times[RUN] / max(pools.cards * pools.slots, 1) if card else 0.0 for times, card in cases],
         [0.0 if card else times[RUN] / pools.cpu_slots for times, card in cases],
         [times[VERIFY] / pools.jobs for times, _ in cases],
         key=sum,

@@ -1,7 +1,8 @@
 """Improve a plan on the real dispatcher, within a fixed number of simulations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import exp
 from random import Random
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Search:
         self._workload = workload
         self._pools = pools
         self._rng = rng
-        self._nights: list[tuple[float, Workload]] = []
+        self._noisy_pairs = min(2 + simulations // 400, 8)
 
     def on_paper(self, plan: Plan) -> float:
         self.simulations_left -= 1
@@ -41,11 +42,6 @@ class Search:
 
     def scored(self, plan: Plan, makespan_s: float) -> Scored:
         # Every plan meets the same nights, so that their differences are the plans' own.
-        self._nights = self._nights or [
-            *self._opposite_nights(JITTER, _JITTER_WEIGHT / 2),
-            *self._opposite_nights(NOISE, _NOISE_WEIGHT / 4),
-            *self._opposite_nights(NOISE, _NOISE_WEIGHT / 4),
-        ]
         self.simulations_left -= len(self._nights)
         off_s = sum(weight * makespan(night, self._pools, plan) for weight, night in self._nights)
         return Scored(plan, makespan_s, _PAPER_WEIGHT * makespan_s + off_s)
@@ -53,11 +49,11 @@ class Search:
     def improved(self, best: Scored, good_enough_s: float) -> Plan:
         """Keep each move that is worse neither on paper nor in expectation."""
         deciding = None
-        while self.simulations_left > 0 and best.makespan_s > good_enough_s:
+        while self.simulations_left > 0 and max(best.makespan_s, best.expected_s) > good_enough_s:
             if deciding is None:
                 self.simulations_left -= 1
                 deciding = deciding_spans(simulate(self._workload, self._pools, best.plan))
-            plan = neighbour(best.plan, deciding, self._rng)
+            plan = neighbour(best.plan, self._workload.needs, deciding, self._rng)
             makespan_s = self.on_paper(plan)
             # Most moves change nothing on paper. Judging them all would use up the budget.
             sidestep = makespan_s == best.makespan_s and self._rng.random() < _SIDESTEP_SHARE
@@ -67,15 +63,25 @@ class Search:
                     best, deciding = tried, None
         return best.plan
 
-    def _opposite_nights(self, sigma: float, weight: float) -> Iterable[tuple[float, Workload]]:
+    @cached_property
+    def _nights(self) -> list[tuple[float, Workload]]:
+        """Every plan meets the same nights, so that their differences are the plans' own."""
+        nights = [(_JITTER_WEIGHT / 2, night) for night in self._opposite_nights(JITTER)]
+        for _ in range(self._noisy_pairs):
+            weight = _NOISE_WEIGHT / (2 * self._noisy_pairs)
+            nights += [(weight, night) for night in self._opposite_nights(NOISE)]
+        return nights
+
+    def _opposite_nights(self, sigma: float) -> Iterator[Workload]:
         """Each stage is slow on one night and as fast on the other, so none is only ever lucky."""
         gauss = self._rng.gauss
         factors = [[exp(gauss(0, sigma)) for _ in range(3)] for _ in self._workload.ids]
+        mean = exp(sigma**2 / 2)
         for sign in (1, -1):
             seconds = [
-                (build_s * b**sign, run_s * r**sign, verify_s * v**sign)
+                (build_s * b**sign / mean, run_s * r**sign / mean, verify_s * v**sign / mean)
                 for (build_s, run_s, verify_s), (b, r, v) in zip(
                     self._workload.seconds, factors, strict=True
                 )
             ]
-            yield weight, replace(self._workload, seconds=seconds)
+            yield replace(self._workload, seconds=seconds)

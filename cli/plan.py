@@ -1,0 +1,43 @@
+"""`npuflow plan`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from npuflow.cli.options import PlanFlags, SuitePath, notify
+from npuflow.cli.plan_document import plan_document
+from npuflow.cli.plan_view import print_plan
+from npuflow.flows.options import PlanOptions
+from npuflow.flows.planning import choose, plan_cases
+from npuflow.scheduling.forecast import Alternatives, Forecast
+
+
+def plan(
+    suite: SuitePath = Path(),
+    /,
+    *,
+    options: PlanFlags = None,
+    compare: Annotated[bool, Parameter(help="Set all strategies side by side.")] = False,
+    what_if: Annotated[bool, Parameter(help="Show what more cards or jobs would buy.")] = False,
+    as_json: Annotated[
+        bool, Parameter(name="--json", help="Print one JSON object, with the order and timeline.")
+    ] = False,
+) -> None:
+    """Predict a run without touching a card.
+
+    Shows when the run would end, the lower bound, and the resource that sets it.
+    """
+    options = options or PlanOptions()
+    setting = choose(suite, options, notify, count_only=True)
+    planned = plan_cases(setting, options, notify)
+    chosen = Forecast.of(options.schedule, planned.workload, setting.pools, planned.plan)
+    others = Alternatives(
+        chosen, planned.workload, planned.timings, planned.listed, options.schedule_frontload_count
+    )
+    document = plan_document(setting, planned, others, compare=compare, what_if=what_if)
+    if as_json:
+        print(json.dumps(document))
+    else:
+        print_plan(document)

@@ -1,0 +1,85 @@
+"""The object that `npuflow plan --json` prints, and from which the plain view is drawn."""
+
+from collections import Counter
+from typing import Any
+
+from npuflow.flows.planning import Planned, Setting
+from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.forecast import Alternatives, Forecast
+from npuflow.scheduling.task_costs import overhead_s, task_count, tasks_saved
+from npuflow.scheduling.timeline import Span
+from npuflow.suites.case import STAGES
+
+SCHEMA_VERSION = 1
+
+Document = dict[str, Any]
+
+
+def plan_document(
+    setting: Setting, planned: Planned, others: Alternatives, *, compare: bool, what_if: bool
+) -> Document:
+    chosen, cases = others.chosen, planned.cases
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "suite": setting.suite.name,
+        **_figures(chosen),
+        "bound_chain": [cases[case].name for case in chosen.bound.chain],
+        **_tasks(planned, chosen),
+        "timed_cases": sum(case.id in planned.timings for case in cases),
+        "skipped": dict(planned.skipped),
+        "order": [cases[case].name for case in planned.plan.order],
+        "timeline": [_row(span, setting, planned) for span in chosen.timeline.spans],
+    }
+    if compare:
+        document["compare"] = [
+            _figures(forecast) | {"violation_s": violation_s}
+            for forecast, violation_s in others.strategies()
+        ]
+    if what_if:
+        document["what_if"] = [_figures(forecast) for forecast in others.more_hardware()]
+    return document
+
+
+def _figures(forecast: Forecast) -> Document:
+    return {
+        "strategy": forecast.strategy,
+        "cards": forecast.pools.cards,
+        "npu_slots": forecast.pools.slots,
+        "jobs": forecast.pools.jobs,
+        "makespan_s": _rounded(forecast.makespan_s),
+        "lower_bound_s": _rounded(forecast.bound.seconds),
+        "bound_resource": forecast.bound.resource,
+        "card_idle_s": _rounded(forecast.card_idle_s),
+    }
+
+
+def _tasks(planned: Planned, chosen: Forecast) -> Document:
+    batches = planned.plan.batches
+    tasks = task_count(planned.workload, batches)
+    saved: Counter[str] = Counter()
+    for batch in batches:
+        saved[batch.mode] += tasks_saved(planned.workload, batch)
+    return {
+        "tasks": tasks,
+        "batches": len(batches),
+        "tasks_saved": saved.total(),
+        "tasks_saved_by_mode": dict(saved.most_common()),
+        "overhead_s": _rounded(overhead_s(tasks, chosen.makespan_s)),
+    }
+
+
+def _row(span: Span, setting: Setting, planned: Planned) -> Document:
+    case = planned.cases[span.case]
+    card = None if span.slot == NO_SLOT else setting.card_ids[span.slot // setting.pools.slots]
+    return {
+        "case": case.name,
+        **({"arch": case.variant.arch, "mode": case.variant.mode} if case.variant else {}),
+        "stage": STAGES[span.stage],
+        "card": card,
+        "start_s": _rounded(span.start_s),
+        "end_s": _rounded(span.end_s),
+    }
+
+
+def _rounded(seconds: float) -> float:
+    return round(seconds, 6)

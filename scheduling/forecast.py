@@ -1,0 +1,83 @@
+"""What a plan comes to on the dispatcher, and what other strategies or more hardware would."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from npuflow.scheduling.bounds import Bound, lower_bound
+from npuflow.scheduling.classic import ClassicOrders
+from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.simulator import simulate
+from npuflow.scheduling.strategies import STRATEGIES, Strategy, make_plan
+from npuflow.scheduling.timeline import Timeline
+from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
+
+_MORE_CARDS_AND_JOBS = ((1, 0), (2, 0), (0, 4), (0, 8), (2, 4))
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    strategy: Strategy
+    pools: Pools
+    plan: Plan
+    timeline: Timeline
+    bound: Bound
+
+    @classmethod
+    def of(cls, strategy: Strategy, workload: Workload, pools: Pools, plan: Plan) -> Self:
+        timeline = simulate(workload, pools, plan)
+        return cls(strategy, pools, plan, timeline, lower_bound(workload, pools))
+
+    @property
+    def makespan_s(self) -> float:
+        return self.timeline.makespan_s
+
+    @property
+    def card_idle_s(self) -> float:
+        """Summed over all card slots, from the start of the run to its end."""
+        on_cards = (span for span in self.timeline.spans if span.slot != NO_SLOT)
+        busy_s = sum(span.end_s - span.start_s for span in on_cards)
+        return max(0.0, self.pools.cards * self.pools.slots * self.makespan_s - busy_s)
+
+
+@dataclass(frozen=True, slots=True)
+class Alternatives:
+    """Plans for the same cases and timings as the `chosen` one."""
+
+    chosen: Forecast
+    workload: Workload
+    timings: Mapping[str, Estimate]
+    listed: Sequence[str]
+    frontload_count: int
+
+    def strategies(self) -> Iterator[tuple[Forecast, float]]:
+        """Each with presmoke's dependency violation in seconds. `fixed` needs a schedule file."""
+        chosen = self.chosen
+        classic = ClassicOrders(self.workload, chosen.pools.jobs, self.timings)
+        for strategy in STRATEGIES:
+            if strategy == chosen.strategy:
+                forecast = chosen
+            elif strategy != "fixed" or self.listed:
+                forecast = self._forecast(strategy, chosen.pools)
+            else:
+                continue
+            yield forecast, classic.score(forecast.plan.order).violation_us / 1e6
+
+    def more_hardware(self) -> Iterator[Forecast]:
+        """Each planned afresh. Stages are taken to last as long as they do now."""
+        pools = self.chosen.pools
+        for cards, jobs in _MORE_CARDS_AND_JOBS:
+            if pools.cards or not cards:
+                more = replace(pools, cards=pools.cards + cards, jobs=pools.jobs + jobs)
+                yield self._forecast(self.chosen.strategy, more)
+
+    def _forecast(self, strategy: Strategy, pools: Pools) -> Forecast:
+        plan = make_plan(
+            strategy,
+            self.workload,
+            pools,
+            timings=self.timings,
+            listed=self.listed,
+            frontload_count=self.frontload_count,
+        )
+        return Forecast.of(strategy, self.workload, pools, plan)
