@@ -62,6 +62,6 @@ def workloads(draw, max_cases=8, max_edges=2):
     )
 
 
-def pools():
-    few = st.integers(1, 3)
+def pools(widest=3):
+    few = st.integers(1, widest)
     return st.builds(Pools, jobs=few, cards=few, slots=st.integers(1, 2), cpu_slots=few)
