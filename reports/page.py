@@ -71,6 +71,7 @@ def _template() -> "Template":
         loader=FunctionLoader(source),
         autoescape=True,
         undefined=StrictUndefined,
+        optimized=False,  # The page is rendered once, so optimizing it costs more than it saves.
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: text.printable(value) if type(value) is str else value,

@@ -127,8 +127,9 @@ def why(case: CaseRecord) -> str:
 
 def repeat_command(record: Record, case: CaseRecord) -> str:
     """Empty if the record does not know how the run was started."""
-    command = record.start.repeat_command
-    return shlex.join([*command, "--exact-filter", case.case.name]) if command else ""
+    command, name = record.start.repeat_command, case.case.name
+    selection = [f"--exact-filter={name}"] if name.startswith("-") else ["--exact-filter", name]
+    return shlex.join([*command, *selection]) if command else ""
 
 
 def victims(record: Record, card: str) -> list[str]:

@@ -35,7 +35,7 @@ _INK = "#7a838f"
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26
 _CHAR_PX = 5.8
 _LANES_PER_POOL = 64
-_MARKS = 2400
+_MARKS = 7000
 """A lane with more than its share of these is drawn as shades of how busy it was."""
 
 _Mark = tuple[float, float, str, str]  # start, end, colour, name
@@ -67,10 +67,10 @@ def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
 class _Plot:
     def __init__(self, lanes: Sequence[Lane], makespan_s: float, names: Sequence[str]) -> None:
         longest = max((len(one_line(lane.label, 28)) for lane in lanes), default=0)
-        self.left = round(16 + _CHAR_PX * longest)
+        self.left = round(16 + 1.1 * _CHAR_PX * longest)
         self._makespan_s = makespan_s
         self._names = names
-        self._share = max(1, _MARKS // max(1, len(lanes)))
+        self._share = min(_PLOT_RIGHT // 2, _MARKS // max(1, len(lanes)))
         self._named = sum(len(lane.bars) for lane in lanes) <= 300
 
     def x(self, at_s: float) -> float:

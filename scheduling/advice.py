@@ -11,14 +11,14 @@ from math import ceil, inf
 
 from npuflow.scheduling.circumstances import Loss
 from npuflow.scheduling.course import Pool
-from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.health import Health
+from npuflow.scheduling.recipes import Drafter, Recipe
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.timeline import Span
 from npuflow.scheduling.workload import Plan, Pools, Workload
 
-WORK_LIMIT = 70_000
-"""Cases and edges, summed over all simulations."""
+WORK_LIMIT = 50_000
+"""Cases, summed over all simulations. Ten edges count as a case."""
 LEAST_SHARE = 0.03
 LEAST_S = 0.5
 
@@ -82,15 +82,15 @@ class _Trials:
     def __init__(self, work: Workload, pools: Pools, plan: Plan) -> None:
         self.work, self.pools, self.plan = work, pools, plan
         edges = sum(map(len, work.needs)) + sum(map(len, work.after))
-        self._left = WORK_LIMIT // (len(work) + edges // 10) - 1
-        self._base_s = simulate(work, pools, plan).makespan_s if self._left > 0 else inf
+        self.left = WORK_LIMIT // (len(work) + edges // 10) - 1
+        self._base_s = simulate(work, pools, plan).makespan_s if self.left > 0 else inf
         self.least_s = max(LEAST_S, LEAST_SHARE * self._base_s)
 
     def saving_s(
         self, work: Workload | None = None, pools: Pools | None = None, plan: Plan | None = None
     ) -> float:
-        self._left -= 1
-        if self._left < 0:
+        self.left -= 1
+        if self.left < 0:
             return -inf
         varied = simulate(work or self.work, pools or self.pools, plan or self.plan)
         return self._base_s - varied.makespan_s
@@ -155,10 +155,10 @@ def _fewer_constraints(trials: _Trials, health: Health, may_reorder: bool) -> It
         yield Advice(Change.MEMORY, trials.saving_s(pools=replace(pools, memory_bytes=None)))
     if any(work.groups) and pools.cards > 1:
         yield Advice(Change.GROUPS, trials.saving_s(replace(work, groups=[None] * len(work))))
-    if may_reorder:
+    if may_reorder and trials.left > 0 and health.bound.seconds >= LEAST_S:
         # The planner's search is too slow for the end of every run, so this is what it starts from.
-        order = sorted(range(len(work)), key=priorities(work).__getitem__, reverse=True)
-        yield Advice(Change.ORDER, trials.saving_s(plan=Plan(order, order, order)))
+        draft = Drafter(work, pools, health.bound.seconds).plan(Recipe())
+        yield Advice(Change.ORDER, trials.saving_s(plan=draft))
 
 
 def _fewer_cards(trials: _Trials) -> list[Advice]:

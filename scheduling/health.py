@@ -154,6 +154,7 @@ def _work_done(course: Course, pools: Pools) -> Workload:
         workload,
         seconds=seconds,
         has_stage=has_stage,
+        uses_card=[Pool.CARDS in map(pool_of, attempt) for attempt in attempts],
         needs=[kept(*pair) for pair in zip(workload.needs, attempts, strict=True)],
         after=[
             kept(others, [span for span in attempt if span.stage != BUILD])

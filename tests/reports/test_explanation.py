@@ -1,0 +1,147 @@
+"""The figures of real runs, with their hand-offs, failures, outages and kills."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
+
+from npuflow.records import events as ev
+from npuflow.records.events import Ending, Outcome, SlotState
+from npuflow.reports.explanation import closing_lines, explain
+from npuflow.reports.plan_comparison import planned_health
+from npuflow.scheduling.circumstances import Cause, Loss
+from npuflow.scheduling.workload import Estimate
+
+
+def slot(at_s, state, card="0"):
+    return ev.SlotChanged(at_s=at_s, card=card, slot=0, state=state)
+
+
+def idle(explanation, slot):
+    return [stretch[1:] for stretch in explanation.health.idle[slot]]
+
+
+def test_waiting_for_another_flow_is_told_apart_from_builds_and_hand_offs(tmp_path):
+    run = StagedRun(tmp_path, [planned("a")])
+    run.stage("a", "build", 0, 2).stage("a", "run", 8, 9, card="0").stage("a", "verify", 9, 10)
+    run.add(slot(2, SlotState.QUEUED), slot(7, SlotState.STARTING), slot(7.5, SlotState.HELD))
+    explanation = explain(run.ended("a", 10).finish(at_s=12).record())
+    assert idle(explanation, 0) == [
+        (Cause.BUILD, 0, 2),
+        (Cause.OTHER_FLOW, 2, 7),
+        (Cause.HAND_OFF, 7, 8),
+        (Cause.NOTHING_LEFT, 9, 10),
+    ]
+    assert closing_lines(explanation)[:2] == [
+        "Took 10.0 s. The minimum for this work is 4.0 s, set by the longest case, a.",
+        "Busy: cards 10%, build workers 20%, verify workers 10%. Cards idle: 50% held by another "
+        "flow, 20% waiting for a build, 10% hand-off, 10% nothing left.",
+    ]
+
+
+def test_a_sick_card_shows_its_timeout_its_probe_and_its_time_on_the_bench(tmp_path):
+    run = StagedRun(tmp_path, [planned("a", "r")], cards=("4", "5"))
+    run.stage("a", "run", 0, 5, Ending.TIMED_OUT, card="4")
+    run.stage("a", "run", 6, 10, card="5", attempt=2).ended("a", 10)
+    run.add(slot(5, SlotState.SUSPENDED, "4"), slot(8, SlotState.FREE, "4"))
+    run.add(ev.CardBenched(at_s=7, card="4", reason="its probe failed", victims=("a",)))
+    explanation = explain(run.finish().record())
+    sick, healthy = explanation.health.cards
+    assert idle(explanation, 0) == [(Cause.SUSPENDED, 5, 7), (Cause.BENCHED, 7, 10)]
+    assert (sick.busy_s, sick.useful_s, sick.lost_s[Loss.TIMEOUT]) == (5, 0, 5)
+    assert healthy.useful_s == 4
+    assert "Lost: 5.0 s on cards to timeouts." in closing_lines(explanation)
+
+
+def test_a_card_is_busy_only_while_a_command_runs(tmp_path):
+    steps = (ev.StepResult("run", "./run", 0, start_s=1, duration_s=2),)
+    run = StagedRun(tmp_path, [planned("a", "r")]).stage("a", "run", 0, 3, card="0", steps=steps)
+    explanation = explain(run.ended("a", 3).finish().record())
+    assert explanation.health.cards[0].busy_s == 2
+    assert idle(explanation, 0) == [(Cause.HAND_OFF, 0, 1)]
+
+
+def test_a_resumed_run_forgets_slot_states_and_may_have_other_cards_and_more_jobs(tmp_path):
+    run = StagedRun(tmp_path, [planned("a", "br"), planned("b", "b")])
+    run.stage("a", "build", 0, None).add(slot(1, SlotState.QUEUED))
+    run.add(ev.RunResumed(at_s=2, resumed_at=STARTED_AT))
+    run.stage("a", "build", 2, 6, attempt=2).stage("b", "build", 2, 8).ended("b", 8)
+    run.stage("a", "run", 6, 8, attempt=2, card="7").ended("a", 8)
+    explanation = explain(run.finish().record())
+    assert explanation.run.cards == ["0", "7"]
+    assert explanation.health.cards[0].idle_s[Cause.OTHER_FLOW] == 1
+    builds = explanation.health.pools["build"]
+    assert (builds.width, builds.lost_s[Loss.INTERRUPTED]) == (2, 1)
+
+
+def test_a_hang_is_priced_by_the_simulator(tmp_path):
+    run = StagedRun(tmp_path, [planned("hangs", "r"), planned("b", "r")])
+    run.stage("hangs", "run", 0, 120, Ending.TIMED_OUT, card="0")
+    run.ended("hangs", 120, Outcome.TIMED_OUT).stage("b", "run", 120, 123, card="0").ended("b", 123)
+    lines = closing_lines(explain(run.finish().record()))
+    assert "Advice: Mending the hang in hangs would save 2 min." in lines
+
+
+def test_history_shows_new_failures_mends_and_only_clear_slowdowns(tmp_path):
+    usual = Estimate(run_s=2)
+    cases = [
+        planned("broke", "r", last_status="PASS", usual=usual),
+        planned("mended", "r", last_status="FAIL", usual=usual),
+        planned("slow", "r", last_status="PASS", usual=usual),
+        planned("tiny", "r", last_status="PASS", usual=Estimate(run_s=0.1)),
+    ]
+    run = StagedRun(tmp_path, cases)
+    run.stage("broke", "run", 0, 9, Ending.FAILED, card="0").ended("broke", 9, Outcome.FAILED)
+    for name, start_s, end_s in [("mended", 9, 11.5), ("slow", 12, 17), ("tiny", 17, 17.5)]:
+        run.stage(name, "run", start_s, end_s, card="0").ended(name, end_s)
+    assert closing_lines(explain(run.finish().record()))[-3:] == [
+        "Newly failing: broke.",
+        "Passing again: mended.",
+        "Slower: slow (run 5.0 s, usually 2.0 s).",
+    ]
+
+
+def test_a_run_that_follows_its_plan_gets_the_figures_of_the_plan(tmp_path):
+    cases = random_cases(30, seed=3)
+    run = StagedRun(tmp_path, cases, cards=("0", "1"), jobs=3, predicted_s=1.0)
+    plan = planned_health(explain(run.record()))
+    for case, stage, card, start_s, end_s in plan.course.timeline.spans:
+        name, on = cases[case].name, None if card < 0 else str(card)
+        run.stage(name, ("build", "run", "verify")[stage], start_s, end_s, card=on)
+    for case, ended_s in zip(cases, plan.course.ended_s, strict=True):
+        run.ended(case.name, ended_s)
+    actual = explain(run.finish().record()).health
+    assert actual.bound.seconds == pytest.approx(plan.bound.seconds)
+    for ours, planned_card in zip(actual.cards, plan.cards, strict=True):
+        assert ours.idle_s == pytest.approx(planned_card.idle_s)
+
+
+@given(
+    size=st.integers(1, 20),
+    seed=st.integers(0, 10**6),
+    widths=st.tuples(*[st.integers(1, 3)] * 3),
+    killed_at_s=st.none() | st.floats(0, 60),
+    states=st.lists(st.tuples(st.floats(0, 60), st.sampled_from(SlotState)), max_size=4),
+)
+def test_every_run_adds_up(size, seed, widths, killed_at_s, states):
+    jobs, cards, slots = widths
+    run = StagedRun(None, random_cases(size, seed), cards="012"[:cards], jobs=jobs, slots=slots)
+    play(run, seed, failing=0.2).add(*(slot(at_s, state) for at_s, state in states))
+    explanation = explain(run.record() if killed_at_s is None else run.record(killed_at_s))
+    health = explanation.health
+    assert explanation.run.pools == run.start.pools
+    for card in health.cards:
+        assert card.busy_s + sum(card.idle_s.values()) == pytest.approx(health.makespan_s)
+    for use in health.pools.values():
+        assert sum(use.lost_s.values()) <= use.busy_s + 1e-9 <= health.makespan_s + 2e-9
+    assert health.bound.seconds <= health.makespan_s + 1e-9
+    assert all(advice.saves_s < health.makespan_s for advice in explanation.advice)
+
+
+def test_a_run_without_cards_is_explained_by_its_cpu_pools(tmp_path):
+    cases = [replace(case, uses_card=False) for case in random_cases(12, seed=1)]
+    explanation = explain(play(StagedRun(tmp_path, cases, cards=()), seed=1).record())
+    assert "CPU run slots" in closing_lines(explanation)[1]
+    assert "card" not in " ".join(closing_lines(explanation)).lower()
