@@ -13,7 +13,6 @@ from npuflow.flows.options import PlanOptions
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.history import History, Past, suite_key
 from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
-from npuflow.records.timing_files import read_timings
 from npuflow.scheduling.batching import batched
 from npuflow.scheduling.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
@@ -110,6 +109,8 @@ def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planne
     past = history.past() if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
     if options.schedule_report:
+        from npuflow.records.timing_files import read_timings  # off the path to the first case
+
         for case, timing in read_timings(options.schedule_report, suite.cases).items():
             learned_bytes = timings.get(case, timing).memory_bytes
             timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)

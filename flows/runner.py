@@ -1,6 +1,7 @@
 """One run of a suite on this host, from the options to the reports."""
 
 import errno
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -137,7 +138,7 @@ def _results_folder(given: Path | None) -> Path:
 @contextmanager
 def _locked(folder: Path, suite_name: str, notify: Notify) -> Iterator[tuple[int, ...]]:
     """Two runs in one folder would overwrite each other's builds, or results."""
-    with closing(FolderLock(folder, f"npuflow run {suite_name}")) as lock:
+    with closing(FolderLock(folder, f"{suite_name}, process {os.getpid()}")) as lock:
         if not lock.try_acquire():
             notify(f"Waiting for {folder}, which another run is using: {lock.holder()}")
             while not lock.try_acquire():

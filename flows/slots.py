@@ -92,15 +92,14 @@ class SlotKeeper:
 
     def tend(self) -> None:
         """Bring the slots in line with what the dispatcher wants of them."""
-        if not self._watcher.grants_limits:
-            return
         for slot in self.slots:
-            if slot.state is SlotState.FREE and (self._wanted(slot) or not self._warmed_up):
+            may_take = slot.state is SlotState.FREE and self._watcher.grants_limits
+            if may_take and (self._wanted(slot) or not self._warmed_up):
                 self._try(slot)
             if slot.state is SlotState.HELD and not slot.busy and not slot.releasing:
                 self._offer(slot)
             self._show_state(slot)
-        self._warmed_up = True
+        self._warmed_up = self._watcher.grants_limits
 
     def poll(self) -> None:
         for slot in self.slots:
@@ -177,6 +176,8 @@ class SlotKeeper:
             state = SlotState.BENCHED
         elif self._queue.is_suspended(slot.card_number):
             state = SlotState.SUSPENDED
+        elif not self._watcher.grants_limits:
+            state = SlotState.STARTING
         elif state is SlotState.HELD and not slot.is_open:
             state = (
                 SlotState.QUEUED if slot.releasing and self._wanted(slot) else SlotState.STARTING

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from real_server import RealServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,6 +23,20 @@ def _own_home(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     monkeypatch.setenv("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
     monkeypatch.setenv("DO_NOT_TRACK", "1")
+
+
+@pytest.fixture(scope="session")
+def _session_server(tmp_path_factory):
+    server = RealServer(tmp_path_factory.mktemp("server")).start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def server(_session_server, _own_home, monkeypatch):
+    """A real Prefect server, configured as the API. Tests share it, so use names of your own."""
+    monkeypatch.setenv("PREFECT_API_URL", _session_server.url)
+    return _session_server
 
 
 @pytest.fixture(scope="session")

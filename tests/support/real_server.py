@@ -1,0 +1,77 @@
+"""A real Prefect server on loopback, as a team would start it, which a test can stop and restart."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+from commands import eventually
+
+SETTINGS = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.3",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class RealServer:
+    def __init__(self, home):
+        self.home = Path(home)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}/api"
+        self.process = None
+        self._http = httpx.Client(base_url=self.url, timeout=30, trust_env=False)
+
+    def start(self):
+        environ = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
+        app = ["--factory", "prefect.server.api.server:create_app"]
+        with (self.home / "server.log").open("ab") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "uvicorn", *app, "--host=127.0.0.1", f"--port={self.port}"],
+                env=environ | SETTINGS | {"PREFECT_HOME": str(self.home)},
+                cwd=self.home,
+                stdout=log,
+                stderr=log,
+            )
+        eventually(self._is_up, timeout=180)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def call(self, method, path, body=None):
+        response = self._http.request(method, path, json=body).raise_for_status()
+        return response.json() if response.content else None
+
+    def flow_runs(self, tag):
+        query = {"flow_runs": {"tags": {"all_": [tag]}}, "sort": "START_TIME_ASC"}
+        return self.call("POST", "/flow_runs/filter", query)
+
+    def task_runs(self, flow_run):
+        query = {"task_runs": {"flow_run_id": {"any_": [flow_run["id"]]}}}
+        return {run["name"]: run for run in self.call("POST", "/task_runs/filter", query)}
+
+    def limit(self, card):
+        """The concurrency limit of a host card, or None."""
+        limits = self.call("POST", "/v2/concurrency_limits/filter", {})
+        return next((limit for limit in limits if limit["name"].endswith(f"-host-{card}")), None)
+
+    def _is_up(self):
+        assert self.process.poll() is None, (self.home / "server.log").read_text()
+        try:
+            return self._http.get("/health").is_success
+        except httpx.TransportError:
+            return False
