@@ -23,7 +23,7 @@ MAX_IDLE_MIN_SIZE = 16_000
 
 _GOOD_ENOUGH = 1.001
 _MAX_DRAFTS = 40
-_FINALISTS = 6
+_FINALISTS = 4
 _MIN_SIMULATIONS = 50
 
 
@@ -44,13 +44,13 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     drafted = [(search.on_paper(plan), plan) for plan in drafts.values()]
     classics = [(search.on_paper(plan), plan) for plan in _classic_plans(workload, pools, classic)]
 
-    to_beat_s = min(makespan_s for makespan_s, _ in classics)
     ranked = sorted(drafted + classics, key=lambda tried: tried[0])
     if simulations < _MIN_SIMULATIONS:
         return ranked[0][1]
-    finalists = [search.scored(plan, s) for s, plan in ranked[:_FINALISTS] if s <= to_beat_s]
+    finalists = [search.scored(plan, s) for s, plan in ranked[: _FINALISTS + simulations // 150]]
     soundest = min(finalists, key=lambda scored: scored.expected_s)
-    return search.improved(soundest, bound_s * _GOOD_ENOUGH)
+    best = search.improved(soundest, bound_s * _GOOD_ENOUGH)
+    return best.plan if best.makespan_s <= min(s for s, _ in classics) else ranked[0][1]
 
 
 def _simulations(cases: int, bound_s: float) -> int:

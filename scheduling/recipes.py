@@ -1,9 +1,10 @@
-"""Draft a good plan in one pass, from a few numbers that the search then varies.
+"""Draft a build order in one pass, from a few numbers that `auto` varies.
 
 Whenever a build worker falls free, it takes the first of these that applies:
-1. an urgent case, whose remaining path only just fits before the end;
-2. the best feeder, a short build with a long run, if the cards are short of work;
-3. the case with the longest remaining path, which leaves the short ones for the end.
+1. the shortest build, if a link of a critical chain is about to want a worker;
+2. an urgent case, whose remaining path only just fits before the end;
+3. the best feeder, a short build with a long run, if the cards are short of work;
+4. the case with the longest remaining path, which leaves the short ones for the end.
 
 With the cards always short this is close to Johnson's rule, and with them never short it is
 longest path first. The draft's clock ignores the wait for a card: the simulator is the judge.
@@ -22,6 +23,8 @@ from npuflow.scheduling.paths import remaining
 from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
 
+_LONGEST, _FEEDER, _SHORTEST = range(3)
+
 
 class Recipe(NamedTuple):
     margin: float = 2.0
@@ -34,6 +37,8 @@ class Recipe(NamedTuple):
     """Feeders go by build time over this power of the run time."""
     queue_factor: float = 2.0
     """Paths count each run this many times over, for the wait that it meets and causes."""
+    window: float = 0.15
+    """How far from its expected time a critical link may fall ready, as a share of that time."""
 
     @classmethod
     def drawn(cls, rng: Random) -> Self:
@@ -43,6 +48,7 @@ class Recipe(NamedTuple):
             urgent_share=rng.uniform(0.4, 1.0),
             run_weight=rng.uniform(0.2, 1.3),
             queue_factor=5 ** rng.random(),
+            window=max(0.0, rng.uniform(-0.15, 0.3)),
         )
 
 
@@ -58,92 +64,126 @@ class Drafter:
         self._verify_order = descending(tail_s)
 
     def plan(self, recipe: Recipe) -> Plan:
-        return Plan(self._build_order(recipe), self._run_order, self._verify_order)
+        draft = _Draft(self._workload, self._jobs, self._end_s, self._feed_s, recipe)
+        return Plan(draft.build_order(), self._run_order, self._verify_order)
 
-    def _build_order(self, recipe: Recipe) -> list[int]:
-        workload, end_s = self._workload, self._end_s
+
+class _Draft:
+    def __init__(
+        self, workload: Workload, jobs: int, end_s: float, feed_s: Sequence[float], recipe: Recipe
+    ) -> None:
+        """`feed_s` is what each case adds to the time of the cards."""
+        self._workload = workload
+        self._end_s = end_s
+        self._feed_s = feed_s
+        self._recipe = recipe
         stretched = [(b, r * recipe.queue_factor, v) for b, r, v in workload.seconds]
-        path_s = priorities(replace(workload, seconds=stretched))
-        ready = _ReadyBuilds(workload, path_s, self._feeder_keys(recipe))
-        workers = [0.0] * self._jobs
-        urgent_ends: list[float] = []
-        feeds: list[tuple[float, float]] = []
-        unfed_s = sum(self._feed_s)
-        now_s = 0.0
+        self._path_s = priorities(replace(workload, seconds=stretched))
+        self._build_s = [times[BUILD] for times in workload.seconds]
+        feeder_keys = [
+            build_s / own_s**recipe.run_weight if own_s and not after else inf
+            for build_s, own_s, after in zip(self._build_s, feed_s, workload.after, strict=True)
+        ]
+        keys = ([-path_s for path_s in self._path_s], feeder_keys, self._build_s)
+        self._ready = _ReadyBuilds(workload, keys)
+        self._now_s = 0.0
+        self._unfed_s = sum(feed_s)
+        # Heaps of times: of workers, urgent builds, runs getting ready, and critical links.
+        self._workers = [0.0] * jobs
+        self._urgent_ends: list[float] = []
+        self._feeds: list[tuple[float, float]] = []
+        self._links: list[float] = []
+
+    def build_order(self) -> list[int]:
         front: list[int] = []
         order: list[int] = []
-        for _ in range(len(workload)):
-            now_s, longest, feeder = ready.best_from(max(now_s, workers[0]))
-            fed_at_s = now_s + workload.seconds[feeder][BUILD]
-            while feeds and feeds[0][0] <= fed_at_s:
-                unfed_s -= heappop(feeds)[1]
-            while urgent_ends and urgent_ends[0] <= now_s:
-                heappop(urgent_ends)
-
-            short = fed_at_s + (1 + recipe.reserve) * unfed_s > end_s
-            due_s = end_s - recipe.margin * path_s[longest]
-            urgent = now_s >= due_s and len(urgent_ends) < recipe.urgent_share * self._jobs
-            case = feeder if short and not urgent else longest
-
-            built_s = now_s + workload.seconds[case][BUILD]
-            heapreplace(workers, built_s)
-            if urgent:
-                heappush(urgent_ends, built_s)
-            # A case with `after` edges may not be able to run until the last moment.
-            runs_at_s = built_s - now_s + end_s - path_s[case] if workload.after[case] else built_s
-            heappush(feeds, (runs_at_s, self._feed_s[case]))
+        for _ in range(len(self._workload)):
+            self._now_s = self._ready.first_time_from(max(self._now_s, self._workers[0]))
+            case = self._choose()
             # A link of a tight chain must get the next free worker, whenever it falls ready.
-            tight = urgent and workload.needs[case] and ready.since_s[case] >= due_s
+            tight = self._workload.needs[case] and self._ready.since_s[case] >= self._due_s(case)
             (front if tight else order).append(case)
-            ready.take(case, now_s)
-        return required_order(front + order, workload.needs)
+            self._start(case)
+        return required_order(front + order, self._workload.needs)
 
-    def _feeder_keys(self, recipe: Recipe) -> list[float]:
-        cases = zip(self._workload.seconds, self._feed_s, self._workload.after, strict=True)
-        return [
-            times[BUILD] / feed_s**recipe.run_weight if feed_s and not after else inf
-            for times, feed_s, after in cases
-        ]
+    def _choose(self) -> int:
+        longest, feeder = self._ready.best(_LONGEST), self._ready.best(_FEEDER)
+        if self._link_is_near() and self._now_s + self._path_s[longest] < self._end_s:
+            return self._ready.best(_SHORTEST)
+        while self._urgent_ends and self._urgent_ends[0] <= self._now_s:
+            heappop(self._urgent_ends)
+        has_room = len(self._urgent_ends) < self._recipe.urgent_share * len(self._workers)
+        if has_room and self._now_s >= self._due_s(longest):
+            heappush(self._urgent_ends, self._now_s + self._build_s[longest])
+            return longest
+        return feeder if self._cards_are_short(self._now_s + self._build_s[feeder]) else longest
+
+    def _start(self, case: int) -> None:
+        now_s, build_s = self._now_s, self._build_s[case]
+        heapreplace(self._workers, now_s + build_s)
+        # A case with `after` edges may not be able to run until the last moment.
+        from_s = self._end_s - self._path_s[case] if self._workload.after[case] else now_s
+        heappush(self._feeds, (from_s + build_s, self._feed_s[case]))
+        for dependent in self._ready.take(case, now_s):
+            if (ready_s := self._ready.since_s[dependent]) + self._path_s[dependent] >= self._end_s:
+                heappush(self._links, ready_s)
+
+    def _due_s(self, case: int) -> float:
+        return self._end_s - self._recipe.margin * self._path_s[case]
+
+    def _cards_are_short(self, at_s: float) -> bool:
+        while self._feeds and self._feeds[0][0] <= at_s:
+            self._unfed_s -= heappop(self._feeds)[1]
+        return at_s + (1 + self._recipe.reserve) * self._unfed_s > self._end_s
+
+    def _link_is_near(self) -> bool:
+        links, window = self._links, self._recipe.window
+        while links and links[0] * (1 + window) <= self._now_s:
+            heappop(links)
+        return bool(links) and links[0] * (1 - window) < self._now_s
 
 
 class _ReadyBuilds:
-    """The cases whose `needs` would have ended, by longest path and by best feeder."""
+    """The cases whose `needs` would have ended, sorted by several keys at once."""
 
-    def __init__(
-        self, workload: Workload, path_s: Sequence[float], feeder_keys: Sequence[float]
-    ) -> None:
+    def __init__(self, workload: Workload, keys: Sequence[Sequence[float]]) -> None:
         self.since_s = [0.0] * len(workload)
         self._workload = workload
-        self._path_s = path_s
-        self._feeder_keys = feeder_keys
+        self._keys = keys
         self._needs_left = list(map(len, workload.needs))
         self._coming = [(0.0, case) for case, left in enumerate(self._needs_left) if not left]
-        self._longest: list[tuple[float, int]] = []
-        self._feeders: list[tuple[float, int]] = []
+        self._heaps: list[list[tuple[float, int]]] = [[] for _ in keys]
         self._ready: set[int] = set()
 
-    def best_from(self, now_s: float) -> tuple[float, int, int]:
-        """The first time from `now_s` at which a case is ready, and the best of each kind then."""
+    def first_time_from(self, now_s: float) -> float:
+        """Move on to the first time at which some case is ready."""
         if not self._ready:
             now_s = max(now_s, self._coming[0][0])
         while self._coming and self._coming[0][0] <= now_s:
             case = heappop(self._coming)[1]
             self._ready.add(case)
-            heappush(self._longest, (-self._path_s[case], case))
-            heappush(self._feeders, (self._feeder_keys[case], case))
-        for heap in (self._longest, self._feeders):
-            while heap[0][1] not in self._ready:
-                heappop(heap)
-        return now_s, self._longest[0][1], self._feeders[0][1]
+            for heap, keys in zip(self._heaps, self._keys, strict=True):
+                heappush(heap, (keys[case], case))
+        return now_s
 
-    def take(self, case: int, now_s: float) -> None:
+    def best(self, key: int) -> int:
+        heap = self._heaps[key]
+        while heap[0][1] not in self._ready:
+            heappop(heap)
+        return heap[0][1]
+
+    def take(self, case: int, now_s: float) -> list[int]:
+        """Return the dependents for which this was the last of their `needs` to start."""
         self._ready.remove(case)
+        released = []
         for dependent in self._workload.dependents[case]:
             ended_s = now_s + sum(self._workload.seconds[case])
             self.since_s[dependent] = max(self.since_s[dependent], ended_s)
             self._needs_left[dependent] -= 1
             if not self._needs_left[dependent]:
                 heappush(self._coming, (self.since_s[dependent], dependent))
+                released.append(dependent)
+        return released
 
 
 def descending(values: Sequence[float]) -> list[int]:

@@ -16,7 +16,7 @@ NOISE = 0.2
 JITTER = 0.01
 """Even true estimates are this far off, which undoes a plan that hangs on a near tie."""
 
-_PAPER_WEIGHT, _JITTER_WEIGHT, _NOISE_WEIGHT = 0.55, 0.2, 0.25
+_PAPER_WEIGHT, _JITTER_WEIGHT, _NOISE_WEIGHT = 0.3, 0.2, 0.5
 _SIDESTEP_SHARE = 0.2
 
 
@@ -46,7 +46,7 @@ class Search:
         off_s = sum(weight * makespan(night, self._pools, plan) for weight, night in self._nights)
         return Scored(plan, makespan_s, _PAPER_WEIGHT * makespan_s + off_s)
 
-    def improved(self, best: Scored, good_enough_s: float) -> Plan:
+    def improved(self, best: Scored, good_enough_s: float) -> Scored:
         """Keep each move that is worse neither on paper nor in expectation."""
         deciding = None
         while self.simulations_left > 0 and max(best.makespan_s, best.expected_s) > good_enough_s:
@@ -61,7 +61,7 @@ class Search:
                 tried = self.scored(plan, makespan_s)
                 if tried.expected_s <= best.expected_s:
                     best, deciding = tried, None
-        return best.plan
+        return best
 
     @cached_property
     def _nights(self) -> list[tuple[float, Workload]]:

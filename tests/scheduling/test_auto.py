@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from planning_workloads import names, pools, timings_of, workload_of, workloads
 
 from npuflow.scheduling.bounds import lower_bound
+from npuflow.scheduling.recipes import Drafter, Recipe
 from npuflow.scheduling.simulator import makespan
 from npuflow.scheduling.strategies import STRATEGIES, make_plan
 from npuflow.scheduling.workload import Pools
@@ -96,3 +97,13 @@ make_plan("auto", reduced(fan), Pools(2, 1), timings={})
 assert "networkx" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_draft_keeps_short_builds_for_when_a_critical_link_falls_ready():
+    seconds = {"library": (20, 1, 0), "package": (100, 1, 0)}
+    seconds |= {f"long{n}": (18, 0.1, 0) for n in range(4)}
+    seconds |= {f"short{n}": (1, 0.1, 0) for n in range(20)}
+    workload, two = workload_of(seconds, needs={"package": ["library"]}), Pools(2, 1)
+    drafter = Drafter(workload, two, end_s=122)
+    careless, careful = (drafter.plan(Recipe(window=window)) for window in (0, 0.2))
+    assert makespan(workload, two, careful) < 123.5 < 135 < makespan(workload, two, careless)
