@@ -91,17 +91,17 @@ def figure_lines(explanation: Explanation) -> list[str]:
         ]
         if idle:
             lines[-1] += f" Cards idle: {', '.join(idle)}."
-    lost = [
-        f"{duration(use.lost_s[loss] * use.width)} on {POOL_WORDS[pool]} to {LOSS_WORDS[loss]}"
-        for pool, use in health.pools.items()
-        for loss in Loss
-        if use.lost_s[loss] and use.lost_s[loss] >= 0.01 * health.makespan_s
-    ]
-    if lost:
-        lines.append(f"Lost: {', '.join(lost)}.")
+    for pool, use in health.pools.items():
+        lost = [
+            f"{duration(seconds * use.width)} to {LOSS_WORDS[loss]}"
+            for loss, seconds in use.lost_s.items()
+            if seconds > 0.01 * health.makespan_s
+        ]
+        if lost:
+            lines.append(f"The {POOL_WORDS[pool]} lost {', '.join(lost)}.")
     if spills := explanation.run.timeline.spills:
         waited = duration(sum(spill.end_s - spill.start_s for spill in spills))
-        lines.append(f"Builds waited for memory {counted(len(spills), 'time')}, {waited} in all.")
+        lines.append(f"{counted(len(spills), 'build')} waited for memory, {waited} in all.")
     return lines
 
 
@@ -138,13 +138,16 @@ def bound_text(explanation: Explanation) -> str:
 def advice_text(explanation: Explanation, advice: Advice) -> str:
     ids, old, new = explanation.run.workload.ids, advice.old, advice.new
     saves = f"would save {duration(max(advice.saves_s, 0.0))}"
+    cases = listed(list(dict.fromkeys(ids[span.case] for span in advice.spans)))
     match advice.change:
         case Change.TIMEOUTS:
-            return f"Mending the hang in {listed([ids[s.case] for s in advice.spans])} {saves}."
+            return f"Mending the hang in {cases} {saves}."
+        case Change.RETRIES:
+            return f"Not having to repeat {cases} {saves}."
         case Change.STAGE:
-            case, stage, _, start_s, end_s = advice.spans[0]
+            _, stage, _, start_s, end_s = advice.spans[0]
             took = duration(end_s - start_s)
-            return f"Halving the {took} {STAGES[stage]} of {one_line(ids[case], 100)} {saves}."
+            return f"Halving the {took} {STAGES[stage]} of {cases} {saves}."
         case Change.MEND_CARDS:
             return f"Mending the {counted(new - old, 'benched card')} {saves}."
         case Change.JOBS:

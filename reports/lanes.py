@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from npuflow.records.events import Ending
 from npuflow.reports.observation import Observation
 from npuflow.scheduling.circumstances import Stretch
 from npuflow.scheduling.course import Pool
@@ -20,7 +21,8 @@ class Look(StrEnum):
     RUN = "run"
     VERIFY = "verify"
     REPEATED = "repeated"
-    """It was interrupted, or its case was tried again."""
+    """Its case was tried again."""
+    INTERRUPTED = "interrupted"
     FAILED = "failed"
 
 
@@ -72,4 +74,6 @@ def _look(run: Observation, index: int) -> Look:
     span, stage = run.timeline.spans[index], run.stages[index]
     if stage.failed:
         return Look.FAILED
+    if stage.ending is Ending.INTERRUPTED:
+        return Look.INTERRUPTED
     return Look.REPEATED if span in run.circumstances.losses else Look(stage.stage)

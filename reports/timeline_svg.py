@@ -19,6 +19,7 @@ COLOURS = {
     Look.RUN: "#1f9e7a",
     Look.VERIFY: "#9678dd",
     Look.REPEATED: "#d9912b",
+    Look.INTERRUPTED: "#7a838f",
     Look.FAILED: "#e5484d",
 }
 IDLE_COLOURS = {
@@ -111,7 +112,7 @@ class _Plot:
             f'<rect x="{x:.1f}" y="{y:.0f}" width="{width:.1f}" height="{height:.0f}" rx="2" '
             f'fill="{colour}"><title>{escape(one_line(name, 100))}</title></rect>'
         )
-        room = int((width - 6) / _CHAR_PX)
+        room = int((width - 9) / _CHAR_PX)
         if room < 5 or height < 14:
             return bar
         label = one_line(name.rpartition("/")[2] or name, min(room, 60))

@@ -11,11 +11,11 @@ from math import ceil, inf
 
 from npuflow.scheduling.circumstances import Loss
 from npuflow.scheduling.course import Pool
+from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.health import Health
-from npuflow.scheduling.recipes import Drafter, Recipe
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.timeline import Span
-from npuflow.scheduling.workload import Plan, Pools, Workload
+from npuflow.scheduling.workload import BUILD, Plan, Pools, Workload
 
 WORK_LIMIT = 50_000
 """Cases, summed over all simulations. Ten edges count as a case."""
@@ -25,6 +25,7 @@ LEAST_S = 0.5
 
 class Change(StrEnum):
     TIMEOUTS = "timeouts"
+    RETRIES = "retries"
     MEND_CARDS = "mend_cards"
     JOBS = "jobs"
     CARDS = "cards"
@@ -62,7 +63,9 @@ def advise(
     """
     if not health.course.timeline.spans or (benched and benched >= pools.cards):
         return []
-    trials = _Trials(health.work, replace(pools, cards=pools.cards - benched), plan)
+    # The simulator tries no case twice, so a stage stands for all its attempts.
+    spent = _adding(health.work, _earlier_attempts(health, losses), 1.0)
+    trials = _Trials(spent, replace(pools, cards=pools.cards - benched), plan)
     found = [
         *_shorter_stages(trials, health, losses),
         *_wider_pools(trials, health, benched),
@@ -82,15 +85,15 @@ class _Trials:
     def __init__(self, work: Workload, pools: Pools, plan: Plan) -> None:
         self.work, self.pools, self.plan = work, pools, plan
         edges = sum(map(len, work.needs)) + sum(map(len, work.after))
-        self.left = WORK_LIMIT // (len(work) + edges // 10) - 1
-        self._base_s = simulate(work, pools, plan).makespan_s if self.left > 0 else inf
+        self._left = WORK_LIMIT // (len(work) + edges // 10) - 1
+        self._base_s = simulate(work, pools, plan).makespan_s if self._left > 0 else inf
         self.least_s = max(LEAST_S, LEAST_SHARE * self._base_s)
 
     def saving_s(
         self, work: Workload | None = None, pools: Pools | None = None, plan: Plan | None = None
     ) -> float:
-        self.left -= 1
-        if self.left < 0:
+        self._left -= 1
+        if self._left < 0:
             return -inf
         varied = simulate(work or self.work, pools or self.pools, plan or self.plan)
         return self._base_s - varied.makespan_s
@@ -99,29 +102,40 @@ class _Trials:
 def _shorter_stages(
     trials: _Trials, health: Health, losses: Mapping[Span, Loss]
 ) -> Iterator[Advice]:
+    def shortened(change: Change, spans: Sequence[Span], share: float) -> Advice:
+        return Advice(change, trials.saving_s(_adding(trials.work, spans, -share)), spans=spans)
+
     course = health.course
-
-    def is_final(span: Span) -> bool:
-        return span in course.last_attempt(span.case)
-
-    hung = [span for span, loss in losses.items() if loss is Loss.TIMEOUT and is_final(span)]
+    timeouts = [span for span, loss in losses.items() if loss is Loss.TIMEOUT]
+    hung = {span.case for span in timeouts if span in course.last_attempt(span.case)}
     if hung:
-        yield Advice(Change.TIMEOUTS, trials.saving_s(_scaled(trials.work, hung, 0.0)), spans=hung)
+        yield shortened(Change.TIMEOUTS, [span for span in timeouts if span.case in hung], 1.0)
+    if repeated := [span for span in _earlier_attempts(health, losses) if span.case not in hung]:
+        yield shortened(Change.RETRIES, repeated, 1.0)
     on_path = (course.timeline.spans[link.span] for link in health.critical_path)
-    useful = [span for span in on_path if span not in losses and is_final(span)]
-    if useful:
+    if useful := [span for span in on_path if span not in losses]:
         longest = max(useful, key=lambda span: span.end_s - span.start_s)
         if (longest.end_s - longest.start_s) / 2 >= trials.least_s:
-            saves_s = trials.saving_s(_scaled(trials.work, [longest], 0.5))
-            yield Advice(Change.STAGE, saves_s, spans=[longest])
+            yield shortened(Change.STAGE, [longest], 0.5)
 
 
-def _scaled(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
+def _earlier_attempts(health: Health, losses: Mapping[Span, Loss]) -> list[Span]:
+    return [
+        span
+        for span, loss in losses.items()
+        if loss is not Loss.INTERRUPTED
+        and health.work.has_stage[span.case][span.stage]
+        and span not in health.course.last_attempt(span.case)
+    ]
+
+
+def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
+    """Lengthen each span's stage by a multiple of the span."""
     seconds = list(work.seconds)
-    for span in spans:
-        own = list(seconds[span.case])
-        own[span.stage] *= factor
-        seconds[span.case] = own[0], own[1], own[2]
+    for case, stage, _, start_s, end_s in spans:
+        own = list(seconds[case])
+        own[stage] = max(0.0, own[stage] + factor * (end_s - start_s))
+        seconds[case] = own[0], own[1], own[2]
     return replace(work, seconds=seconds)
 
 
@@ -155,10 +169,12 @@ def _fewer_constraints(trials: _Trials, health: Health, may_reorder: bool) -> It
         yield Advice(Change.MEMORY, trials.saving_s(pools=replace(pools, memory_bytes=None)))
     if any(work.groups) and pools.cards > 1:
         yield Advice(Change.GROUPS, trials.saving_s(replace(work, groups=[None] * len(work))))
-    if may_reorder and trials.left > 0 and health.bound.seconds >= LEAST_S:
-        # The planner's search is too slow for the end of every run, so this is what it starts from.
-        draft = Drafter(work, pools, health.bound.seconds).plan(Recipe())
-        yield Advice(Change.ORDER, trials.saving_s(plan=draft))
+    if may_reorder:
+        # The planner's search is too slow for the end of every run; two plain orders stand in.
+        longest = sorted(range(len(work)), key=priorities(work).__getitem__, reverse=True)
+        quickest = sorted(longest, key=lambda case: work.seconds[case][BUILD])
+        plans = (Plan(order, longest, longest) for order in (longest, quickest))
+        yield Advice(Change.ORDER, max(trials.saving_s(plan=plan) for plan in plans))
 
 
 def _fewer_cards(trials: _Trials) -> list[Advice]:

@@ -160,7 +160,7 @@ const timeline = $("#timeline") && (() => {
     const used = (kind) => new Set(lanes.flatMap((lane) => lane[kind].map((mark) => mark[2])));
     const [looks, causes] = [used("bars"), used("idle")];
     $("#legend").replaceChildren(
-      ...[...data.stages, "repeated", "failed"].filter((look) => looks.has(look)).map((look) => entry(look, "", look)),
+      ...[...data.stages, "repeated", "interrupted", "failed"].filter((look) => looks.has(look)).map((look) => entry(look, "", look)),
       ...Object.entries(data.causes).filter(([cause]) => causes.has(cause))
         .map(([cause, words]) => entry(`idle-${cause}`, "thin", `idle: ${words}`)),
     );

@@ -52,7 +52,7 @@ def test_a_sick_card_shows_its_timeout_its_probe_and_its_time_on_the_bench(tmp_p
     assert idle(explanation, 0) == [(Cause.SUSPENDED, 5, 7), (Cause.BENCHED, 7, 10)]
     assert (sick.busy_s, sick.useful_s, sick.lost_s[Loss.TIMEOUT]) == (5, 0, 5)
     assert healthy.useful_s == 4
-    assert "Lost: 5.0 s on cards to timeouts." in closing_lines(explanation)
+    assert "The cards lost 5.0 s to timeouts." in closing_lines(explanation)
 
 
 def test_a_card_is_busy_only_while_a_command_runs(tmp_path):
@@ -82,6 +82,20 @@ def test_a_hang_is_priced_by_the_simulator(tmp_path):
     run.ended("hangs", 120, Outcome.TIMED_OUT).stage("b", "run", 120, 123, card="0").ended("b", 123)
     lines = closing_lines(explain(run.finish().record()))
     assert "Advice: Mending the hang in hangs would save 2 min." in lines
+
+
+@pytest.mark.parametrize(
+    ("ending", "advice"),
+    [
+        (Ending.TIMED_OUT, "Advice: Mending the hang in a would save 20.0 s."),
+        (Ending.PASSED, "Advice: Not having to repeat a would save 10.0 s."),
+    ],
+)
+def test_advice_counts_every_attempt(tmp_path, ending, advice):
+    run = StagedRun(tmp_path, [planned("a", "r")])
+    run.stage("a", "run", 0, 10, Ending.TIMED_OUT, card="0")
+    run.stage("a", "run", 10, 20, ending, card="0", attempt=2).ended("a", 20, Outcome(ending))
+    assert advice in closing_lines(explain(run.finish().record()))
 
 
 def test_history_shows_new_failures_mends_and_only_clear_slowdowns(tmp_path):

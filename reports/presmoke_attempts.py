@@ -1,0 +1,86 @@
+"""The attempts at each case, over a run and its retries on other cards, as presmoke's rows."""
+
+from dataclasses import dataclass
+
+from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.record import Record, StageRecord
+from npuflow.reports.document import Document, report_document
+from npuflow.reports.explanation import explain
+
+_OF_THE_CASE = ("example", "arch", "mode", "source", "id")
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    row: Document
+    """A result of report.json."""
+    stages: list[StageRecord]
+    record: Record
+
+
+class Attempts:
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.document: Document = {}
+        """The first run's report.json."""
+        self.by_case: dict[str, list[Attempt]] = {}
+        """By id, sorted by name and mode. A case that never started has one, with no stage."""
+        self.stop: Stop | None = None
+
+    def add(self, record: Record) -> None:
+        document = report_document(record, explain(record))
+        self.records.append(record)
+        self.document = self.document or document
+        self.stop = record.stop
+        for row in document["results"]:
+            earlier = self.by_case.get(row["id"])
+            if earlier and row["outcome"] in (Outcome.BLOCKED, Outcome.NOT_RUN):
+                continue
+            tried = [attempt for attempt in earlier or () if attempt.stages]
+            self.by_case[row["id"]] = tried + _attempts(record, row)
+
+    def abandon(self, reason: str, exit_code: int) -> None:
+        self.stop = Stop(reason, exit_code)
+
+    @property
+    def final(self) -> list[Document]:
+        return [attempts[-1].row for attempts in self.by_case.values()]
+
+    @property
+    def exit_code(self) -> int:
+        if self.stop:
+            return self.stop.exit_code
+        statuses = {row["status"] for row in self.final}
+        if len(self.records) > 1:
+            return int("FAIL" in statuses or "PASS" not in statuses)
+        return self.records[0].exit_code
+
+    def to_retry(self) -> list[str]:
+        """The cases that timed out and have not passed since, and those that they blocked."""
+        again = [
+            case
+            for case, attempts in self.by_case.items()
+            if attempts[-1].row["status"] == "FAIL"
+            and any(attempt.row["outcome"] == Outcome.TIMED_OUT for attempt in attempts)
+        ]
+        blocked = {
+            row["id"]: self.records[0].cases[row["id"]].case.needs
+            for row in self.final
+            if row["outcome"] == Outcome.BLOCKED
+        }
+        for case in again:  # which grows on the way
+            again += [other for other in blocked if case in blocked[other] and other not in again]
+        return again
+
+
+def _attempts(record: Record, row: Document) -> list[Attempt]:
+    """One that a stop cut short and a resume repeated says nothing about its case."""
+    *earlier_stages, last_stages = record.cases[row["id"]].attempts or [[]]
+    attempts = []
+    for earlier, stages in zip(row["earlier_attempts"], earlier_stages, strict=True):
+        if stages[-1].failed:
+            outcome = Outcome.TIMED_OUT if earlier["ending"] == Ending.TIMED_OUT else Outcome.FAILED
+            case = {key: row[key] for key in _OF_THE_CASE} | {"status": "FAIL", "outcome": outcome}
+            attempts.append(Attempt(case | earlier, stages, record))
+    last = {key: value for key, value in row.items() if key != "earlier_attempts"}
+    return [*attempts, Attempt(last, last_stages, record)]

@@ -1,0 +1,246 @@
+"""Write the files that presmoke's callers read.
+
+presmoke has a folder for each of its processes: one for each card, and one for each retry. Here a
+case's first attempt goes to the folder of the card that it ran on, and each later one to its own.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npuflow.reports import presmoke_tables
+from npuflow.reports.atomic import write_atomically
+from npuflow.reports.document import Document
+from npuflow.reports.presmoke_attempts import Attempt, Attempts
+from npuflow.reports.presmoke_folders import Names, Places, write_status
+from npuflow.reports.presmoke_junit import presmoke_junit
+from npuflow.reports.presmoke_logs import place_logs
+from npuflow.reports.presmoke_markdown import final_report, report_page, suggestions_page, summary
+from npuflow.reports.results import red_without_failure
+from npuflow.reports.text import one_line
+from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
+
+
+@dataclass(frozen=True, slots=True)
+class Circumstances:
+    cards: tuple[str, ...]
+    """The physical ids of the cards that get a folder."""
+    logical: Mapping[str, str]
+    asked: Mapping[str, object]
+    """The options, before "auto" was resolved."""
+    elapsed_s: float
+    smi: tuple[str, str]
+    """What `npu-smi info` said before the run, and after it."""
+
+
+@dataclass(slots=True)
+class _Folder:
+    path: Path
+    card: str
+    """Logical."""
+    is_retry: bool = False
+    attempts: list[Attempt] = field(default_factory=list)
+    rows: list[Document] = field(default_factory=list)
+
+
+def write_outputs(places: Places, attempts: Attempts, circumstances: Circumstances) -> None:
+    """The status comes last, so that a run reads as green only once all its files are there."""
+    folders, cases = _distribute(places, attempts, circumstances)
+    primary = [folder for folder in folders if not folder.is_retry]
+    run = primary[0].path.name if len(primary) == 1 else "full_multi"
+    whole = attempts.document | {
+        "exit_code": attempts.exit_code,
+        "stop_reason": attempts.stop.reason if attempts.stop else None,
+    }
+    for folder in folders:
+        document = _with_results(whole, folder.rows)
+        if folder.is_retry or len(primary) > 1:
+            document["npu_stats"] = _npu_stats(folder, whole)
+            del document["health"]  # which is the whole run's
+        if folder is not primary[0]:
+            document["suggestions"] = []
+        _write_folder(places, folder, document, circumstances)
+    if places.results:
+        _write_results(places, places.results, _with_results(whole, [case[-1] for case in cases]))
+
+    facts = _facts(whole, circumstances, run, ",".join(folder.card for folder in primary))
+    facts |= _totals(whole, [case[0] for case in cases])
+    trouble = attempts.stop.reason if attempts.stop else red_without_failure(attempts.records[0])
+    _write_top(places, run, cases, facts, trouble, _artifacts(places, primary[0]))
+    for record in attempts.records:  # or a CI that collects every junit.xml counts cases twice
+        (record.folder / "junit.xml").unlink(missing_ok=True)
+    write_status(places, attempts.exit_code)
+
+
+def write_refusal(places: Places, reason: str, exit_code: int) -> None:
+    """For a call that ended with no run to tell of."""
+    write_status(places, exit_code)
+    _write_top(places, "", [], {"planned_results": 0}, reason, {})
+
+
+def _distribute(
+    places: Places, attempts: Attempts, circumstances: Circumstances
+) -> tuple[list[_Folder], list[list[Document]]]:
+    """Put the logs in place. Return the folders, and for each case a row for each attempt."""
+    logical, flat_names, folder_names = circumstances.logical, Names(), Names()
+    by_card = {
+        card: _Folder(places.out_root / f"full_card{logical[card]}", logical[card])
+        for card in circumstances.cards
+    }
+    folders = list(by_card.values())
+    examples = dict.fromkeys(row["example"] for row in attempts.final)
+    flats = {example: flat_names.flat(example) for example in examples}
+    cases: list[list[Document]] = []
+    for tried in attempts.by_case.values():
+        cases.append([])
+        for attempt in tried:
+            flat, card = flats[attempt.row["example"]], attempt.row["card"]
+            folder = by_card.get(card, folders[0])
+            if attempt is not tried[0]:
+                card = logical.get(card or next(iter(attempt.record.start.cards), ""), folder.card)
+                name = folder_names.unique(f"retry_{flat}_card{card}")
+                folders.append(folder := _Folder(places.out_root / name, card, is_retry=True))
+            row = place_logs(attempt, flat, folder.path / "results" / "logs")
+            if places.log_dir and attempt is tried[-1]:
+                row = place_logs(attempt, flat, places.log_dir)
+            row = row | {"folder": folder.path.name, "folder_card": folder.card}
+            row["final_status"] = tried[-1].row["status"]
+            folder.attempts.append(attempt)
+            folder.rows.append(row)
+            cases[-1].append(row)
+    return folders, cases
+
+
+def _with_results(whole: Document, rows: Sequence[Document]) -> Document:
+    kept = {key: value for key, value in whole.items() if key != "outcomes"}
+    return kept | {"results": rows, "summary": summary(rows)}
+
+
+def _npu_stats(folder: _Folder, whole: Document) -> Document:
+    """A card's folder counts the card for the whole run; a retry's, for as long as that took."""
+    busy = [0.0] * whole["parallel_config"]["npu_slots"]
+    for attempt in folder.attempts:
+        for stage in attempt.stages:
+            if stage.card is not None:
+                busy[stage.slot] += stage.duration_s
+    span_s = folder.rows[0]["duration_s"] if folder.is_retry else whole["health"]["makespan_s"]
+    idle = [max(0.0, span_s - busy_s) for busy_s in busy]
+    return {
+        "slots": len(busy),
+        "queue_model": whole["npu_stats"]["queue_model"],
+        "idle_s": sum(idle),
+        "busy_s": sum(busy),
+        "max_slot_idle_s": max(idle),
+        "max_slot_busy_s": max(busy),
+        "utilization": sum(busy) / (sum(busy) + sum(idle) or 1),
+    }
+
+
+def _write_folder(
+    places: Places, folder: _Folder, document: Document, circumstances: Circumstances
+) -> None:
+    _write_results(places, folder.path / "results", document)
+    asked = circumstances.asked
+    meta = {"name": folder.path.name, "card": folder.card, "arch": document["host_arch"]}
+    meta |= {
+        key: asked[key] for key in ("modes", "jobs", "npu_slots", "cpu_run_slots", "make_jobs")
+    }
+    meta |= {key: document[key] for key in ("schedule", "started_at", "finished_at")}
+    meta |= {
+        "timeout": asked["timeout"] or f"{DEFAULT_RUN_TIMEOUT_S:g}",
+        "cpu_run_timeout": f"{asked['cpu_run_timeout']:g}",
+        "elapsed_sec": round(circumstances.elapsed_s),
+        "rc": document["exit_code"] if document["stop_reason"] else _rc(document),
+    }
+    before, after = circumstances.smi
+    texts = {
+        "meta.txt": [
+            *(f"{key}={one_line(str(value))}" for key, value in meta.items()),
+            f"\nnpu-smi before:\n{before}\nnpu-smi after:\n{after}",
+        ],
+        "stdout.log": [
+            one_line(f"{row['status']} {row['example']} [{row['mode']}] {row['reason']}", 1000)
+            for row in folder.rows
+        ],
+        "stderr.log": [*document["notices"], *filter(None, [document["stop_reason"]])],
+    }
+    for name, lines in texts.items():
+        write_atomically(folder.path / name, (f"{line}\n" for line in lines))
+
+
+def _rc(document: Document) -> int:
+    return int(document["summary"]["FAIL"] > 0)
+
+
+def _write_results(places: Places, folder: Path, document: Document) -> None:
+    (folder / "logs" / "stages").mkdir(parents=True, exist_ok=True)
+    if places.report_format in ("json", "all"):
+        write_atomically(folder / "report.json", json.JSONEncoder(indent=2).iterencode(document))
+    if places.report_format in ("markdown", "all"):
+        write_atomically(folder / "report.md", report_page(document))
+        write_atomically(folder / "suggestions.md", suggestions_page(document))
+
+
+def _write_top(
+    places: Places,
+    run: str,
+    cases: Sequence[Sequence[Document]],
+    facts: Mapping[str, object],
+    trouble: str | None,
+    artifacts: Mapping[str, Path],
+) -> None:
+    root = places.out_root
+    files = {
+        "all case timings": root / "ALL_CASE_TIMINGS.tsv",
+        "failures tsv": root / "FAILURES.tsv",
+        "junit xml": root / "junit.xml",
+    }
+    write_atomically(files["junit xml"], presmoke_junit(cases, trouble))
+    write_atomically(files["failures tsv"], presmoke_tables.failures(cases))
+    write_atomically(files["all case timings"], presmoke_tables.all_case_timings(run, cases))
+    page = final_report(root, facts, cases, trouble, {**files, **artifacts})
+    write_atomically(root / "FINAL_REPORT.md", page)
+
+
+def _facts(whole: Document, circumstances: Circumstances, run: str, card: str) -> Document:
+    asked, config = circumstances.asked, whole["parallel_config"]
+    return {
+        "run": run,
+        "card": card,
+        "arch": whole["host_arch"],
+        "schedule": whole["schedule"],
+        "jobs/npu_slots": "{jobs}/{npu_slots}".format_map(asked),
+        "cpu_run_slots/make_jobs": "{cpu_run_slots}/{make_jobs}".format_map(asked),
+        "resolved jobs/npu_slots": "{jobs}/{npu_slots}".format_map(config),
+        "resolved cpu_run_slots/make_jobs": "{cpu_run_slots}/{make_jobs}".format_map(config),
+        "resolved cpu_run_timeout": f"{config['cpu_run_timeout']:g}",
+        "timeout": asked["timeout"] or f"{DEFAULT_RUN_TIMEOUT_S:g}",
+        "cpu_run_timeout": f"{asked['cpu_run_timeout']:g}",
+        "elapsed_sec": round(circumstances.elapsed_s),
+    }
+
+
+def _totals(whole: Document, firsts: Sequence[Document]) -> Document:
+    stats = whole["npu_stats"]
+    return {
+        "planned_results": len(firsts),
+        "pass/fail/skip": "/".join(map(str, summary(firsts).values())),
+        **{
+            f"npu_{key}": f"{stats[key]:.3f}" if stats else ""
+            for key in ("busy_s", "idle_s", "utilization")
+        },
+    }
+
+
+def _artifacts(places: Places, primary: _Folder) -> dict[str, Path]:
+    results = primary.path / "results"
+    logs = places.log_dir or results / "logs"
+    paths = {
+        "primary JSON": results / "report.json",
+        "primary Markdown": results / "report.md",
+        "per-case logs": logs,
+        "per-stage logs": logs / "stages",
+        "timeline": places.own() / "report.html",
+    }
+    return {name: path for name, path in paths.items() if path.exists()}
