@@ -1,4 +1,4 @@
-"""A real Prefect server on loopback, as a team would start it, which a test can stop and restart."""
+"""A real Prefect server on loopback, which a test can kill and start again."""
 
 import os
 import socket
