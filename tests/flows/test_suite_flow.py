@@ -1,0 +1,184 @@
+import json
+import os
+import sqlite3
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+from commands import background, eventually, npuflow, results_of, write_suite
+from real_server import free_port
+
+WAIT = "touch $NPUFLOW_CASE.started; until [ -e go ]; do sleep 0.02; done"
+
+
+def stored_tasks(server, suite, count):
+    """The suite's flow run and its tasks, once the server has stored that many as ended."""
+
+    def ended():
+        (flow_run,) = server.flow_runs(suite)
+        tasks = server.task_runs(flow_run)
+        return sum(bool(task["end_time"]) for task in tasks.values()) >= count and (flow_run, tasks)
+
+    return eventually(ended)
+
+
+def edges(tasks):
+    names = {task["id"]: name for name, task in tasks.items()}
+    return {
+        (names[upstream["id"]], name)
+        for name, task in tasks.items()
+        for upstream in task["task_inputs"]["wait_for"]
+    }
+
+
+def test_each_stage_is_a_task_with_its_true_state_times_and_reduced_edges(server, tmp_path):
+    cases = [
+        {"name": "lib", "build": "true"},
+        {"name": "op", "build": "true", "run": "sleep 0.3", "verify": "true", "needs": ["lib"]},
+        {
+            "name": "app",
+            "build": "echo no such header; exit 2",
+            "run": "true",
+            "needs": ["lib", "op"],
+        },
+        {"name": "hang", "build": "true", "run": "sleep 99", "timeout": 0.2, "after": ["op"]},
+    ]
+    done = npuflow(*write_suite(tmp_path / "states", cases), "--cards", "a")
+
+    assert done.returncode == 1, done.stderr
+    flow_run, tasks = stored_tasks(server, "states", 7)
+    assert flow_run["state_type"] == "FAILED"
+    assert "Failed: app, hang" in flow_run["state"]["message"]
+    assert {name: task["state_name"] for name, task in tasks.items()} == {
+        "build lib": "Completed",
+        "build op": "Completed",
+        "run op": "Completed",
+        "verify op": "Completed",
+        "build app": "Failed",
+        "build hang": "Completed",
+        "run hang": "TimedOut",
+    }
+    assert edges(tasks) == {
+        ("build lib", "build op"),
+        ("build op", "run op"),
+        ("run op", "verify op"),
+        ("verify op", "build app"),
+        ("build hang", "run hang"),
+        ("verify op", "run hang"),
+    }
+    step = results_of(tmp_path / "states")["op"]["steps"][1]
+    report = json.loads((tmp_path / "states/out/journal.jsonl").read_text().splitlines()[0])
+    ended = datetime.fromisoformat(tasks["run op"]["end_time"]) - datetime.fromisoformat(
+        report["started_at"]
+    )
+    assert ended.total_seconds() == pytest.approx(step["start_s"] + step["duration_s"], abs=0.002)
+    logs = server.call(
+        "POST", "/logs/filter", {"logs": {"task_run_id": {"any_": [tasks["build app"]["id"]]}}}
+    )
+    assert any(
+        "no such header\n" in log["message"] + "\n" and "exit 2" in log["message"] for log in logs
+    )
+
+
+def test_the_limit_is_held_during_a_run_and_free_after_it_and_slots_raise_it(server, tmp_path):
+    cases = [{"name": name, "run": WAIT} for name in "ab"]
+    for slots in (1, 2):
+        folder = tmp_path / f"limit{slots}"
+        with background(
+            *write_suite(folder, cases), "--cards", "b", "--npu-slots", slots
+        ) as runner:
+            eventually(lambda: len(list(folder.glob("*.started"))) == slots)  # noqa: B023
+            limit = server.limit("b")
+            assert (limit["limit"], limit["active_slots"]) == (slots, slots)
+            (folder / "go").touch()
+            assert runner.wait(90) == 0
+        assert server.limit("b")["active_slots"] == 0
+        assert server.flow_runs(folder.name)[0]["state_type"] == "COMPLETED"
+
+
+def test_two_flows_take_turns_on_one_card(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUFLOW_TURN_S", "0.5")
+    run = "mkdir ../in-use && echo $FLOW >> ../turns && sleep 0.1 && rmdir ../in-use"
+    meet = "touch ../$FLOW.up; until [ -e ../one.up -a -e ../two.up ]; do sleep 0.02; done"
+    cases = [{"name": "meet", "build": meet}]
+    cases += [{"name": f"c{n}", "run": run, "needs": ["meet"]} for n in range(25)]
+    one, two = (
+        write_suite(tmp_path / flow, cases, defaults={"env": {"FLOW": flow}})
+        for flow in ("one", "two")
+    )
+    with background(*one, "--cards", "c") as first, background(*two, "--cards", "c") as second:
+        assert (first.wait(120), second.wait(120)) == (0, 0)
+    turns = [flow for flow, _ in groupby((tmp_path / "turns").read_text().split())]
+    assert len(turns) >= 4
+    assert server.limit("c")["active_slots"] == 0
+
+
+def test_cancel_in_prefect_stops_a_run_from_the_command_line(server, tmp_path):
+    folder = tmp_path / "cancelled"
+    with background(*write_suite(folder, [{"name": "a", "run": WAIT}]), "--cards", "d") as runner:
+        eventually((folder / "a.started").exists)
+        (flow_run,) = server.flow_runs("cancelled")
+        server.call(
+            "POST", f"/flow_runs/{flow_run['id']}/set_state", {"state": {"type": "CANCELLING"}}
+        )
+        assert runner.wait(90) == 143
+    flow_run, tasks = stored_tasks(server, "cancelled", 1)
+    assert (flow_run["state_type"], tasks["run a"]["state_type"]) == ("CANCELLED", "CANCELLED")
+    assert results_of(folder)["a"]["outcome"] == "not_run"
+    assert server.limit("d")["active_slots"] == 0
+
+
+def test_a_batch_names_its_failures_and_changes_no_verdict(server, tmp_path):
+    names = [f"c{n:03}" for n in range(150)]
+    cases = [{"name": name, "build": "true", "run": "test $NPUFLOW_CASE != c070"} for name in names]
+    cases[90]["needs"], cases[91]["batch"] = ["c070"], False
+    folder = tmp_path / "batched"
+    args = *write_suite(folder, cases), "--cards", "e", "--schedule-report", tmp_path / "t.tsv"
+    rows = "".join(f"{name}\t0.005\t0.005\t0\n" for name in names)
+    (tmp_path / "t.tsv").write_text(f"example\tbuild_s\trun_s\tverify_s\n{rows}")
+
+    verdicts = []
+    for flags in (["--no-prefect", "--batch", "off"], []):
+        assert npuflow(*args, *flags).returncode == 1
+        verdicts.append({name: result["outcome"] for name, result in results_of(folder).items()})
+    assert verdicts[0] == verdicts[1]
+    assert list(verdicts[1].values()).count("passed") == 148
+
+    def all_ended():
+        tasks = server.task_runs(server.flow_runs("batched")[0])
+        failed = [task for task in tasks.values() if task["state_type"] == "FAILED"]
+        return (
+            failed
+            and "run c091" in tasks
+            and all(t["end_time"] for t in tasks.values())
+            and (tasks, failed)
+        )
+
+    tasks, (failed,) = eventually(all_ended)
+    assert len(tasks) < 100
+    assert "batch" in failed["tags"] and failed["state"]["message"] == "c070: exit 1"
+    assert {task["state_type"] for task in tasks.values()} == {"COMPLETED", "FAILED"}
+
+
+def test_an_embedded_server_stores_every_task_state_before_it_goes(tmp_path):
+    cases = [
+        {"name": f"c{n}", "build": "true", "run": "true", "verify": f"test {n} != 7"}
+        for n in range(40)
+    ]
+    done = npuflow(*write_suite(tmp_path, cases), "--batch", "off")
+    assert (done.returncode, done.stderr) == (1, "")
+    database = sqlite3.connect(Path(os.environ["NPUFLOW_HOME"], "prefect", "prefect.db"))
+    states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
+    assert dict(states) == {"COMPLETED": 119, "FAILED": 1}
+    assert database.execute("select state_type from flow_run").fetchall() == [("FAILED",)]
+    assert database.execute("select sum(active_slots) from concurrency_limit_v2").fetchone() == (0,)
+    database.close()
+
+
+def test_a_configured_server_that_is_down_is_named_and_nothing_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", url := f"http://127.0.0.1:{free_port()}/api")
+    done = npuflow(*write_suite(tmp_path, [{"name": "a", "build": "touch built"}]))
+    assert done.returncode == 3
+    assert f"{url} does not answer" in done.stdout and "--no-prefect" in done.stdout
+    assert not (tmp_path / "built").exists()
