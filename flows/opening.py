@@ -11,7 +11,8 @@ from pathlib import Path
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.flows.options import RunOptions
 from npuflow.flows.planning import Planned, Setting
-from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted
+from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
+from npuflow.records.history import Past
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
@@ -25,7 +26,12 @@ def commit_of(folder: Path) -> str | None:
 
 
 def opening_event(
-    setting: Setting, planned: Planned, options: RunOptions, fingerprint: str, commit: str | None
+    setting: Setting,
+    planned: Planned,
+    options: RunOptions,
+    fingerprint: str,
+    commit: str | None,
+    shard: Shard | None = None,
 ) -> RunStarted:
     suite, workload, plan = setting.suite, planned.workload, planned.plan
     timed = any(map(any, workload.seconds))
@@ -55,12 +61,16 @@ def opening_event(
         cards=setting.card_ids,
         pools=setting.pools,
         schedule=options.schedule,
-        cases=tuple(_planned_case(case, estimates.get(case.id), planned) for case in setting.cases),
+        cases=tuple(
+            planned_case(case, estimates.get(case.id), planned.past.get(case.id))
+            for case in setting.cases
+        ),
         order=ids(plan.order),
         run_order=None if plan.run_order is None else ids(plan.run_order),
         verify_order=None if plan.verify_order is None else ids(plan.verify_order),
         batches=tuple(PlannedBatch(ids(b.cases), b.by_stage, b.mode) for b in plan.batches),
         predicted_s=simulate(workload, setting.pools, plan).makespan_s if timed else None,
+        shard=shard,
         dry_run=options.dry_run,
         repeat_command=_repeat_command(setting, options),
         settings=_presmoke_settings(setting, options),
@@ -68,8 +78,7 @@ def opening_event(
     )
 
 
-def _planned_case(case: Case, estimate: Estimate | None, planned: Planned) -> PlannedCase:
-    past = planned.past.get(case.id)
+def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> PlannedCase:
     return PlannedCase(
         name=case.name,
         stages=case.stages,

@@ -1,7 +1,8 @@
 """The options of a plan and of a run. The command line and the deployments both take these."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -9,6 +10,26 @@ from npuflow.scheduling.strategies import Strategy
 from npuflow.suites.quantities import parse_bytes, parse_seconds
 
 MAX_WORKERS = 4096
+MAX_SHARDS = 256
+
+_SHARD = re.compile(r"\s*(\d{1,9})\s*/\s*(\d{1,9})(?::([0-9a-f]+))?\s*")
+
+
+class ShardChoice(NamedTuple):
+    number: int
+    of: int
+    picks: int | None = None
+    """The cases that a fleet chose for the shard, as a bit set."""
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.of}" + ("" if self.picks is None else f":{self.picks:x}")
+
+
+def parse_shard(text: str) -> ShardChoice:
+    match = _SHARD.fullmatch(text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS:
+        raise ValueError(f"give K/N, such as 1/4, with K from 1 to N and N up to {MAX_SHARDS}")
+    return ShardChoice(int(match[1]), int(match[2]), int(match[3], 16) if match[3] else None)
 
 
 def _count(text: str) -> str:
@@ -33,6 +54,7 @@ def _size(text: str) -> str:
 Count = Annotated[str, AfterValidator(_count)]
 TimeLimit = Annotated[str, AfterValidator(_timeout)]
 Size = Annotated[str, AfterValidator(_size)]
+ShardText = Annotated[str, AfterValidator(lambda text: str(parse_shard(text)))]
 
 
 class PlanOptions(BaseModel):
@@ -118,5 +140,8 @@ class RunOptions(PlanOptions):
     )
     rerun_failed: bool = Field(
         default=False, description="Run what did not pass in that run, and what it needs."
+    )
+    shard: ShardText | None = Field(
+        default=None, description="Run part K of N, such as 1/4. `npuflow merge` joins the parts."
     )
     dry_run: bool = Field(default=False, description="Write the reports and run nothing.")

@@ -16,6 +16,7 @@ from npuflow.flows.picking_up import failures_of, rest_of
 from npuflow.flows.planning import Notify, Setting, choose, plan_cases
 from npuflow.flows.recorder import Listener
 from npuflow.flows.results import earlier_results, new_results, remove_empty_work_dirs, set_aside
+from npuflow.flows.sharing_out import after_earlier, share_of
 from npuflow.flows.watcher import Watcher
 from npuflow.records.journal import read_record
 from npuflow.records.record import Record
@@ -47,6 +48,8 @@ def run_suite(
 
     with ExitStack() as locks:
         earlier = _earlier_run(path, options)
+        if earlier:
+            options = after_earlier(earlier, options)
         if earlier and options.resume:
             options = _on_the_same_cards(earlier, options)
         setting = choose(path, options, notify_and_keep, count_only=options.dry_run)
@@ -61,12 +64,13 @@ def run_suite(
             setting = rest_of(earlier, setting, version, commit)
         elif earlier:
             setting, earlier = failures_of(earlier, setting), None
+        setting, shard = share_of(setting, options)
 
         watcher.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setting.cases)})
         setting = _with_timeout(setting, options.timeout)
         planned = plan_cases(setting, options, notify_and_keep)
         with _writing():
-            folder = earlier.folder if earlier else _results_folder(options.results)
+            folder = earlier.folder if earlier else results_folder(options.results)
             if folder.resolve() != suite.folder.resolve():
                 held_fds += locks.enter_context(_locked(folder, suite.name, notify))
             if not earlier:
@@ -74,7 +78,7 @@ def run_suite(
             for name in (LOGS, WORK):
                 (folder / name).mkdir(exist_ok=True)
             record = earlier or Record(
-                folder, opening_event(setting, planned, options, version, commit)
+                folder, opening_event(setting, planned, options, version, commit, shard)
             )
             conduct = Conduct(setting, planned, options, watcher, held_fds, notify_and_keep)
             record = conduct.run(
@@ -121,7 +125,7 @@ def _with_timeout(setting: Setting, text: str | None) -> Setting:
     return replace(setting, cases=cases)
 
 
-def _results_folder(given: Path | None) -> Path:
+def results_folder(given: Path | None) -> Path:
     try:
         if given is None:
             return new_results()

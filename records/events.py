@@ -140,6 +140,8 @@ class RunStarted:
     predicted_s: float | None = None
     """None if no timing was known."""
     shard: Shard | None = None
+    merged_from: tuple[str, ...] | None = None
+    """The shards' run ids, if this is their merge."""
     dry_run: bool = False
     repeat_command: tuple[str, ...] = ()
     """With `--exact-filter NAME` appended, this repeats one case."""

@@ -1,0 +1,221 @@
+"""Join the records of shards into the events of one run, on one clock and all the hosts' cards."""
+
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import chain, zip_longest
+from pathlib import PurePosixPath
+
+from npuflow.records.events import (
+    Event,
+    Notice,
+    PlannedCase,
+    RunEnded,
+    RunStarted,
+    SlotChanged,
+    SlotState,
+    StageEnded,
+    StageStarted,
+    Stop,
+)
+from npuflow.records.record import CaseRecord, Record
+from npuflow.records.shard_checks import shard_of
+from npuflow.scheduling.workload import Pools
+from npuflow.suites.case import Variant
+
+_PRESMOKE_ID = re.compile(r"(.+) \[(\S+) (\S+)\]")
+
+
+@dataclass(frozen=True, slots=True)
+class _Placed:
+    """A shard's place in the merged run."""
+
+    record: Record
+    number: int
+    host: str
+    offset_s: float
+
+    def card(self, card: str) -> str:
+        return f"{self.host}/{card}"
+
+    def log(self, log: str) -> str:
+        """Only the name is kept, so that no path in a journal leads out of the merged folder."""
+        name = PurePosixPath(log.replace("\0", "")).name.lstrip(".")
+        return f"{logs_of_shard(self.number)}/{name or 'unnamed.log'}"
+
+
+def logs_of_shard(number: int) -> str:
+    """Relative to the merged folder."""
+    return f"logs/shard-{number}"
+
+
+def whole_run(records: Sequence[Record]) -> RunStarted:
+    """The run that these are shards of, as far as they tell. Of its cases they know the ids."""
+    start = records[0].start
+
+    def named(case_id: str) -> PlannedCase:
+        if start.is_presmoke and (parts := _PRESMOKE_ID.fullmatch(case_id)):
+            return PlannedCase(parts[1], (), Variant(parts[2], parts[3]))
+        return PlannedCase(case_id, ())
+
+    return replace(start, cases=tuple(map(named, shard_of(records[0]).suite_cases)))
+
+
+def merged_events(
+    whole: RunStarted, records: Sequence[Record], stop: Stop | None, notices: Sequence[str] = ()
+) -> list[Event]:
+    """`whole` has every selected case. Those that no record has were not run."""
+    started_at = min((record.start.started_at for record in records), default=whole.started_at)
+    shards = _placed(records, started_at)
+    events = sorted(chain.from_iterable(map(_events, shards)), key=lambda timed: timed[0])
+    end = RunEnded(
+        at_s=max((shard.offset_s + shard.record.now_s for shard in shards), default=0.0),
+        finished_at=max((record.finished_at for record in records), default=started_at),
+        stop=stop,
+    )
+    return [
+        replace(_opening(whole, shards), started_at=started_at),
+        *(Notice(at_s=0.0, message=message) for message in notices),
+        *(event for _, event in events),
+        end,
+    ]
+
+
+def _placed(records: Sequence[Record], started_at: datetime) -> list[_Placed]:
+    """Shards share a host if they took turns on it. Containers often have one name, and do not."""
+    free_at_s: dict[str, float] = {}
+    shards = []
+    for record in sorted(records, key=lambda record: record.start.started_at):
+        number, host = shard_of(record).number, record.start.host
+        offset_s = (record.start.started_at - started_at).total_seconds()
+        if free_at_s.get(host, 0.0) > offset_s:
+            host = f"{host}#{number}"
+        free_at_s[host] = offset_s + record.now_s
+        shards.append(_Placed(record, number, host, offset_s))
+    return sorted(shards, key=lambda shard: shard.number)
+
+
+def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
+    if not shards:
+        return replace(whole, shard=None, merged_from=())
+    starts = [shard.record.start for shard in shards]
+    hosts = {shard.host: shard.record.start for shard in shards}
+    cards = _once(shard.card(card) for shard in shards for card in shard.record.start.cards)
+    with_cards = [start for start in starts if start.cards] or starts
+    planned = {case.id: case for start in starts for case in start.cases}
+    run_ids = tuple(start.run_id for start in starts)
+    predictions = [start.predicted_s for start in starts if start.order]
+    return replace(
+        whole,
+        run_id=str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(run_ids))),
+        shard=None,
+        merged_from=run_ids,
+        host=", ".join(_once(start.host for start in starts)),
+        host_memory_bytes=sum(start.host_memory_bytes for start in hosts.values()),
+        device=", ".join(_once(start.device for start in with_cards)),
+        card_kind=", ".join(_once(start.card_kind for start in with_cards)),
+        cards=cards,
+        pools=_summed([start.pools for start in hosts.values()], len(cards)),
+        cases=tuple(planned.get(case.id, case) for case in whole.cases),
+        order=_abreast(start.order for start in starts),
+        run_order=_abreast(s.run_order or s.order for s in starts)
+        if any(s.run_order for s in starts)
+        else None,
+        verify_order=_abreast(s.verify_order or s.order for s in starts)
+        if any(s.verify_order for s in starts)
+        else None,
+        batches=tuple(batch for start in starts for batch in start.batches),
+        predicted_s=None if None in predictions else max(filter(None, predictions), default=None),
+        repeat_command=_on_any_card(starts[0].repeat_command),
+        settings=starts[0].settings,
+    )
+
+
+def _once(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+def _abreast(orders: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    return tuple(case for rank in zip_longest(*orders) for case in rank if case is not None)
+
+
+def _summed(hosts: Sequence[Pools], cards: int) -> Pools:
+    budgets = [host.memory_bytes or 0 for host in hosts]
+    return Pools(
+        jobs=sum(host.jobs for host in hosts),
+        cards=cards,
+        slots=max(host.slots for host in hosts),
+        cpu_slots=sum(host.cpu_slots for host in hosts),
+        memory_bytes=sum(budgets) if all(budgets) else None,
+    )
+
+
+def _on_any_card(command: tuple[str, ...]) -> tuple[str, ...]:
+    if "--cards" not in command:
+        return command
+    at = command.index("--cards")
+    return command[:at] + command[at + 2 :]
+
+
+def _events(shard: _Placed) -> Iterator[tuple[float, Event]]:
+    """A shard's kill or resume concerns it alone, so what it cut short gets an explicit end."""
+    record = shard.record
+    own: list[Event] = [event for case in record.cases.values() for event in _of_case(shard, case)]
+    own += (replace(change, card=shard.card(change.card)) for change in _slot_changes(record))
+    for card, benched in record.benched.items():
+        victims = tuple(name for name, case in record.cases.items() if card in case.blamed_cards)
+        own.append(replace(benched, card=shard.card(card), victims=victims))
+    own += (replace(spill, start_s=spill.start_s + shard.offset_s) for spill in record.spills)
+    who = f"Shard {shard.number} on {record.start.host}"
+    own += (replace(notice, message=f"{who}: {notice.message}") for notice in record.notices)
+    own += (Notice(at_s=resume.at_s, message=f"{who} was resumed.") for resume in record.resumes)
+    for event in own:
+        assert not isinstance(event, RunStarted)
+        at_s = event.at_s + shard.offset_s
+        yield at_s, replace(event, at_s=at_s)
+
+
+def _of_case(shard: _Placed, case: CaseRecord) -> Iterator[Event]:
+    """Time never runs backwards here, so sorting by it keeps a case's events in order."""
+    name, at_s = case.case.id, 0.0
+    for stage in case.stages:
+        at_s = max(at_s, stage.start_s)
+        yield StageStarted(
+            at_s=at_s,
+            case=name,
+            stage=stage.stage,
+            attempt=stage.attempt,
+            log=shard.log(stage.log),
+            card=stage.card and shard.card(stage.card),
+            slot=stage.slot,
+        )
+        at_s = max(at_s, stage.end_s)
+        yield StageEnded(
+            at_s=at_s,
+            case=name,
+            stage=stage.stage,
+            attempt=stage.attempt,
+            ending=stage.ending,
+            steps=tuple(replace(s, start_s=s.start_s + shard.offset_s) for s in stage.steps),
+            reason=stage.reason,
+            detail=stage.detail,
+            leaked=stage.leaked,
+        )
+    if case.ended:
+        yield replace(case.ended, at_s=max(at_s, case.ended.at_s))
+
+
+def _slot_changes(record: Record) -> Iterator[SlotChanged]:
+    """No state of a slot outlives its runner."""
+    lapses_s = [*(resume.at_s for resume in record.resumes), record.now_s]
+    by_slot: dict[tuple[str, int], list[SlotChanged]] = {}
+    for change in record.slot_changes:
+        by_slot.setdefault((change.card, change.slot), []).append(change)
+    for changes in by_slot.values():
+        for change, following in zip_longest(changes, changes[1:]):
+            yield change
+            lapse_s = next(at_s for at_s in lapses_s if at_s >= change.at_s)
+            if change.state is not SlotState.FREE and (not following or following.at_s > lapse_s):
+                yield replace(change, at_s=lapse_s, state=SlotState.FREE)

@@ -1,0 +1,87 @@
+"""Whether some runs are the shards of one run, and what of that run they leave without a result."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from npuflow.records.events import RunStarted, Shard, Stop
+from npuflow.records.record import Record
+from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.wording import listed
+
+_SAME_SPLIT = "Give every shard the same filters and the same --schedule-report, or none."
+
+
+def shard_of(record: Record) -> Shard:
+    if record.start.shard is None:
+        raise InputError(
+            f"{record.folder}: this run is not a shard. Merge only runs of --shard K/N; after "
+            "--rerun-failed, run the whole shard again."
+        )
+    return record.start.shard
+
+
+def difference(start: RunStarted, other: RunStarted) -> str | None:
+    """How the first shard differs from the other in what it tested, if it does."""
+    assert start.shard and other.shard
+    if start.commit != other.commit:
+        return f"it tested {_commit(start)}, not {_commit(other)}"
+    if start.fingerprint != other.fingerprint:
+        return "its suite defines the cases differently"
+    if start.shard.count != other.shard.count:
+        return f"it is one of {start.shard.count} shards, not of {other.shard.count}"
+    if apart := set(start.shard.suite_cases) ^ set(other.shard.suite_cases):
+        return f"only one of them selected {listed(sorted(apart))}"
+    return None
+
+
+def _commit(start: RunStarted) -> str:
+    return f"commit {start.commit[:12]}" if start.commit else "a folder outside git"
+
+
+def check_shards(records: Sequence[Record]) -> None:
+    """Refuse what cannot be added up. A shard that is missing or unfinished can: it is red."""
+    first = records[0]
+    by_number: dict[int, Record] = {}
+    for record in records:
+        shard = shard_of(record)
+        if record.start.dry_run:
+            raise InputError(
+                f"{record.folder}: this shard was a dry run. Run it without --dry-run."
+            )
+        if differs := difference(record.start, first.start):
+            raise InputError(
+                f"{record.folder} does not belong with {first.folder}: {differs}. Run every shard "
+                "on the same commit, with the same N and filters."
+            )
+        if shard.number in by_number:
+            raise InputError(
+                f"{by_number[shard.number].folder} and {record.folder} are both shard "
+                f"{shard.number}/{shard.count}. Name only the one that counts."
+            )
+        by_number[shard.number] = record
+    whole = shard_of(first)
+    times = Counter(case for record in records for case in record.cases)
+    if twice := [case for case, count in times.items() if count > 1]:
+        raise InputError(f"More than one shard ran {listed(twice)}. {_SAME_SPLIT}")
+    if strays := times.keys() - set(whole.suite_cases):
+        raise InputError(
+            f"A shard ran {listed(sorted(strays))}, which none selected. {_SAME_SPLIT}"
+        )
+    if len(records) == whole.count and (left := [c for c in whole.suite_cases if c not in times]):
+        raise InputError(f"No shard ran {listed(left)}. {_SAME_SPLIT}")
+
+
+def shortfall(records: Sequence[Record], count: int) -> Stop | None:
+    """Why the merge of these, out of `count` shards, is not a whole run."""
+    by_number = {shard_of(record).number: record for record in records}
+    reasons = []
+    if missing := [str(number) for number in range(1, count + 1) if number not in by_number]:
+        which = f"shards {', '.join(missing)}" if len(missing) > 1 else f"shard {missing[0]}"
+        reasons.append(f"{which} of {count} left no results")
+    for number, record in sorted(by_number.items()):
+        if record.stop:
+            reasons.append(f"shard {number} on {record.start.host}: {record.stop.reason}")
+    if not reasons:
+        return None
+    suite_failed = any(record.failures or record.exit_code == 1 for record in records)
+    return Stop("; ".join(reasons), 1 if suite_failed else MachineError.exit_code)
