@@ -2,6 +2,7 @@
 
 import select
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
@@ -25,13 +26,23 @@ _LOOK_UP_EVERY_S = 2.0
 
 
 class Following:
-    def __init__(self, channel: Channel, client: SyncPrefectClient, flow_run: UUID) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        client: SyncPrefectClient,
+        flow_run: UUID,
+        interrupt: Callable[[], None] | None = None,
+    ) -> None:
+        """`interrupt` stops a runner that does not listen yet: it fetches, waits or prepares."""
         self.record: Record | None = None
+        self.cancelled = False
         self.end: Message | None = None
         """The runner's last word, if it lived to say one."""
         self.tasks = Submission(client, flow_run)
         self.progress = ProgressArtifact(client, flow_run)
         self._channel = channel
+        self._interrupt = interrupt
+        self._said_early: set[str] = set()
         self._client = client
         self._flow_run = flow_run
         self._sending = threading.Lock()
@@ -55,8 +66,14 @@ class Following:
             self._over.wait()
         finally:
             if not self._over.is_set():
-                self.send({"type": "cancel"})
+                self._cancel()
                 self._over.wait()
+
+    def _cancel(self) -> None:
+        self.send({"type": "cancel"})
+        if self._interrupt and not self.record and not self.cancelled:
+            self._interrupt()
+        self.cancelled = True
 
     def _read(self) -> None:
         """In a thread, since Prefect raises signals as exceptions in the main one, at any point."""
@@ -79,6 +96,9 @@ class Following:
     def _obey(self, message: Message) -> None:
         if message["type"] == "end":
             self.end = message
+        elif message["type"] == "notice":
+            self._said_early.add(message["message"])
+            self._logger.info("%s", message["message"])
         elif message["type"] == "follow":
             self._tail = JournalTail(Path(message["results"]))
             if earlier := self._tail.read(until=message["offset"]):
@@ -98,7 +118,7 @@ class Following:
             return
         self.record.apply(event)
         self._grouping.hear(event)
-        if isinstance(event, Notice):
+        if isinstance(event, Notice) and event.message not in self._said_early:
             self._logger.info("%s", event.message)
         elif isinstance(event, CardBenched):
             self._logger.warning("Card %s is benched: %s", event.card, event.reason)
@@ -113,4 +133,4 @@ class Following:
                     "GET", "/flow_runs/{id}", path_params={"id": self._flow_run}
                 )
                 if run.json()["state_type"] in ("CANCELLING", "CANCELLED"):
-                    self.send({"type": "cancel"})
+                    self._cancel()

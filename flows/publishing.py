@@ -60,8 +60,10 @@ def publish_reports(record: Record) -> None:
             )
 
 
-def final_state(record: Record | None, exit_code: int, message: str) -> State[Any]:
-    """Completed only for exit 0."""
+def final_state(
+    record: Record | None, exit_code: int, message: str, cancelled: bool = False
+) -> State[Any]:
+    """Completed only for exit 0. `cancelled` says that the flow asked the runner to stop."""
     if record and not message:
         counts = record.summary
         message = f"{counts['PASS']} passed, {counts['FAIL']} failed, {counts['SKIP']} skipped"
@@ -73,11 +75,9 @@ def final_state(record: Record | None, exit_code: int, message: str) -> State[An
         return Completed(message=message)
     if exit_code == 128 + 9:
         return Crashed(message=message)
-    return (
-        Cancelled(message=message)
-        if record and record.stop == CANCELLED
-        else Failed(message=message)
-    )
+    if (cancelled and exit_code == CANCELLED.exit_code) or (record and record.stop == CANCELLED):
+        return Cancelled(message=message)
+    return Failed(message=message)
 
 
 def announce(suite: str, record: Record | None, exit_code: int, state: State[Any]) -> None:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
@@ -17,7 +18,7 @@ from prefect.settings import PREFECT_UI_URL
 from npuflow.flows.following import Following
 from npuflow.flows.publishing import announce, final_state, publish_reports
 from npuflow.processes.channel import Channel, Message
-from npuflow.records.record import KILLED
+from npuflow.records.record import KILLED, Record
 from npuflow.reports.text import one_line
 from npuflow.server.api import api_problem, brief_client
 from npuflow.suites.errors import MachineError
@@ -25,19 +26,27 @@ from npuflow.suites.errors import MachineError
 FLOW_NAME = "npuflow"
 
 _OUTAGE_PATIENCE_S = 10.0
+_NO_LAST_WORD: Message = {"exit_code": KILLED.exit_code, "message": "Its runner was killed."}
 
 
 def follow_runner(
-    channel: Channel, suite: str, *, awaited: bool = False, embedded: bool = False
-) -> State[Any]:
-    """Call it in a flow. It returns the flow's final state once the runner has ended.
+    channel: Channel,
+    suite: str,
+    *,
+    awaited: bool = False,
+    embedded: bool = False,
+    announced: bool = True,
+    interrupt: Callable[[], None] | None = None,
+) -> tuple[State[Any], int, Record | None]:
+    """Call it in a flow. Once the runner has ended: the final state, exit code and record.
 
     `awaited` says that a person waits for this process, so it must not wait out an outage.
+    `suite` is the name to go by if the runner never gets to read the suite's own.
     """
     context = FlowRunContext.get()
     assert context and context.flow_run
     with brief_client() as client:
-        following = Following(channel, client, context.flow_run.id)
+        following = Following(channel, client, context.flow_run.id, interrupt)
         try:
             following.follow()
         finally:
@@ -46,24 +55,25 @@ def follow_runner(
                 threading.Thread(
                     target=watch, args=(_watch_the_end, following), daemon=True
                 ).start()
+            record = following.record
+            end = following.end or _NO_LAST_WORD
+            state = final_state(record, end["exit_code"], end["message"], following.cancelled)
+            following.tasks.finish()
+            if announced:
+                name = one_line(record.start.suite, 100) if record else suite
+                announce(name, record, end["exit_code"], state)
             # An embedded server ends with us, and would drop what it has not stored by then.
-            state = _conclude(following, suite, verify_recorded=embedded)
-    return state
+            _publish(following, verify_recorded=embedded)
+    return state, end["exit_code"], record
 
 
-def _conclude(following: Following, suite: str, verify_recorded: bool) -> State[Any]:
-    record = following.record
-    end = following.end or {"exit_code": KILLED.exit_code, "message": "Its runner was killed."}
-    state = final_state(record, end["exit_code"], end["message"])
-    following.tasks.finish()
-    announce(suite, record, end["exit_code"], state)
+def _publish(following: Following, verify_recorded: bool) -> None:
     with suppress(httpx.HTTPError):
-        if record:
-            following.progress.show(record)
-            publish_reports(record)
+        if following.record:
+            following.progress.show(following.record)
+            publish_reports(following.record)
     if verify_recorded and not following.tasks.await_recorded(following.tasks.started):
         following.send({"type": "notice", "message": "Prefect has not stored every task's state."})
-    return state
 
 
 def _watch_the_end(following: Following) -> None:
@@ -98,7 +108,7 @@ def follow_local_run(channel: Channel, about: Message, embedded: bool) -> None:
                     "message": f"In Prefect: {ui}/runs/flow-run/{context.flow_run.id}",
                 }
             )
-        return follow_runner(channel, suite, awaited=True, embedded=embedded)
+        return follow_runner(channel, suite, awaited=True, embedded=embedded)[0]
 
     with tags(suite, "command line"):
         local_run(about["path"], return_state=True)

@@ -1,0 +1,152 @@
+"""Register a work pool, the cards' limits and a deployment on the configured Prefect server.
+
+Each function can be repeated, and may raise `httpx.HTTPError`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.settings import PREFECT_API_URL
+from prefect.workers.process import ProcessWorker
+
+from npuflow.devices.card import Card
+from npuflow.records.suite_identity import suite_key
+from npuflow.server.api import api_problem, brief_client
+from npuflow.server.limits import limit_name
+from npuflow.suites.case import Suite
+from npuflow.suites.errors import InputError, MachineError
+
+_OWNER_LABEL = "npuflow.suite"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Deployment:
+    flow: Flow[..., Any]
+    entrypoint: str
+    """The flow's dotted path, which the worker imports from its own installation."""
+    name: str
+    suite: Suite
+    """Its owner."""
+    pool: str
+    parameters: Mapping[str, Any]
+    """The defaults, as JSON."""
+    description: str
+    tags: Sequence[str] = ()
+    schedule: CronSchedule | None = None
+    alone: bool = False
+    """Whether a run is cancelled if it comes due while another is going."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+@contextmanager
+def connected() -> Iterator[SyncPrefectClient]:
+    """A client of the configured server, whose failures in the block become our errors."""
+    if not PREFECT_API_URL.value():
+        raise InputError(
+            "No Prefect server is configured. Set PREFECT_API_URL, or start one with `npuflow up`."
+        )
+    if problem := api_problem():
+        raise MachineError(f"Prefect at {problem}.")
+    try:
+        with brief_client() as client:
+            yield client
+    except httpx.HTTPError as error:
+        raise MachineError(f"The Prefect server failed a request: {error}") from None
+
+
+def create_pool(client: SyncPrefectClient, name: str) -> None:
+    """We bring the job template, which `prefect work-pool create` has fetched from GitHub."""
+    try:
+        pool = WorkPoolCreate(
+            name=name,
+            type=ProcessWorker.type,
+            base_job_template=ProcessWorker.get_default_base_job_template(),
+            description="Runs npuflow's suites on the host that has their cards.",
+        )
+    except ValueError:
+        raise InputError(f'"{name}" cannot name a work pool. Leave out / % & > and <.') from None
+    with suppress(ObjectAlreadyExists):
+        client.create_work_pool(pool)
+    if (kind := client.read_work_pool(name).type) != ProcessWorker.type:
+        raise InputError(
+            f'The work pool "{name}" is of type {kind}, not process. Name another with --pool.'
+        )
+
+
+def register_limits(client: SyncPrefectClient, cards: Iterable[Card], slots: int) -> list[str]:
+    """Return their names. One that exists stays as it is: only its card's holder may resize it."""
+    names = [limit_name(card.key) for card in cards]
+    for name in names:
+        try:
+            client.request("POST", "/v2/concurrency_limits/", json={"name": name, "limit": slots})
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != httpx.codes.CONFLICT:
+                raise
+    return names
+
+
+def check_ownership(client: SyncPrefectClient, deployment: Deployment) -> DeploymentResponse | None:
+    """Return what it would replace, unless that is another suite's, which is refused."""
+    try:
+        existing = client.read_deployment_by_name(deployment.full_name)
+    except ObjectNotFound:
+        return None
+    suite, path = deployment.suite, existing.parameters.get("suite")
+    same_key = (existing.labels or {}).get(_OWNER_LABEL) == suite_key(suite.name, suite.path)
+    if same_key or path in (str(suite.path), str(suite.folder)):
+        return existing
+    raise InputError(
+        f"{deployment.full_name} belongs to another suite{f', {path}' if path else ''}. "
+        "Give this one a name of its own: --name ops makes npuflow/ops-nightly and so on."
+    )
+
+
+def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> UUID:
+    """Create it or bring it up to date. What we do not set, such as a pause, stays as it is."""
+    existing = check_ownership(client, deployment)
+    fields: dict[str, Any] = {
+        "flow_id": str(client.create_flow_from_name(deployment.flow.name)),
+        "name": deployment.name,
+        "version": version("npuflow"),
+        "description": deployment.description,
+        "entrypoint": deployment.entrypoint,
+        "pull_steps": [],
+        "work_pool_name": deployment.pool,
+        "parameters": dict(deployment.parameters),
+        "parameter_openapi_schema": deployment.flow.parameters.model_dump_for_openapi(),
+        # The flow checks them. The server would refuse `-p filter=softmax` and `-p cards=0`.
+        "enforce_parameter_schema": False,
+        "tags": list(deployment.tags),
+        "labels": {_OWNER_LABEL: suite_key(deployment.suite.name, deployment.suite.path)},
+    }
+    if deployment.schedule:
+        active = not existing or all(schedule.active for schedule in existing.schedules)
+        schedule = deployment.schedule.model_dump(mode="json")
+        fields["schedules"] = [{"schedule": schedule, "active": active}]
+    elif existing:
+        fields["schedules"] = [
+            theirs.model_dump(mode="json", include={"schedule", "active", "parameters", "slug"})
+            for theirs in existing.schedules
+        ]
+    if deployment.alone:
+        fields["concurrency_limit"] = 1
+        fields["concurrency_options"] = {"collision_strategy": "CANCEL_NEW"}
+    if existing:
+        fields |= {"paused": existing.paused, "job_variables": existing.job_variables}
+        if existing.work_pool_name == deployment.pool:
+            fields["work_queue_name"] = existing.work_queue_name
+    return UUID(client.request("POST", "/deployments/", json=fields).json()["id"])

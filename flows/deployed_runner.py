@@ -1,0 +1,56 @@
+"""The runner of a deployed flow, as the flow's child: check out the ref, then run the suite."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from npuflow.flows.checkout import check_out
+from npuflow.flows.options import RunOptions
+from npuflow.flows.recorder import Listener
+from npuflow.flows.runner import run_suite
+from npuflow.flows.watcher import CANCELLED, FlowWatcher
+from npuflow.processes.channel import Channel, Message
+from npuflow.suites.errors import NpuflowError
+
+
+def _run(order: Message, channel: Channel, watcher: FlowWatcher) -> int:
+    def notify(message: str) -> None:
+        channel.send({"type": "notice", "message": message})
+
+    suite, options = Path(order["suite"]), RunOptions.model_validate(order["options"])
+    assert options.results
+    if order["ref"]:
+        suite = check_out(suite, order["ref"], options.results, notify)
+    return run_suite(suite, options, watcher, Listener(), notify).record.exit_code
+
+
+def _stop_if_orphaned(channel: Channel, watcher: FlowWatcher) -> None:
+    """The watcher sees to this too, but only once the fetch and `prepare` are behind it."""
+    hang_up = select.poll()
+    hang_up.register(channel.fd, select.POLLRDHUP)
+    hang_up.poll()
+    if not watcher.grants_limits:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    channel = Channel(int(sys.argv[1]))
+    watcher = FlowWatcher(channel, orphan_stops=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the run installs its own
+    try:
+        if order := channel.wait():
+            # The flow is silent until it has this, so `wait` has read nothing of the watcher's.
+            channel.send({"type": "ready"})
+            threading.Thread(target=_stop_if_orphaned, args=(channel, watcher), daemon=True).start()
+            watcher.end(_run(order, channel, watcher))
+    except NpuflowError as error:
+        watcher.end(error.exit_code, str(error))
+    except KeyboardInterrupt:
+        watcher.end(CANCELLED.exit_code, "Stopped before its first case.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The results of a deployment: a dated folder for each run, of which only the latest are kept."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from npuflow.flows.checkout import remove_checkout
+from npuflow.flows.results import new_results
+from npuflow.records.journal import JOURNAL_NAME
+from npuflow.suites.errors import MachineError
+
+DEFAULT_KEEP = 30
+
+_DATED = re.compile(r"(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d)(?:_(\d+))?")
+
+
+@contextmanager
+def kept_results(root: Path, keep: int) -> Iterator[Path]:
+    """A new folder. Afterwards it goes if no run began there, and so do all but `keep` of them."""
+    try:
+        folder = new_results(root)
+    except OSError as error:
+        raise MachineError(
+            f"Cannot write {error.filename}: {error.strerror}. Name another folder in `results`."
+        ) from None
+    with _in_use(folder):
+        try:
+            yield folder
+        finally:
+            if not (folder / JOURNAL_NAME).exists():
+                _remove(folder)
+            for old in _newest_first(root)[keep:]:
+                with suppress(OSError), _in_use(old):
+                    _remove(old)
+
+
+def _newest_first(root: Path) -> list[Path]:
+    """Whatever else the user keeps there is left alone."""
+    dated = [
+        (name[1], int(name[2] or 1), path)
+        for path in root.glob("*")
+        if (name := _DATED.fullmatch(path.name)) and not path.is_symlink()
+    ]
+    return [path for *_, path in sorted(dated, reverse=True)]
+
+
+@contextmanager
+def _in_use(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if another run is using the folder."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(fd)
+
+
+def _remove(folder: Path) -> None:
+    remove_checkout(folder)
+    shutil.rmtree(folder, ignore_errors=True)
