@@ -19,7 +19,7 @@ MAX_SIMULATED_CASES = 100_000
 SIMULATED_CASES_PER_SECOND = 4_000
 """Of the suite's own length, so that planning stays a few percent of a short suite."""
 MAX_IDLE_MIN_SIZE = 16_000
-"""Cases times workers. Past it, `npu-idle-min` alone would take longer than the whole search."""
+"""Size times workers. Past it, `npu-idle-min` alone would take longer than the whole search."""
 
 _GOOD_ENOUGH = 1.001
 _MAX_DRAFTS = 40
@@ -33,7 +33,7 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     if not bound_s or len(workload) == 1:
         return _awaited_first(workload)
     rng = Random(0)
-    simulations = _simulations(len(workload), bound_s)
+    simulations = _simulations(workload, bound_s)
     search = Search(workload, pools, simulations, rng)
 
     drafter = Drafter(workload, pools, bound_s)
@@ -53,15 +53,21 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     return best.plan if best.makespan_s <= min(s for s, _ in classics) else ranked[0][1]
 
 
-def _simulations(cases: int, bound_s: float) -> int:
+def _size(workload: Workload) -> int:
+    """In cases, with two edges counted as one."""
+    return len(workload) + sum(map(len, (*workload.needs, *workload.after))) // 2
+
+
+def _simulations(workload: Workload, bound_s: float) -> int:
+    size = _size(workload)
     # A small suite has few orders worth trying, and is the one whose start a user waits for.
-    useful = min(cases**3 // 40, int(bound_s * SIMULATED_CASES_PER_SECOND / cases))
-    return min(max(useful, 2 * _MIN_SIMULATIONS), MAX_SIMULATED_CASES // cases)
+    useful = min(len(workload) ** 3 // 40, int(bound_s * SIMULATED_CASES_PER_SECOND / size))
+    return min(max(useful, 2 * _MIN_SIMULATIONS), MAX_SIMULATED_CASES // size)
 
 
 def _classic_plans(workload: Workload, pools: Pools, classic: ClassicOrders) -> list[Plan]:
     strategies = ["default", "fixed", "build-desc", "frontload-build-desc"]
-    if len(workload) * min(pools.jobs, len(workload)) <= MAX_IDLE_MIN_SIZE:
+    if _size(workload) * min(pools.jobs, len(workload)) <= MAX_IDLE_MIN_SIZE:
         strategies.append("npu-idle-min")
     orders = dict.fromkeys(tuple(classic.order(strategy)) for strategy in strategies)
     return [Plan(order) for order in orders]
