@@ -13,7 +13,7 @@ from uuid import UUID
 import httpx
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate, WorkPoolCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
@@ -79,9 +79,13 @@ def create_pool(client: SyncPrefectClient, name: str) -> None:
         )
     except ValueError:
         raise InputError(f'"{name}" cannot name a work pool. Leave out / % & > and <.') from None
-    with suppress(ObjectAlreadyExists):
-        client.create_work_pool(pool)
-    if (kind := client.read_work_pool(name).type) != ProcessWorker.type:
+    try:
+        kind = client.read_work_pool(name).type
+    except ObjectNotFound:
+        kind = pool.type
+        with suppress(ObjectAlreadyExists):
+            client.create_work_pool(pool)
+    if kind != pool.type:
         raise InputError(
             f'The work pool "{name}" is of type {kind}, not process. Name another with --pool.'
         )
@@ -92,10 +96,12 @@ def register_limits(client: SyncPrefectClient, cards: Iterable[Card], slots: int
     names = [limit_name(card.key) for card in cards]
     for name in names:
         try:
-            client.request("POST", "/v2/concurrency_limits/", json={"name": name, "limit": slots})
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code != httpx.codes.CONFLICT:
-                raise
+            client.read_global_concurrency_limit_by_name(name)
+        except ObjectNotFound:
+            with suppress(ObjectAlreadyExists):
+                client.create_global_concurrency_limit(
+                    GlobalConcurrencyLimitCreate(name=name, limit=slots)
+                )
     return names
 
 

@@ -42,42 +42,37 @@ def run_deployed(
     ref: str | None,
     series: str = "runs",
     keep: int = DEFAULT_KEEP,
-    name: str | None = None,
     announced: bool = True,
 ) -> Deployed:
     """Call it in a flow. Faults come back in the result, and are not raised.
 
     The run gets a dated folder in `options.results`/`series`, by default under NPUFLOW_HOME, and
     `keep` of those stay. Unless `announced`, it emits no event, as befits a part of a larger run.
-    `name` is what the events call a suite that could not be read.
     """
     suite = suite.expanduser().absolute()
-    name = one_line(name or (suite.parent if suite.is_file() else suite).name, 100)
     root = (options.results or home() / "results").expanduser() / file_name(series)
     try:
         with kept_results(root, keep) as folder:
             options = options.model_copy(update={"results": folder})
-            deployed = _run_child(suite, options, ref, name, announced)
+            deployed = _run_child(suite, options, ref, announced)
             # The command that repeats a failure, a flaky one too, points into the worktree.
             cases = deployed.record.cases.values() if deployed.record else ()
             if deployed.exit_code == 0 and not any(case.own_failures for case in cases):
                 remove_checkout(folder)
             return deployed
     except NpuflowError as error:
-        return refused(name, error, announced)
+        return refused(suite, error, announced)
 
 
-def refused(name: str, error: NpuflowError, announced: bool = True) -> Deployed:
+def refused(suite: Path, error: NpuflowError, announced: bool = True) -> Deployed:
     """The result of a run that cannot begin."""
     state = final_state(None, error.exit_code, str(error))
     if announced:
-        announce(name, None, error.exit_code, state)
+        announce(_name(suite), None, error.exit_code, state)
     return Deployed(state, error.exit_code, None)
 
 
-def _run_child(
-    suite: Path, options: RunOptions, ref: str | None, name: str, announced: bool
-) -> Deployed:
+def _run_child(suite: Path, options: RunOptions, ref: str | None, announced: bool) -> Deployed:
     with tempfile.NamedTemporaryFile(prefix="npuflow-runner-") as output:
         runner, channel = start_child("npuflow.flows.deployed_runner", output=output.file)
         try:
@@ -86,7 +81,9 @@ def _run_child(
             )
             channel.wait()
             return Deployed(
-                *follow_runner(channel, name, announced=announced, interrupt=runner.terminate)
+                *follow_runner(
+                    channel, _name(suite), announced=announced, interrupt=runner.terminate
+                )
             )
         finally:
             os.close(channel.fd)
@@ -95,3 +92,8 @@ def _run_child(
             runner.kill()
             if runner.wait() > 0:
                 get_run_logger().error("The runner failed:\n%s", log_tail(Path(output.name)))
+
+
+def _name(suite: Path) -> str:
+    """What events call a suite that could not be read: its default name."""
+    return one_line((suite.parent if suite.is_file() else suite).name, 100)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import start_child
@@ -19,10 +20,13 @@ _STOP_S = 15.0
 _LOG_BYTES = 10 * 2**20
 
 _RECORDER = "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_"
-_SETTINGS = {
+NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
+}
+_SETTINGS = {
+    **NO_TELEMETRY,
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `serving` does it, under a lock
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
@@ -45,6 +49,15 @@ _EMBEDDED_SETTINGS = {
 
 def server_folder() -> Path:
     return home() / "prefect"
+
+
+def open_log(name: str) -> BinaryIO:
+    """A log in the server's folder, begun anew once it is large."""
+    server_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    log = (server_folder() / name).open("ab")
+    if log.tell() > _LOG_BYTES:
+        log.truncate(0)
+    return log
 
 
 @dataclass(frozen=True)
@@ -71,10 +84,7 @@ def local_server(
     if password:
         environ["PREFECT_SERVER_API_AUTH_STRING"] = password
     try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with (folder / "server.log").open("ab") as log:
-            if log.tell() > _LOG_BYTES:
-                log.truncate(0)
+        with open_log("server.log") as log:
             process, channel = start_child(
                 "npuflow.server.serving", environ=environ, fds=[listener.fileno()], output=log
             )

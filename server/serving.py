@@ -18,11 +18,14 @@ async def _serve(listener: socket.socket, channel: Channel) -> None:
     from prefect.server.api.server import create_app
     from prefect.server.database import provide_database_interface
 
+    from npuflow.server.origins import OwnOriginOnly
+
     # Several servers may share the database, but only one at a time may create or migrate it.
     with Path("migration.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         await provide_database_interface().create_db()
-    config = uvicorn.Config(create_app(), log_level="warning", timeout_graceful_shutdown=_GRACE_S)
+    app = OwnOriginOnly(create_app(), any_host="PREFECT_SERVER_API_AUTH_STRING" in os.environ)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
     server = uvicorn.Server(config)
     gc.freeze()
     gc.enable()

@@ -1,0 +1,79 @@
+"""`npuflow up`"""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+from cyclopts import Parameter, validators
+
+from npuflow.cli.deploy import DeployFlags, guide
+from npuflow.cli.options import RunFlags, SuitePath, notify
+from npuflow.deployments.hosting import PASSWORD_VARIABLE, configured_password, hosted, listen
+from npuflow.deployments.options import DeployOptions
+from npuflow.flows.options import RunOptions
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def up(
+    suite: SuitePath = Path(),
+    /,
+    *,
+    host: Annotated[
+        str, Parameter(help="The address to listen on. Any but loopback needs a password.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        Parameter(help="0 takes any that is free.", validator=validators.Number(gte=0, lte=65535)),
+    ] = 4200,
+    deploying: DeployFlags = None,
+    options: RunFlags = None,
+) -> None:
+    """Start a Prefect server and a worker with the suite's deployments, until Ctrl-C.
+
+    `run`'s options become the deployments' defaults. For a password, set PREFECT_API_AUTH_STRING
+    to USER:PASSWORD. The server's data is kept in NPUFLOW_HOME.
+    """
+    password = configured_password()
+    with listen(host, port, password) as listener:
+        # Prefect takes seconds to import, which a refusal need not wait for.
+        from prefect import settings
+
+        from npuflow.deployments.registration import connected
+        from npuflow.deployments.standard import standard_deployments
+
+        standard = standard_deployments(
+            suite, options or RunOptions(), deploying or DeployOptions(), notify
+        )
+        for number in _STOPPING:
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, _stop)
+        notify("Starting the Prefect server.")
+        with hosted(listener, password) as running:
+            ours = {
+                settings.PREFECT_API_URL: running.server.api_url,
+                settings.PREFECT_API_AUTH_STRING: password,
+            }
+            with settings.temporary_settings(ours), connected() as client:
+                standard.register(client)
+            running.start_worker(standard.pool)
+            if not password:
+                print(
+                    "warning: there is no password, so any user of this host can run commands "
+                    f"as you. Set {PASSWORD_VARIABLE}=USER:PASSWORD.",
+                    file=sys.stderr,
+                )
+            exports = [f"export PREFECT_API_URL={running.ui_url}/api"]
+            exports += [f"export {PASSWORD_VARIABLE}=USER:PASSWORD"] if password else []
+            print(guide(standard, exports))
+            print(f"\nThe UI is at {running.ui_url}. Ctrl-C stops it all.", flush=True)
+            running.watch()
+
+
+def _stop(number: int, _frame: object) -> NoReturn:
+    """Leaving the blocks above stops the flows, then the worker, then the server."""
+    for again in _STOPPING:
+        signal.signal(again, signal.SIG_IGN)
+    notify("Stopping. Any run that is going writes its reports first.")
+    sys.exit(128 + number)

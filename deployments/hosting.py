@@ -1,0 +1,155 @@
+"""What `npuflow up` runs: a Prefect server with its UI, and a worker. Both end when we do."""
+
+import errno
+import ipaddress
+import os
+import select
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+from npuflow.devices.locks import FolderLock
+from npuflow.processes.channel import Channel
+from npuflow.processes.children import start_child
+from npuflow.processes.commands import without_prefect
+from npuflow.records.home import home
+from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log, server_folder
+from npuflow.suites.errors import InputError, MachineError
+
+PASSWORD_VARIABLE = "PREFECT_API_AUTH_STRING"
+
+_WORKER_STOP_S = 60.0
+_WORKER_SETTINGS = {
+    **NO_TELEMETRY,
+    "PREFECT_WORKER_QUERY_SECONDS": "1",
+    "PREFECT_WORKER_PREFETCH_SECONDS": "1",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Hosted:
+    ui_url: str
+    server: LocalServer
+    worker: Channel
+
+    def start_worker(self, pool: str) -> None:
+        self.worker.send({"pool": pool})
+        if not self.worker.wait():
+            raise _ended("worker")
+
+    def watch(self) -> NoReturn:
+        """Until a signal comes, or one of the two ends."""
+        ended = select.select([self.server.channel.fd, self.worker.fd], [], [])[0]
+        raise _ended("server" if self.server.channel.fd in ended else "worker")
+
+
+def configured_password() -> str | None:
+    """From the environment, since any user can read a command line."""
+    return (
+        os.environ.get("PREFECT_SERVER_API_AUTH_STRING")
+        or os.environ.get(PASSWORD_VARIABLE)
+        or None
+    )
+
+
+def listen(host: str, port: int, password: str | None) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise InputError(f'--host: "{host}" is not an address of this host.') from None
+    if not password and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InputError(
+            f"--host {host} needs a password, since whoever reaches the server can run commands "
+            f"here. Set {PASSWORD_VARIABLE}=USER:PASSWORD."
+        )
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        mend = "Choose another --host or --port."
+        if error.errno == errno.EADDRINUSE:
+            mend = "Choose another --port, or add the suite to that server with `npuflow deploy`."
+        why = os.strerror(error.errno or 0)
+        raise InputError(f"Cannot listen on {host} port {port}: {why}. {mend}") from None
+
+
+@contextmanager
+def hosted(listener: socket.socket, password: str | None) -> Iterator[Hosted]:
+    """The server is up in the block. The worker waits to be given its pool."""
+    ui_url = _ui_url(listener)
+    with (
+        _alone(ui_url),
+        local_server(listener, password, _server_settings(ui_url)) as server,
+        _worker(server, ui_url) as worker,
+    ):
+        server.wait_until_up()
+        yield Hosted(ui_url, server, worker)
+
+
+def _ui_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+@contextmanager
+def _alone(ui_url: str) -> Iterator[None]:
+    """Two would share one database, so either's worker and password would serve for both."""
+    with closing(FolderLock(server_folder(), ui_url)) as lock:
+        if not lock.try_acquire():
+            raise InputError(
+                f"`npuflow up` is already running at {lock.holder()}. Add the suite to it with "
+                "`npuflow deploy --name NAME`, or set another NPUFLOW_HOME."
+            )
+        yield
+
+
+def _server_settings(ui_url: str) -> dict[str, str]:
+    """The user's own settings for a server, such as its database, count too."""
+    theirs = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("PREFECT_SERVER_", "PREFECT_API_DATABASE_")) and value
+    }
+    return {
+        "PREFECT_UI_URL": ui_url,
+        "PREFECT_SERVER_UI_API_URL": "/api",  # right under any name, and through a tunnel
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(server_folder() / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": ui_url,
+    } | theirs
+
+
+@contextmanager
+def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel]:
+    environ = without_prefect(os.environ) | _WORKER_SETTINGS
+    environ |= {
+        "NPUFLOW_HOME": str(home()),
+        "PREFECT_HOME": str(server_folder()),
+        "PREFECT_API_URL": server.api_url,
+        "PREFECT_UI_URL": ui_url,
+    }
+    if server.password:
+        environ[PASSWORD_VARIABLE] = server.password
+    with open_log("worker.log") as log:
+        # It holds the server's channel open, so that even if we are killed the server outlives
+        # it, and hears how its flows ended.
+        process, channel = start_child(
+            "npuflow.deployments.worker", environ=environ, fds=[server.channel.fd], output=log
+        )
+    try:
+        yield channel
+    finally:
+        os.close(channel.fd)
+        try:
+            process.wait(_WORKER_STOP_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _ended(part: str) -> MachineError:
+    return MachineError(f"The Prefect {part} has stopped. See {server_folder() / part}.log.")

@@ -1,0 +1,141 @@
+"""A suite's three deployments: on-demand, nightly and pre-merge."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from zoneinfo import available_timezones
+
+from prefect._vendor.croniter import croniter
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.schedules import CronSchedule
+from tzlocal import get_localzone_name
+
+from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.registration import (
+    Deployment,
+    check_ownership,
+    create_pool,
+    register_deployment,
+    register_limits,
+)
+from npuflow.devices.card import Card
+from npuflow.flows.checkout import check_ref, repository_of
+from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
+from npuflow.flows.options import RunOptions
+from npuflow.flows.parameters import NOT_DEPLOYED
+from npuflow.flows.planning import Notify, choose
+from npuflow.reports.markdown import escaped
+from npuflow.reports.text import one_line
+from npuflow.suites.case import Suite
+from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.wording import did_you_mean
+
+# `npuflow run` has priority 0, like on-demand.
+_KINDS = {
+    "on-demand": (0, "Run {suite} now."),
+    "nightly": (-10, "Run {suite} on a schedule. It yields the cards to every other run."),
+    "pre-merge": (10, "Test a branch of {suite}, named in `ref`. It gets the cards first."),
+}
+_MOST_PRIORITY = 1000
+_NO_CARDS = {"device": "host", "cards": None}
+
+
+@dataclass(frozen=True, slots=True)
+class Standard:
+    """All that is to be registered. Making it checks the input, and needs no server."""
+
+    deployments: dict[str, Deployment]
+    """By kind."""
+    cards: Sequence[Card]
+    slots: int
+    pool: str
+
+    def register(self, client: SyncPrefectClient) -> None:
+        """Changes nothing if any of the names is another suite's."""
+        for deployment in self.deployments.values():
+            check_ownership(client, deployment)
+        create_pool(client, self.pool)
+        register_limits(client, self.cards, self.slots)
+        for deployment in self.deployments.values():
+            register_deployment(client, deployment)
+
+
+def standard_deployments(
+    path: Path, options: RunOptions, deploying: DeployOptions, notify: Notify
+) -> Standard:
+    _check(options, deploying)
+    try:
+        setting = choose(path, options, notify, count_only=False)
+    except MachineError as error:
+        # The worker may be on another host, and a flow creates any limit that it misses.
+        setting = choose(path, options.model_copy(update=_NO_CARDS), notify, count_only=True)
+        notify(f"No limits are registered, and a run on this host would fail: {error}")
+    suite = setting.suite
+    if deploying.ref:
+        check_ref(deploying.ref)
+        repository_of(suite.path)
+    given = {k: v.absolute() if isinstance(v, Path) else v for k, v in options}
+    defaults = RunOptions(**given).model_dump(mode="json", exclude_defaults=True)
+    defaults |= {"suite": str(suite.path), "keep": deploying.keep}
+    defaults |= {"ref": deploying.ref} if deploying.ref else {}
+    name = one_line(suite.name, 100)
+    deployments = {
+        kind: Deployment(
+            flow=suite_run,
+            entrypoint=ENTRYPOINT,
+            name=f"{deploying.name}-{kind}" if deploying.name else kind,
+            suite=suite,
+            pool=deploying.pool,
+            parameters=defaults | {"priority": options.priority + rank},
+            description=description.format(suite=escaped(name)),
+            tags=(name, kind),
+            schedule=_schedule(suite, deploying) if kind == "nightly" else None,
+            alone=kind == "nightly",
+        )
+        for kind, (rank, description) in _KINDS.items()
+    }
+    return Standard(deployments, setting.cards, options.npu_slots, deploying.pool)
+
+
+def _check(options: RunOptions, deploying: DeployOptions) -> None:
+    for name in NOT_DEPLOYED:
+        if getattr(options, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{flag} cannot be a deployment's default. Use `npuflow run {flag}`.")
+    room = _MOST_PRIORITY - max(abs(rank) for rank, _ in _KINDS.values())
+    if abs(options.priority) > room:
+        raise InputError(f"--priority: keep within ±{room}, so that the three keep their order.")
+    for flag, name in (("--name", deploying.name), ("--pool", deploying.pool)):
+        if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise InputError(
+                f'{flag}: "{one_line(name)}" may hold letters, digits, _ . and - only.'
+            )
+
+
+def _schedule(suite: Suite, deploying: DeployOptions) -> CronSchedule:
+    cron = deploying.cron or suite.nightly.cron
+    zone = deploying.timezone or suite.nightly.timezone or _host_zone()
+    if zone not in (zones := available_timezones()):
+        hint = did_you_mean(zone, zones) or "Write one such as Europe/Zurich or UTC."
+        raise InputError(f'--timezone: "{one_line(zone)}" is not a time zone. {hint}')
+    try:
+        croniter(cron, datetime.now(UTC)).get_next()  # 30 February is valid, and never comes
+        return CronSchedule(cron=cron, timezone=zone)
+    except ValueError:
+        place = "--cron" if deploying.cron else f"{suite.path}: nightly.cron"
+        raise InputError(
+            f'{place}: "{one_line(cron)}" names no time. '
+            'Write minute, hour, day, month and weekday, as in "0 2 * * *".'
+        ) from None
+
+
+def _host_zone() -> str:
+    try:
+        zone = get_localzone_name()
+    except (LookupError, ValueError):
+        zone = None
+    if not zone:
+        raise InputError("This host's time zone has no name. Pass one, as in --timezone UTC.")
+    return str(zone)

@@ -1,0 +1,65 @@
+"""The flow behind the on-demand, nightly and pre-merge deployments."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from prefect import State
+from prefect.context import FlowRunContext
+from prefect.runtime import deployment, flow_run
+from prefect.states import Cancelled
+
+from npuflow.flows.deployed import refused, run_deployed
+from npuflow.flows.parameters import Parameters
+from npuflow.reports.text import one_line
+from npuflow.suites.errors import InputError
+
+ENTRYPOINT = f"{__name__}.suite_run"
+
+
+def _suite_run(**given: Any) -> State[Any]:
+    """Build, run and verify a suite."""
+    if covering := _covering_run():
+        message = f"It was missed, and {covering} has started since it was due."
+        return Cancelled(name="Skipped", message=message)
+    try:
+        parameters = Parameters.read(given)
+    except InputError as error:
+        return refused(Path(str(given.get("suite"))), error).state
+    return run_deployed(
+        parameters.suite,
+        parameters.options,
+        ref=parameters.ref,
+        series=deployment.name or "runs",
+        keep=parameters.keep,
+    ).state
+
+
+def _covering_run() -> str | None:
+    """The name of a scheduled run that has already done this scheduled run's job, if any.
+
+    The deployment's concurrency limit cancels the missed nights that a worker submits together.
+    This catches those that it submits one after another.
+    """
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    ours = context.flow_run
+    if not ours.auto_scheduled or not ours.expected_start_time:
+        return None
+    query = {
+        "id": {"not_any_": [str(ours.id)]},
+        "deployment_id": {"any_": [str(ours.deployment_id)]},
+        "start_time": {"after_": ours.expected_start_time.isoformat()},
+        "state": {"type": {"any_": ["RUNNING", "COMPLETED", "FAILED"]}},
+    }
+    later = context.client.request("POST", "/flow_runs/filter", json={"flow_runs": query})
+    return next((run["name"] for run in later.json() if run["auto_scheduled"]), None)
+
+
+def _run_name() -> str:
+    """In place of Prefect's random animal: what, at which ref, and when."""
+    words = (deployment.name, flow_run.parameters.get("ref"), time.strftime("%Y-%m-%d %H:%M:%S"))
+    return " ".join(one_line(str(word), 60) for word in words if word)
+
+
+suite_run = Parameters.flow_of(_suite_run, flow_run_name=_run_name)
