@@ -10,6 +10,13 @@ from npuflow.devices.card import Card
 from npuflow.devices.cpus import auto_jobs, auto_make_jobs, usable_cpus
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
 from npuflow.flows.options import PlanOptions
+from npuflow.flows.presmoke_host import (
+    cann_environment,
+    cann_script,
+    emptying_vendors,
+    with_make_cap,
+)
+from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.history import History, Past, suite_key
 from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
@@ -19,14 +26,12 @@ from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
 from npuflow.suites.case import Case, Suite
 from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import load_suite
-from npuflow.suites.presmoke import PresmokeSettings, is_presmoke_tree
+from npuflow.suites.loading import load_suite, locate_suite
+from npuflow.suites.presmoke import PresmokeSettings, read_presmoke_tree
 from npuflow.suites.quantities import parse_bytes
 from npuflow.suites.selection import select, split_skipped
 
 Notify = Callable[[str], None]
-
-_CANN_HOME = "/usr/local/Ascend/ascend-toolkit/latest"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,22 +70,27 @@ class Planned:
 def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool) -> Setting:
     """With `count_only`, cards that are named need not exist on this machine."""
     jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
-    presmoke = _presmoke_settings(options, jobs) if is_presmoke_tree(path) else None
-    suite = load_suite(path, presmoke)
+    wanted = split_ids(options.cards)
+    # The drop-in means the tree even where a suite file stands beside it.
+    located = path.resolve() if isinstance(options, PresmokeOptions) else locate_suite(path)
+    if located.is_dir():
+        suite, presmoke, environ, found = _open_tree(located, options, jobs, count_only)
+    else:
+        suite, presmoke, found = load_suite(located), None, None
+        environ = dict(os.environ) if count_only else suite_environment(suite, os.environ)
     selection = select(suite, options.filter, options.exact_filter, options.exclude)
     for notice in selection.notices:
         notify(notice)
-    environ = dict(os.environ) if count_only else suite_environment(suite, os.environ)
 
     card_ids: tuple[str, ...]
-    wanted = _card_ids(options.cards)
     device = (suite.device or "auto") if options.device == "auto" else options.device
     if not any(case.run and case.uses_card and not case.skip for case in selection.cases):
         found, card_ids = Found("host", ()), ()
     elif count_only and wanted and device != "host":
         found, card_ids = None, tuple(dict.fromkeys(wanted))
     else:
-        found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+        if found is None or (count_only and wanted):
+            found = find_cards(options.device, wanted, required=suite.device, environ=environ)
         card_ids = tuple(card.id for card in found.cards)
         for notice in found.notices:
             notify(notice)
@@ -134,26 +144,43 @@ def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planne
     return Planned(cases, skipped, workload, plan, timings, listed, history, past)
 
 
-def _card_ids(text: str | None) -> list[str] | None:
-    return None if text is None else [card for card in re.split(r"[,\s]+", text) if card]
+def split_ids(text: str | None) -> list[str] | None:
+    """A list with commas or spaces between its items."""
+    return None if text is None else [item for item in re.split(r"[,\s]+", text) if item]
 
 
-def _presmoke_settings(options: PlanOptions, jobs: int) -> PresmokeSettings:
+def _open_tree(
+    root: Path, options: PlanOptions, jobs: int, count_only: bool
+) -> tuple[Suite, PresmokeSettings, dict[str, str], Found | None]:
+    """The cards are found here only if they must tell the arch."""
     arch = options.arch or os.environ.get("PRESMOKE_ARCH")
-    arch = arch or presmoke_arch(find_cards(options.device, None, environ=os.environ).cards)
+    environ = dict(os.environ) if count_only and arch else cann_environment(root)
+    found = None
+    if not arch:
+        wanted = None if count_only else split_ids(options.cards)
+        found = find_cards(options.device, wanted, environ=environ)
+        arch = presmoke_arch(found.cards)
     if not arch:
         raise InputError("No card here tells the arch. Pass --arch dav-2201 or --arch dav-3510.")
-    env_script = Path(os.environ.get("ASCEND_HOME_DIR") or _CANN_HOME, "set_env.sh")
-    return PresmokeSettings(
+    state_dir = os.environ.get("PRESMOKE_SHARED_STATE_DIR")
+    settings = PresmokeSettings(
         arch=arch,
-        modes=tuple(mode.strip() for mode in options.modes.split(",") if mode.strip()),
+        modes=tuple(split_ids(options.modes) or ()),
         make_jobs=auto_make_jobs(jobs) if options.make_jobs == "auto" else int(options.make_jobs),
         werror=options.werror,
         cpu_run_timeout_s=options.cpu_run_timeout,
         stages=options.stages,
         keep_artifacts=options.keep_artifacts,
-        env_script=env_script if env_script.is_file() else None,
+        state_dir=Path(state_dir) if state_dir else None,
+        env_script=cann_script(),
     )
+    suite = read_presmoke_tree(root, settings)
+    if not count_only:
+        environ = with_make_cap(root, environ)
+        if isinstance(options, PresmokeOptions) and options.empty_vendors:
+            # As a `prepare` command it runs under the checkout's lock, once all input is accepted.
+            suite = replace(suite, prepare=emptying_vendors(environ))
+    return suite, settings, environ, found
 
 
 def _listed(

@@ -1,0 +1,89 @@
+"""What a presmoke tree needs of the host: CANN's environment, a cap on make, `opp/vendors`."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from npuflow.records.home import home
+from npuflow.suites.case import Suite
+from npuflow.suites.environment import suite_environment
+from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.presmoke import WRAPPERS
+
+_CANN_HOME = "/usr/local/Ascend/ascend-toolkit/latest"
+
+_MAKE = r"""#!/bin/bash
+# Written by npuflow: make, with any -j replaced by PRESMOKE_MAKE_JOBS.
+while IFS= read -r make && [[ $make -ef $0 ]]; do :; done < <(type -ap make)
+[[ $make ]] || { echo "make: command not found" >&2; exit 127; }
+cap=-j${PRESMOKE_MAKE_JOBS:-1} args=()
+while (($#)); do
+    case $1 in
+    -j | --jobs) args+=("$cap"); [[ $2 =~ ^[0-9]+$ ]] && shift ;;
+    -j[0-9]* | --jobs=*) args+=("$cap") ;;
+    *) args+=("$1") ;;
+    esac
+    shift
+done
+exec "$make" "${args[@]}"
+"""
+
+
+def cann_home() -> Path:
+    return Path(os.environ.get("ASCEND_HOME_DIR") or _CANN_HOME).absolute()
+
+
+def cann_script() -> Path | None:
+    script = cann_home() / "set_env.sh"
+    return script if os.path.isfile(script) else None  # noqa: PTH113 - Path's raises if unreadable
+
+
+def cann_environment(root: Path) -> dict[str, str]:
+    """Ours, as CANN's `set_env.sh` leaves it. Some hosts find `npu-smi` only there."""
+    return suite_environment(Suite("", root, root, (), env_script=cann_script()), os.environ)
+
+
+def with_make_cap(root: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """The tree's wrappers go first on PATH. Ours stands in for a `make` that is not among them."""
+    folders = [root / WRAPPERS]
+    if not os.access(root / WRAPPERS / "make", os.X_OK):
+        folders.append(_own_wrappers())
+    path = os.pathsep.join([*map(str, folders), environ.get("PATH") or os.defpath])
+    return {**environ, "PATH": path}
+
+
+def _own_wrappers() -> Path:
+    folder = home() / "wrappers"
+    draft = folder / f".make.{os.getpid()}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft.write_text(_MAKE)
+        draft.chmod(0o755)
+        draft.replace(folder / "make")  # another run may be executing the old one
+    except OSError as error:
+        raise MachineError(
+            f"{folder}: {error.strerror}. The tree has no executable {WRAPPERS}/make, so the cap "
+            "on `make -j` goes here. Set NPUFLOW_HOME to a folder where you may write."
+        ) from None
+    return folder
+
+
+def emptying_vendors(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """The command that empties `opp/vendors`. It follows no link and enters no other mount."""
+    opp = Path(environ.get("ASCEND_OPP_PATH") or cann_home() / "opp")
+    vendors = opp / "vendors"
+    if not (opp.is_absolute() and os.path.isdir(opp)):  # noqa: PTH112 - as above
+        raise InputError(
+            f"--empty-vendors: {opp} is not the absolute path of CANN's opp folder. "
+            "Set ASCEND_HOME_DIR or ASCEND_OPP_PATH."
+        )
+    if os.path.islink(vendors):  # noqa: PTH114 - as above
+        raise InputError(
+            f"--empty-vendors: {vendors} is a link to {vendors.readlink()}, which may hold more "
+            "than CANN's packages. Empty it yourself."
+        )
+    quoted = shlex.quote(str(vendors))
+    # Installers leave their folders read-only.
+    unlock = f"find {quoted} -xdev -mindepth 1 -type d ! -writable -exec chmod u+rwx {{}} \\;"
+    return (f"[ ! -e {quoted} ] || {{ {unlock}; find {quoted} -xdev -mindepth 1 -delete; }}",)

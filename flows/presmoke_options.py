@@ -1,0 +1,22 @@
+"""The options of `npuflow presmoke`: those of a run, and a few that only the drop-in has."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from npuflow.flows.options import RunOptions
+
+
+class PresmokeOptions(RunOptions):
+    arch: str | None = Field(default=None, description="The arch. By default ARCH, or dav-2201.")
+    results: Path | None = Field(
+        default=None, description="Write one report.json, report.md and logs/ for all cards here."
+    )
+    log_dir: Path | None = Field(default=None, description="The folder for the cases' logs.")
+    report_format: Literal["console", "json", "markdown", "all"] = Field(
+        default="all", description="Which of report.json and report.md to write."
+    )
+    empty_vendors: bool = Field(
+        default=False, description="Delete all that is in CANN's opp/vendors before the first case."
+    )
