@@ -69,7 +69,7 @@ def _add_case(suite: Element, row: Document, earlier: list[Document], tail_bytes
 
 
 def _add_failure(case: Element, tag: str, row: Document) -> None:
-    text = "".join(f"{key}={row[key]}\n" for key in ("reason", "rc", "failing_step", "log_file"))
+    text = "".join(f"{key}={row[key]}\n" for key in ("reason", "rc", "failing_step"))
     _add(case, tag, text, message=f"{row['reason']} rc={row['rc']}", type="PresmokeFailure")
 
 

@@ -52,9 +52,7 @@ def _join(attempt: Attempt, stage_logs: list[Path], target: Path) -> None:
         say(f"example={row['example']}\narch={row['arch']}\nmode={row['mode']}")
         for stage, path in zip(attempt.stages, stage_logs, strict=True):
             steps = [step for step in row["steps"] if step["stage"] == stage.stage]
-            say("".join(f"\n$ {step['command']}" for step in steps))
-            if stage.card is not None:
-                say(f"[NPU card={stage.card}]")
+            say("" if stage.card is None else f"\n[NPU card={stage.card}]")
             with path.open("rb") as log:
                 shutil.copyfileobj(log, out)
             say("".join(f"\n[STEP] rc={step['rc']} {step_fields(step)}" for step in steps))

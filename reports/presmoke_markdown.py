@@ -94,9 +94,8 @@ def _table(header: str, rows: Sequence[Sequence[str]]) -> str:
 
 def _cell(text: str) -> str:
     """Callers search these pages for a case's name, and `_` inside a word is no markup."""
-    return re.sub(
-        r"(?<=[^\W_])(\\_)+(?=[^\W_])", lambda run: run[0].replace("\\", ""), escaped(text, _LIMIT)
-    )
+    safe = " ".join(escaped(word, _LIMIT) for word in text.split(" "))
+    return re.sub(r"(?<=[^\W_])(\\_)+(?=[^\W_])", lambda run: run[0].replace("\\", ""), safe)
 
 
 def _retry(row: Document) -> str:

@@ -60,6 +60,7 @@ def _step(step: Document) -> str:
 
 
 def _retry(row: Document) -> str:
-    return "{}:card={}:status={}:reason={}:rc={}:duration={:.1f}".format(
-        *cells(row, "folder", "folder_card", "status", "reason", "rc"), row["duration_s"]
-    )
+    return (
+        "{folder}:card={folder_card}:status={status}:reason={reason}:rc={rc}:"
+        "duration={duration_s:.1f}"
+    ).format_map(row | {"rc": cells(row, "rc")[0]})
