@@ -1,5 +1,6 @@
 """Show a run as it goes: a live view on a terminal, and plain lines elsewhere."""
 
+import os
 import threading
 import time
 from collections import Counter, defaultdict
@@ -38,10 +39,19 @@ _IDLE_TEXT = {
     SlotState.FREE: "idle",
     SlotState.HELD: "idle",
     SlotState.QUEUED: "waiting for another flow",
-    SlotState.STARTING: "getting ready",
+    SlotState.STARTING: "waiting for Prefect or a health query",
     SlotState.SUSPENDED: "under test",
     SlotState.BENCHED: "benched",
 }
+
+
+class Terminal(Console):
+    def __init__(self) -> None:
+        super().__init__(highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        """A reader that goes away, as `head` does, changes nothing about the run or its verdict."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Progress:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from rich.console import Console
 
 from npuflow.cli.closing import print_closing
-from npuflow.cli.live import LiveView
+from npuflow.cli.live import LiveView, Terminal
 from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.flows.launching import local_flow
 from npuflow.flows.options import RunOptions
@@ -36,7 +35,7 @@ def run(
 @contextmanager
 def shown_run(suite: Path, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
     """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
-    console = Console(highlight=False)
+    console = Terminal()
     with nullcontext(Watcher()) if no_prefect or options.dry_run else local_flow(notify) as watcher:
         with LiveView(console) as view:
             ran = run_suite(suite, options, watcher, view, notify)

@@ -83,7 +83,7 @@ class PlannedCase:
     group: str | None = None
     uses_card: bool = True
     estimate: Estimate | None = None
-    """What the plan assumed; `memory_bytes` is the declared need, if there is one."""
+    """What the plan assumed. `memory_bytes` is the declared need, or else the learned one."""
     usual: Estimate | None = None
     """What this very case took in earlier runs."""
     last_status: Status | None = None

@@ -16,6 +16,7 @@ CAUSE_WORDS = {
     Cause.BUILD: "waiting for a build",
     Cause.PREREQUISITE: "waiting for a prerequisite",
     Cause.OTHER_FLOW: "held by another flow",
+    Cause.STARTING: "waiting for Prefect or a health query",
     Cause.HAND_OFF: "hand-off",
     Cause.SUSPENDED: "under suspicion",
     Cause.BENCHED: "benched",

@@ -14,7 +14,7 @@ from npuflow.suites.case import STAGES, Stage
 
 _OUTAGES = {
     SlotState.QUEUED: Cause.OTHER_FLOW,
-    SlotState.STARTING: Cause.HAND_OFF,
+    SlotState.STARTING: Cause.STARTING,
     SlotState.SUSPENDED: Cause.SUSPENDED,
     SlotState.BENCHED: Cause.BENCHED,
 }

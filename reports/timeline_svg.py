@@ -26,6 +26,7 @@ IDLE_COLOURS = {
     Cause.BUILD: "#4c8bdc",
     Cause.PREREQUISITE: "#d964b0",
     Cause.OTHER_FLOW: "#c2a512",
+    Cause.STARTING: "#4fb3bf",
     Cause.HAND_OFF: "#ee7f42",
     Cause.SUSPENDED: "#b0705a",
     Cause.BENCHED: "#e5484d",

@@ -14,6 +14,8 @@ class Cause(StrEnum):
     BENCHED = "benched"
     SUSPENDED = "suspended"
     OTHER_FLOW = "other_flow"
+    STARTING = "starting"
+    """We waited for Prefect's server or its limit, or for the card's first health query."""
     HAND_OFF = "hand_off"
     """Its next run was ready, and had not begun."""
     BUILD = "build"
