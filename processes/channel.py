@@ -13,6 +13,8 @@ class Channel:
         self.fd = fd
         self.closed = False
         """Whether the other end has gone."""
+        self.unsent = b""
+        """What a descriptor that does not block had no room for, until `flush`."""
         self._unfinished = b""
         self._early: list[Message] = []
 
@@ -23,10 +25,17 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """That the other end has gone is left for `receive` to find out."""
-        data = json.dumps(message).encode() + b"\n"
-        with suppress(ConnectionError):
+        self.flush(json.dumps(message).encode() + b"\n")
+
+    def flush(self, more: bytes = b"") -> None:
+        data, self.unsent = self.unsent + more, b""
+        try:
             while data:
                 data = data[os.write(self.fd, data) :]
+        except BlockingIOError:
+            self.unsent = data
+        except ConnectionError:
+            pass
 
     def receive(self) -> list[Message]:
         """The messages that one read completes. Blocks unless there is something to read."""

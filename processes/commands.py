@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from npuflow.processes.children import start_child
-from npuflow.processes.descendants import signal_each
+from npuflow.processes.descendants import orphans, signal_groups
 from npuflow.processes.supervised import KILL_S, MARK
 from npuflow.suites.errors import MachineError
 
@@ -48,6 +48,16 @@ class Finished:
     log_error: str = ""
 
 
+@dataclass(slots=True, eq=False)
+class _Running:
+    command: Command
+    then: Callable[[Finished], None]
+    started_at: float
+    session: int = 0
+    """0 until the supervisor says that it has started."""
+    stopped: bool = False
+
+
 def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
     """Prefect's variables hold credentials, and would make a case's own flows part of ours."""
     return {name: value for name, value in environ.items() if not name.startswith("PREFECT_")}
@@ -74,7 +84,7 @@ class Supervisor:
             "held_fds": list(held_fds),
         }
         self._ids = count(1)
-        self._running: dict[int, tuple[float, Callable[[Finished], None]]] = {}
+        self._running: dict[int, _Running] = {}
         self._spawn()
 
     def connect(self) -> None:
@@ -88,7 +98,7 @@ class Supervisor:
 
     def start(self, command: Command, then: Callable[[Finished], None]) -> None:
         number = next(self._ids)
-        self._running[number] = (time.monotonic(), then)
+        self._running[number] = _Running(command, then, time.monotonic())
         self._channel.send(
             {
                 "id": number,
@@ -109,7 +119,8 @@ class Supervisor:
         return await asyncio.shield(finished)
 
     def stop_all(self) -> None:
-        for number in self._running:
+        for number, running in self._running.items():
+            running.stopped = True
             self._channel.send({"stop": number})
 
     def hang_up(self) -> None:
@@ -127,35 +138,38 @@ class Supervisor:
 
     def _receive(self) -> None:
         for reply in self._channel.receive():
-            _, then = self._running.pop(reply.pop("id"))
-            then(Finished(**reply))
+            if "session" in reply:
+                self._running[reply["id"]].session = reply["session"]
+            else:
+                self._running.pop(reply.pop("id")).then(Finished(**reply))
         if self._channel.closed:
             self._replace()
 
     def _replace(self) -> None:
         self.hang_up()
         self.wait()
-        survivors = _kill_marked(f"{self._name}-")
-        lost, self._running = self._running, {}
+        lost, self._running = list(self._running.values()), {}
+        left_in_order = not self._process.returncode
+        survivors = _kill_orphans(f"{MARK}={self._name}-", {each.session for each in lost} - {0})
         self._spawn()
         self.connect()
-        for started_at, then in lost.values():
-            rc, error = 128 + signal.SIGKILL, "its supervisor was killed"
-            then(Finished(rc, started_at, time.monotonic(), survivors=survivors, error=error))
+        # A supervisor that left in order never read these. They go first, so that a stop that
+        # follows from another's end reaches them.
+        unread = [each for each in lost if left_in_order and not (each.session or each.stopped)]
+        for each in unread:
+            self.start(each.command, each.then)
+        for each in lost:
+            if each not in unread:
+                times = (each.started_at, time.monotonic())
+                error = "its supervisor was killed"
+                each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
 
 
-def _kill_marked(prefix: str) -> int:
-    """Kill the orphans of a dead supervisor, known by their mark. Return how many survive."""
-    import psutil  # slow to import, and needed only here
-
+def _kill_orphans(mark: str, sessions: set[int]) -> int:
+    """Kill what a dead supervisor left. Return how many processes survive."""
     give_up_at = time.monotonic() + KILL_S
-    while True:
-        pids = [
-            process.pid
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(MARK, "").startswith(prefix)
-        ]
-        if not pids or time.monotonic() > give_up_at:
-            return len(pids)
-        signal_each(pids, signal.SIGKILL)
+    while (found := orphans(mark, sessions)) and time.monotonic() < give_up_at:
+        sessions = {process.session for process in found}
+        signal_groups(found, signal.SIGKILL)
         time.sleep(0.01)
+    return len(found)

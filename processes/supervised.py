@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from npuflow.processes.descendants import signal_each
+from npuflow.processes.descendants import Process, signal_groups
 from npuflow.processes.output import Log, Markers
 
 SETTLE_S = 0.1  # a child such as `tee` may outlive its command by this much and not count as a leak
@@ -23,12 +23,13 @@ class Supervised:
 
     def __init__(self, request: dict[str, Any], environ: Mapping[str, str], name: str) -> None:
         self.id: int = request["id"]
-        self.mark = f"{MARK}={name}-{self.id}"
+        self.mark = f"{MARK}={name}-{self.id}."
         self.pid = 0
         self.rc: int | None = None
         self.peak_bytes = 0
         self.term_at: float | None = None
         """When its remaining processes are, or were, told to end."""
+        self._killed_at: float | None = None
         self._started_at = time.monotonic()
         self.deadline = self._started_at + (request["timeout_s"] or float("inf"))
         self._timed_out = self._stopped = self._told = False
@@ -43,7 +44,7 @@ class Supervised:
             self.pid = os.posix_spawn(
                 "/bin/sh",
                 ["sh", "-c", request["shell"]],
-                {**environ, **request["env"], "PWD": request["cwd"], MARK: f"{name}-{self.id}"},
+                {**environ, **request["env"], "PWD": request["cwd"], MARK: f"{name}-{self.id}."},
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],
                 setsid=True,
                 setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
@@ -80,28 +81,44 @@ class Supervised:
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         self.read()
 
+    @property
+    def cut_short(self) -> bool:
+        return self._timed_out or self._stopped
+
+    @property
+    def settling(self) -> bool:
+        """Whether it has exited by itself, and nothing that it left has been told to end."""
+        return self.rc is not None and not self.cut_short and not self._told
+
+    @property
+    def killing(self) -> bool:
+        return self._killed_at is not None
+
     def stop(self, timed_out: bool) -> None:
         if self.rc is None and self.term_at is None:
             self._timed_out, self._stopped = timed_out, not timed_out
             self.term_at = time.monotonic()
 
-    def sweep(self, pids: list[int], more_unseen: bool) -> bool:
-        """Take the next step in ending these, its live processes. Return whether it is over."""
+    def sweep(self, processes: list[Process], more_unseen: bool) -> bool:
+        """Take the next step in ending these, its processes. Return whether it is over."""
         now = time.monotonic()
         if self.term_at is None:
             self.term_at = now + SETTLE_S
-        if not pids and not more_unseen and self.rc is not None:
+        if not processes and not more_unseen and self.rc is not None:
             return True
-        if now > self.term_at + TERM_S + KILL_S:
-            self._survivors = len(pids) or 1
+        count = sum(process.alive for process in processes) or 1
+        # Only a KILL that was sent can be survived, however long this process was held up.
+        if self._killed_at is not None and now > self._killed_at + KILL_S:
+            self._survivors = count
             return True
-        if now > self.term_at + TERM_S:
-            signal_each(pids, signal.SIGKILL)
-        elif now >= self.term_at and not self._told:
+        if now >= self.term_at and not self._told:
             self._told = True
-            self._leaked = 0 if self._timed_out or self._stopped else len(pids)
-            signal_each(pids, signal.SIGTERM)
-            signal_each(pids, signal.SIGCONT)
+            self._leaked = 0 if self.cut_short else count
+            signal_groups(processes, signal.SIGTERM)
+            signal_groups(processes, signal.SIGCONT)
+        elif now > self.term_at + TERM_S:
+            self._killed_at = self._killed_at or now
+            signal_groups(processes, signal.SIGKILL)
         return False
 
     def reply(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ process below. The CPU pools share one, which tells processes apart by ancestry,
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import sys
@@ -16,7 +17,13 @@ from contextlib import suppress
 from typing import Any
 
 from npuflow.processes.channel import Channel
-from npuflow.processes.descendants import Process, carries, descendants, signal_each
+from npuflow.processes.descendants import (
+    Process,
+    carries,
+    descendants,
+    kill_newborns,
+    signal_groups,
+)
 from npuflow.processes.supervised import KILL_S, Supervised
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -61,13 +68,18 @@ class _Supervisor:
     def _wait(self) -> None:
         pipes = {command.pipe: command for command in self._commands.values() if not command.at_eof}
         poll = select.poll()
-        for fd in (self._wakeup, *pipes, *([] if self._closing else [self._channel.fd])):
+        for fd in (self._wakeup, *pipes):
             poll.register(fd, select.POLLIN)
-        for fd, _ in poll.poll(self._patience_ms()):
+        if not self._closing:
+            writable = select.POLLOUT if self._channel.unsent else 0
+            poll.register(self._channel.fd, select.POLLIN | writable)
+        for fd, events in poll.poll(self._patience_ms()):
             if fd == self._wakeup:
                 os.read(fd, 4096)
             elif fd in pipes:
                 pipes[fd].read()
+            elif events == select.POLLOUT:
+                self._channel.flush()
             else:
                 self._obey()
 
@@ -83,12 +95,18 @@ class _Supervisor:
     def _obey(self) -> None:
         for request in self._channel.receive():
             if "stop" not in request:
-                if not self._commands:
-                    self._sample_at = time.monotonic() + _SAMPLE_EVERY_S
-                self._commands[request["id"]] = Supervised(request, self._environ, self._name)
+                self._start(request)
             elif command := self._commands.get(request["stop"]):
                 command.stop(timed_out=False)
         self._closing |= self._channel.closed
+
+    def _start(self, request: dict[str, Any]) -> None:
+        if self._commands:
+            _allow_open_files(2 * len(self._commands) + 64)
+        else:
+            self._sample_at = time.monotonic() + _SAMPLE_EVERY_S
+        command = self._commands[request["id"]] = Supervised(request, self._environ, self._name)
+        self._channel.send({"id": command.id, "session": command.pid})
 
     def _reap(self) -> None:
         leaders = {command.pid: command for command in self._commands.values()}
@@ -109,12 +127,13 @@ class _Supervisor:
         for command in list(self._commands.values()):
             if command.term_at is None and command.rc is None:
                 continue
-            if command.term_at is not None or self._may_have_leaked(command):
+            if not command.settling or self._may_have_leaked(command):
                 members = members or self._members(descendants())
-                pids = [process.pid for process in members[command.id]]
                 # A process that forks and exits can slip through a scan, but not past wait4.
-                unseen = self._exclusive and not pids and not self._childless
-                if not command.sweep(pids, unseen):
+                unseen = self._exclusive and not self._childless
+                if not command.sweep(members[command.id], unseen):
+                    if unseen and command.killing:
+                        kill_newborns(_SWEEP_EVERY_S / 5)
                     continue
             self._channel.send(self._commands.pop(command.id).reply())
 
@@ -157,12 +176,20 @@ class _Supervisor:
         self._sample_at = time.monotonic() + _SAMPLE_EVERY_S
 
 
+def _allow_open_files(count: int) -> None:
+    """Commands inherit the limit, so it is raised only if need be."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * count, hard), hard))
+
+
 def _kill_the_rest() -> None:
     give_up_at = time.monotonic() + KILL_S
     with suppress(ChildProcessError):
         while time.monotonic() < give_up_at:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                signal_each([process.pid for process in descendants()], signal.SIGKILL)
+                signal_groups(descendants(), signal.SIGKILL)
+                kill_newborns(_SWEEP_EVERY_S / 5)
                 time.sleep(_SWEEP_EVERY_S)
 
 
@@ -176,6 +203,8 @@ def main() -> None:
         os.set_inheritable(fd, False)
     supervisor = _Supervisor(channel, setup)
     channel.send({"ready": True})
+    # A runner that is stopped, or itself busy writing to us, must not hold up a timeout.
+    os.set_blocking(channel.fd, False)
     try:
         supervisor.serve()
     finally:

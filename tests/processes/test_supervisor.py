@@ -1,0 +1,223 @@
+import asyncio
+import fcntl
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from process_marks import STRAYS, is_alive, pid_in
+
+from npuflow.processes.commands import Command, Supervisor
+from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
+
+POOLS = pytest.mark.parametrize("exclusive", [True, False], ids=["card", "cpu"])
+
+
+@asynccontextmanager
+async def supervising(exclusive=True, environ=os.environ):
+    supervisor = Supervisor(environ, exclusive=exclusive)
+    supervisor.connect()
+    try:
+        yield supervisor
+    finally:
+        supervisor.hang_up()
+        supervisor.wait()
+
+
+@pytest.fixture
+def command(tmp_path):
+    return lambda shell, **more: Command(shell, tmp_path, tmp_path / "log", **more)
+
+
+def run(command, exclusive=True, environ=os.environ, then=lambda: None):
+    """`then` is called as the next command would start, before the supervisor's last sweep."""
+
+    async def main():
+        async with supervising(exclusive, environ) as supervisor:
+            finished = await supervisor.run(command)
+            then()
+            return finished
+
+    return asyncio.run(main())
+
+
+def gone(path):
+    def check():
+        assert not is_alive(pid_in(path))
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("shell", "rc"), [("true", 0), ("exit 3", 3), ("exit 124", 124), ("kill -SEGV $$", 139)]
+)
+def test_an_exit_is_never_taken_for_a_timeout_or_a_leak(command, shell, rc):
+    finished = run(command(f"ulimit -c 0; {shell}", timeout_s=60))
+    assert (finished.rc, finished.timed_out, finished.leaked) == (rc, False, 0)
+
+
+def test_a_command_that_cannot_start_says_why(tmp_path):
+    finished = run(Command("true", tmp_path / "absent", tmp_path / "log"))
+    assert finished.rc == 127 and "absent" in finished.error
+    assert finished.error in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("stray", STRAYS)
+def test_a_stray_child_is_dead_before_its_card_is_free(command, tmp_path, stray):
+    finished = run(command(STRAYS[stray], timeout_s=200), then=gone(tmp_path / "pid"))
+    assert (finished.rc, finished.timed_out, finished.leaked) == (0, False, 1)
+
+
+@pytest.mark.parametrize("stray", ["plain", "in a session of its own"])
+def test_a_child_that_keeps_a_builds_output_open_is_a_leak(command, tmp_path, stray):
+    finished = run(command(STRAYS[stray]), exclusive=False, then=gone(tmp_path / "pid"))
+    assert (finished.rc, finished.leaked) == (0, 1)
+
+
+def test_a_builds_daemon_serves_later_builds_and_ends_with_the_run(command, tmp_path):
+    def still_there():
+        assert is_alive(pid_in(tmp_path / "pid"))
+
+    finished = run(command(STRAYS["a full daemon"]), exclusive=False, then=still_there)
+    assert not finished.leaked and not is_alive(pid_in(tmp_path / "pid"))
+
+
+@POOLS
+def test_a_timeout_ends_a_deaf_command_and_its_detached_child(command, tmp_path, exclusive):
+    shell = f"trap '' TERM; {STRAYS['in a session of its own']}; sleep 300"
+    finished = run(command(shell, timeout_s=1), exclusive, then=gone(tmp_path / "pid"))
+    assert (finished.rc, finished.timed_out, finished.survivors) == (124, True, 0)
+
+
+def test_a_command_gets_term_first_and_exit_0_is_then_still_a_timeout(command, tmp_path):
+    finished = run(command("trap 'echo tidied; exit 0' TERM; sleep 300 & wait", timeout_s=1))
+    assert finished.timed_out and finished.rc == 124
+    assert (tmp_path / "log").read_text().endswith("\ntidied\n")
+
+
+HOPPER = """
+import fcntl, os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+lock = open("held", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+os.setsid() if os.fork() == 0 else os._exit(0)
+until = time.monotonic() + 60
+while time.monotonic() < until:
+    if os.fork():
+        os._exit(0)
+    if sys.argv[1] == "sessions":
+        os.setsid()
+"""
+
+
+@pytest.mark.parametrize("changing", ["pids", "sessions"])
+def test_a_child_that_keeps_forking_and_exiting_is_caught(command, tmp_path, changing):
+    def nobody_holds_the_file():
+        with (tmp_path / "held").open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    shell = shlex.join([sys.executable, "-S", "-c", HOPPER, changing])
+    finished = run(command(shell), then=nobody_holds_the_file)
+    assert finished.leaked and not finished.survivors
+
+
+def test_one_commands_timeout_touches_neither_its_neighbour_nor_a_stranger(command, tmp_path):
+    async def main():
+        async with supervising(exclusive=False) as supervisor:
+            waiting = f"{STRAYS['in a session of its own']}; until [ -e go ]; do sleep 0.05; done"
+            neighbour = asyncio.ensure_future(supervisor.run(command(waiting)))
+            pid = await asyncio.to_thread(pid_in, tmp_path / "pid")
+            assert (await supervisor.run(command("sleep 300", timeout_s=0.1))).timed_out
+            assert is_alive(pid) and not neighbour.done()
+            (tmp_path / "go").touch()
+            assert (await neighbour).rc == 0
+
+    with subprocess.Popen(["sleep", "300"], cwd=tmp_path) as stranger:
+        try:
+            asyncio.run(main())
+            assert stranger.poll() is None
+        finally:
+            stranger.kill()
+
+
+@POOLS
+def test_a_killed_supervisor_fails_its_command_leaves_nothing_and_is_replaced(
+    command, tmp_path, exclusive
+):
+    # One child leaves the session, and the other drops the environment and loses its parent.
+    shell = (
+        f"{STRAYS['in a session of its own']}; (env -i sleep 300 & echo $! > bare); "
+        "echo $PPID > supervisor; sleep 300"
+    )
+
+    async def main():
+        async with supervising(exclusive) as supervisor:
+            running = asyncio.ensure_future(supervisor.run(command(shell)))
+            os.kill(await asyncio.to_thread(pid_in, tmp_path / "supervisor"), signal.SIGKILL)
+            finished = await running
+            assert finished.rc == 137 and "supervisor was killed" in finished.error
+            assert not any(is_alive(pid_in(tmp_path / name)) for name in ("pid", "bare"))
+            assert (await supervisor.run(command("true"))).rc == 0
+
+    asyncio.run(main())
+
+
+def test_a_supervisor_that_is_told_to_end_does_not_take_the_next_command_with_it(command):
+    async def main():
+        async with supervising() as supervisor:
+            second = asyncio.get_running_loop().create_future()
+
+            def start_the_next(first):
+                assert first.stopped
+                supervisor.start(command("true"), second.set_result)
+
+            supervisor.start(command("kill $PPID; sleep 300"), start_the_next)
+            assert (await asyncio.wait_for(second, 60)).rc == 0
+
+    asyncio.run(main())
+
+
+def test_a_burst_of_commands_overfills_neither_the_channel_nor_the_file_table(command, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    async def main():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+        async with supervising(exclusive=False) as supervisor:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+            runs = [supervisor.run(command("true", env={"A": "a" * 500})) for _ in range(800)]
+            return await asyncio.gather(*runs)
+
+    try:
+        assert {finished.rc for finished in asyncio.run(main())} == {0}
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_command_gets_no_prefect_variable_no_input_and_default_signals(command, tmp_path):
+    environ = os.environ | {"PREFECT_API_KEY": "hush", "KEPT": "yes"}
+    run(command("env; cat; grep SigIgn /proc/$$/status; ls /proc/$$/fd"), environ=environ)
+    log = (tmp_path / "log").read_text()
+    assert "KEPT=yes" in log and "PREFECT_" not in log
+    ignored, *fds = log.partition("SigIgn:\t")[2].split()
+    assert not int(ignored, 16) & (2**31 - 1) and fds == ["0", "1", "2"]
+
+
+def test_a_flood_keeps_its_head_and_tail_is_searched_whole_and_takes_no_memory(command, tmp_path):
+    half = "head -c 60000000 /dev/zero"
+    shell = f"echo $PPID > pid; echo first; {half}; echo; echo FATAL 7; {half}; echo last"
+    memory = []
+
+    def measure():
+        status = Path(f"/proc/{pid_in(tmp_path / 'pid')}/status").read_text()
+        memory.append(int(status.partition("VmHWM:")[2].split()[0]))
+
+    finished = run(command(shell, fatal_markers=[r"^FATAL \d"]), then=measure)
+    log = (tmp_path / "log").read_bytes()
+    assert finished.fatal_marker == "FATAL 7" and memory[0] < 40 * 1024
+    assert 0 < len(log) - HEAD_BYTES - TAIL_BYTES < 100
+    assert b"\nfirst\n" in log[:1000] and log.endswith(b"last\n") and b"left out 109,5" in log
