@@ -13,6 +13,7 @@ from npuflow.flows.options import RunOptions
 from npuflow.flows.pipeline import Pipeline
 from npuflow.flows.planning import Notify, Planned, Setting
 from npuflow.flows.recorder import Listener, Recorder
+from npuflow.flows.results import PREPARE_LOG
 from npuflow.flows.slots import Slot, make_slots
 from npuflow.flows.watcher import Watcher
 from npuflow.processes.commands import Command, Supervisor
@@ -105,7 +106,7 @@ class Conduct:
                 slot.lock.close()
 
     async def _prepare(self, results: Path) -> None:
-        suite, log = self._setting.suite, results / LOGS / "prepare~.log"
+        suite, log = self._setting.suite, results / LOGS / PREPARE_LOG
         for shell in suite.prepare:
             if self._stop:
                 return

@@ -1,5 +1,7 @@
 """Turn ended stages into the final results of cases, and say when a run should stop early."""
 
+from collections.abc import Iterable
+
 from npuflow.flows.cleanup import Cleanup
 from npuflow.flows.options import RunOptions
 from npuflow.flows.planning import Planned, Setting
@@ -19,6 +21,7 @@ class Judge:
         dispatcher: Dispatcher,
         recorder: Recorder,
         cleanup: Cleanup,
+        rooted_groups: Iterable[str],
     ) -> None:
         self._cases = planned.cases
         self._card_ids = setting.card_ids
@@ -28,7 +31,7 @@ class Judge:
         self._cleanup = cleanup
         retries = [options.retries if c.retries is None else c.retries for c in planned.cases]
         can_probe = setting.device != "host" or setting.suite.probe is not None
-        self.triage = Triage(planned.workload, dispatcher, retries, can_probe)
+        self.triage = Triage(planned.workload, dispatcher, retries, can_probe, rooted_groups)
         self._last_failure: dict[int, StageEnded] = {}
         self._failures = 0
         self._need_a_card = {n for n, case in enumerate(self._cases) if case.run and case.uses_card}

@@ -1,11 +1,12 @@
 """Choose what to run after an earlier run: the rest of it, or what went wrong in it."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from npuflow.flows.planning import Setting
 from npuflow.records.events import Outcome
-from npuflow.records.record import Record
+from npuflow.records.record import CaseRecord, Record
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 
@@ -20,15 +21,57 @@ def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | N
             f"{earlier.folder}: the suite has changed since that run started, so its results "
             "would not be this suite's. Start a new run."
         )
+    if not start.cards:
+        setting = replace(setting, cards=(), card_ids=())
+    elif setting.card_ids != start.cards:
+        raise InputError(
+            f"{earlier.folder}: --resume keeps that run's cases. Leave the filters out."
+        )
     unfinished = {name for name, case in earlier.cases.items() if case.ended is None}
-    cases = []
-    for case in _named(setting, unfinished):
-        # A kill can fall between a failure and the results of the cases that it blocks.
-        ended = (earlier.cases[name] for name in case.needs if name in earlier.cases)
-        if blocker := next((c for c in ended if c.ended and c.status != "PASS"), None):
-            case = replace(case, skip=f"prerequisite failed: {blocker.case.name}")
-        cases.append(_keeping_edges(case, unfinished))
+    blocked = _blocked(earlier)
+    cases = [
+        _keeping_edges(replace(case, skip=case.skip or blocked.get(case.id)), unfinished)
+        for case in setting.suite.cases
+        if case.id in unfinished
+    ]
     return replace(setting, cases=cases, pools=start.pools)
+
+
+def _blocked(earlier: Record) -> dict[str, str]:
+    """A kill can fall between a failure and the results of the cases that it blocks."""
+    dependents = defaultdict(list)
+    for name, case in earlier.cases.items():
+        for needed in () if case.ended else case.case.needs:
+            dependents[needed].append(name)
+    causes = [
+        (name, "failed" if _went_wrong(case) else "skipped")
+        for name, case in earlier.cases.items()
+        if case.ended and case.status != "PASS"
+    ]
+    reasons: dict[str, str] = {}
+    for prerequisite, how in causes:
+        for name in dependents[prerequisite]:
+            if name not in reasons:
+                reasons[name] = f"prerequisite {how}: {earlier.cases[prerequisite].case.name}"
+                causes.append((name, how))
+    return reasons
+
+
+def pins_of(earlier: Record, card_ids: Sequence[str]) -> dict[str, int]:
+    """A resumed group goes back to the card of its last passed run, unless that was benched."""
+    runs = [
+        (stage.start_s, case.case.group, stage.card)
+        for case in earlier.cases.values()
+        if case.case.group and case.status == "PASS"
+        for stage in case.last_attempt
+        if stage.card is not None
+    ]
+    latest = {group: (card, start_s) for start_s, group, card in sorted(runs)}
+    return {
+        group: card_ids.index(card)
+        for group, (card, start_s) in latest.items()
+        if card not in earlier.benched or earlier.benched[card].at_s < start_s
+    }
 
 
 def failures_of(earlier: Record, setting: Setting) -> Setting:
@@ -37,12 +80,7 @@ def failures_of(earlier: Record, setting: Setting) -> Setting:
     again = [
         name
         for name, case in earlier.cases.items()
-        if name in selected
-        and (
-            case.status == "FAIL"
-            or case.outcome is Outcome.NOT_RUN
-            or (case.outcome is Outcome.BLOCKED and case.reason.startswith("prerequisite failed"))
-        )
+        if name in selected and (_went_wrong(case) or case.outcome is Outcome.NOT_RUN)
     ]
     if not again:
         raise InputError(f"{earlier.folder}: no selected case failed there, so nothing is rerun.")
@@ -51,12 +89,13 @@ def failures_of(earlier: Record, setting: Setting) -> Setting:
         needed = [other for other in selected[name].needs if other not in chosen]
         chosen.update(needed)
         again += needed
-    return replace(setting, cases=[_keeping_edges(c, chosen) for c in _named(setting, chosen)])
+    cases = [_keeping_edges(case, chosen) for case in setting.cases if case.id in chosen]
+    return replace(setting, cases=cases)
 
 
-def _named(setting: Setting, ids: Collection[str]) -> list[Case]:
-    wanted = set(ids)
-    return [case for case in setting.suite.cases if case.id in wanted]
+def _went_wrong(case: CaseRecord) -> bool:
+    blocked = case.outcome is Outcome.BLOCKED and case.reason.startswith("prerequisite failed")
+    return blocked or case.status == "FAIL"
 
 
 def _keeping_edges(case: Case, ids: Collection[str]) -> Case:

@@ -8,6 +8,7 @@ from functools import partial
 from npuflow.flows.cleanup import Cleanup
 from npuflow.flows.judge import Judge
 from npuflow.flows.options import RunOptions
+from npuflow.flows.picking_up import pins_of
 from npuflow.flows.planning import Planned, Setting
 from npuflow.flows.probing import probe, reported_fault
 from npuflow.flows.recorder import Recorder
@@ -44,9 +45,12 @@ class Pipeline:
         record = recorder.record
         self._workplace = Workplace(setting.suite, record.folder, planned.past, recorder.origin)
         self._attempts = [len(record.cases[case.id].attempts) for case in planned.cases]
-        self._dispatcher = Dispatcher(planned.workload, setting.pools, planned.plan, self._pins())
+        pins = pins_of(record, setting.card_ids)
+        self._dispatcher = Dispatcher(planned.workload, setting.pools, planned.plan, pins)
         self._cleanup = Cleanup(planned.cases, self._workplace, cpu, setting.pools.jobs)
-        self._judge = Judge(setting, planned, options, self._dispatcher, recorder, self._cleanup)
+        self._judge = Judge(
+            setting, planned, options, self._dispatcher, recorder, self._cleanup, pins
+        )
         self._keeper = SlotKeeper(slots, self._dispatcher.cards, watcher, self._show, self._wake)
         self._running: dict[int, Execution] = {}
         self._errands: set[asyncio.Task[None]] = set()
@@ -78,17 +82,6 @@ class Pipeline:
         for supervisor in (self._cpu, *(slot.supervisor for slot in self._keeper.slots)):
             supervisor.stop_all()
         self._wake()
-
-    def _pins(self) -> dict[str, int]:
-        """A resumed group goes back to the card of its passed runs."""
-        numbers = {card: number for number, card in enumerate(self._setting.card_ids)}
-        return {
-            case.case.group: numbers[stage.card]
-            for case in self._recorder.record.cases.values()
-            if case.case.group and case.status == "PASS"
-            for stage in case.last_attempt
-            if stage.card in numbers and stage.card not in self._recorder.record.benched
-        }
 
     def _wake(self) -> None:
         self._loop.call_soon(self._advance)
@@ -176,7 +169,7 @@ class Pipeline:
         self._advance()
 
     async def _probe(self, slot: Slot) -> None:
-        fault = await probe(slot, self._workplace, self._setting.environ)
+        fault = await probe(slot, self._workplace, self._setting.environ, self._recorder.notify)
         self._judge.triage.probed(slot.card_number, fault)
         self._keeper.vacate(slot)
         self._advance()

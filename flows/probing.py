@@ -5,11 +5,14 @@ from collections.abc import Mapping
 
 from npuflow.devices.card import Card
 from npuflow.devices.discovery import check_health
+from npuflow.flows.planning import Notify
 from npuflow.flows.slots import Slot
 from npuflow.processes.commands import Command
 from npuflow.tasks.execution import LOGS, Workplace, card_env, file_name
 
 PROBE_TIMEOUT_S = 60.0
+
+_NOT_A_COMMAND = (126, 127)  # the shell's codes
 
 
 async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
@@ -18,7 +21,9 @@ async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
     return f"its health query says: {health.detail}" if health.state == "sick" else None
 
 
-async def probe(slot: Slot, workplace: Workplace, environ: Mapping[str, str]) -> str | None:
+async def probe(
+    slot: Slot, workplace: Workplace, environ: Mapping[str, str], notify: Notify
+) -> str | None:
     """What is wrong with the slot's card, if anything."""
     suite = workplace.suite
     if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
@@ -36,6 +41,10 @@ async def probe(slot: Slot, workplace: Workplace, environ: Mapping[str, str]) ->
         )
     )
     slot.wedged |= bool(finished.survivors)
-    if finished.stopped or not (finished.rc or finished.fatal_marker or finished.survivors):
-        return None
+    if not finished.survivors:
+        if finished.stopped or not (finished.rc or finished.fatal_marker):
+            return None
+        if finished.error or finished.rc in _NOT_A_COMMAND:
+            notify(f"The probe could not run, so it says nothing of card {slot.card.id}; see {log}")
+            return None
     return f"the suite's probe {'hung' if finished.timed_out else 'failed'} on it; see {log}"

@@ -13,6 +13,8 @@ from npuflow.tasks.execution import LOGS, WORK
 
 DEFAULT_ROOT = Path("npuflow-results")
 PREVIOUS = "previous"
+PREPARE_LOG = "prepare~.log"
+"""The one file that a run writes before its journal."""
 
 _REPORTS = (
     "report.json",
@@ -40,6 +42,7 @@ def new_results(root: Path = DEFAULT_ROOT) -> Path:
 def set_aside(folder: Path) -> None:
     """Move an earlier run to previous/, so that none of its files can pass for the new run's."""
     if not (folder / JOURNAL_NAME).exists():
+        _refuse_foreign_files(folder)
         return
     previous = folder / PREVIOUS
     if (previous / JOURNAL_NAME).exists():
@@ -48,6 +51,15 @@ def set_aside(folder: Path) -> None:
     for name in (*_REPORTS, LOGS, WORK, JOURNAL_NAME):
         with suppress(FileNotFoundError):
             (folder / name).rename(previous / name)
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    for path in (*(folder / LOGS).glob("*"), *(folder / WORK).glob("*")):
+        if path.name != PREPARE_LOG:
+            raise InputError(
+                f"{path} is not from an npuflow run, and later runs would clear its folder. "
+                "Name another folder with --results DIR."
+            )
 
 
 def remove_empty_work_dirs(folder: Path) -> None:

@@ -6,11 +6,11 @@ case runs again on the same card, and if it fails again the suspects run on othe
 benched only if they pass there, so a commit that breaks every case benches none.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import count
+from itertools import count, islice
 
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.workload import Workload
@@ -76,8 +76,14 @@ class Triage:
     """Restarts cases and suspends cards on the dispatcher itself. The rest goes to `verdicts`."""
 
     def __init__(
-        self, workload: Workload, dispatcher: Dispatcher, retries: Sequence[int], can_probe: bool
+        self,
+        workload: Workload,
+        dispatcher: Dispatcher,
+        retries: Sequence[int],
+        can_probe: bool,
+        rooted_groups: Iterable[str] = (),
     ) -> None:
+        """`rooted_groups` have a passed run on a card, from before the run was resumed."""
         self.verdicts: list[Verdict] = []
         self.held: dict[int, _Failure] = {}
         """The parked cases that wait for a verdict on their card."""
@@ -90,14 +96,16 @@ class Triage:
         self._run_numbers = count()
         self._runs: dict[int, tuple[int, int]] = {}
         self._failures: defaultdict[int, list[_Failure]] = defaultdict(list)
-        self._rooted_groups: set[str | None] = set()
+        self._moves: Counter[int] = Counter()
+        self._rooted_groups: set[str] = set(rooted_groups)
 
     def run_started(self, case: int, card: int) -> None:
         self._runs[case] = (card, next(self._run_numbers))
 
     def passed(self, case: int) -> None:
         card, run_number = self._runs.pop(case, (None, 0))
-        self._rooted_groups.add(self._groups[case])
+        if card is not None and (group := self._groups[case]):
+            self._rooted_groups.add(group)
         failures = self._failures.pop(case, [])
         for failure in failures:
             failure.passed_elsewhere = failure.card != card
@@ -214,18 +222,31 @@ class Triage:
             return
         if docket.trial is _Trial.SAME_CARD:
             docket.trial = _Trial.OTHER_CARDS
-            docket.awaited = {f.case for f in held[-STREAK:] if self._try_elsewhere(f.case)}
+            tried = (failure.case for failure in held[::-1] if self._try_elsewhere(failure.case))
+            docket.awaited = set(islice(tried, STREAK))
             if docket.awaited:
                 return
-        if docket.trial or due:
+        acquitted = docket.trial is not None or due
+        if acquitted:
             # Doubling keeps the extra runs few when every case fails.
             docket.trial, docket.trial_at = None, 2 * len(docket.streak)
-            docket.settling = True
-        undecidable = not others and not self._can_probe
-        for failure in self._held_on(card):
-            if docket.settling or undecidable or self._retries[failure.case]:
-                self._retry_or_fail(failure.case)
+        self._decide_held(card, acquitted, alone=not others)
+
+    def _decide_held(self, card: int, acquitted: bool, alone: bool) -> None:
+        docket = self._dockets[card]
+        last_word = docket.settling or (alone and (acquitted or not self._can_probe))
         docket.settling = False
+        in_doubt = any(failure.passed_elsewhere for failure in docket.streak)
+        for failure in self._held_on(card):
+            # A trial says nothing of a group that could not be tried elsewhere.
+            decided = last_word or (
+                acquitted and self._groups[failure.case] not in self._rooted_groups
+            )
+            final = decided and not self._retries[failure.case]
+            if final and in_doubt and self._try_elsewhere(failure.case):
+                continue
+            if decided or self._retries[failure.case]:
+                self._retry_or_fail(failure.case)
 
     def _try_timeout_elsewhere(self, failure: _Failure) -> bool:
         """A hang gets one free try on another card, since a wedged card looks just the same."""
@@ -236,15 +257,19 @@ class Triage:
         return True
 
     def _try_elsewhere(self, case: int) -> bool:
-        untried = [card for card in self._cards.healthy if card not in self._failed_on(case)]
-        if not untried:
+        healthy = set(self._cards.healthy)
+        streaks = {c: len(self._dockets[c].streak) for c in healthy - self._failed_on(case)}
+        if not streaks or self._moves[case] == len(self._dockets) - 1:
             return False
+        # A second sick card would seem to clear the first, so ask the least suspect ones.
+        best = {card for card, streak in streaks.items() if streak == min(streaks.values())}
         if group := self._groups[case]:
             # Short of a benching, a group moves only while no run of it stands on its card.
             if group in self._rooted_groups or any(self._groups[c] == group for c in self._runs):
                 return False
-            self._cards.move_group(group, min(untried, key=lambda c: len(self._dockets[c].streak)))
-        self._restart(case)
+            self._cards.move_group(group, min(best))
+        self._moves[case] += 1
+        self._restart(case, avoid=healthy - best)
         return True
 
     def _retry_or_fail(self, case: int) -> None:

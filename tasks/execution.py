@@ -142,7 +142,7 @@ class Execution:
         ending, reason, detail = self._judge(finished)
         fault = self._fault or finished.log_error
         if ending is Ending.FAILED:
-            fault = fault or _full_disk(self._case.cwd)
+            fault = fault or _full_disk(self._case.cwd) or _full_disk(self._workplace.results)
         more = ending is Ending.PASSED and len(self._results) < len(self._steps)
         if fault or (more and (self.stopping or finished.survivors)):
             ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault
@@ -186,7 +186,8 @@ def _full_disk(folder: Path) -> str:
     with suppress(OSError):
         disk = os.statvfs(folder)
         free_blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+        no_inodes = disk.f_files and not disk.f_ffree
         writable = disk.f_blocks and not disk.f_flag & os.ST_RDONLY
-        if writable and free_blocks * disk.f_frsize < _FULL_DISK_BYTES:
+        if writable and (no_inodes or free_blocks * disk.f_frsize < _FULL_DISK_BYTES):
             return f"{folder}: No space left on device"
     return ""

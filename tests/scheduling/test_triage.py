@@ -1,0 +1,321 @@
+"""Triage with the real dispatcher, driven as the pipeline drives it, on a pretend clock."""
+
+import random
+from collections import Counter, defaultdict
+from heapq import heappop, heappush
+from itertools import count
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.scheduling.triage import STREAK, Benched, Failed, Probe, Triage
+from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
+from npuflow.suites.case import Case, Step
+
+PASS, FAIL, HANG = "pass", "fail", "hang"
+SECONDS = {PASS: 1.0, FAIL: 0.01, HANG: 20.0}
+STEP = (Step("step", "true"),)
+
+
+def suite(size, **fields):
+    return [case(number, **fields) for number in range(size)]
+
+
+def case(number, **fields):
+    return Case(str(number), Path(), **{"run": STEP} | fields)
+
+
+class Night:
+    """`behave(case, stage, card, attempt)` says how a stage ends; `card` is that of its run."""
+
+    def __init__(self, cases, behave, cards=3, slots=1, probe=None, rooted=None, **options):
+        self.cases, self.behave, self.probe, self.slots = cases, behave, probe, slots
+        self.impatient = options.get("impatient", False)
+        self.seconds = options.get("seconds", SECONDS.get)
+        workload = Workload.of(cases, {})
+        pools = Pools(2, cards, slots)
+        self.dispatcher = Dispatcher(workload, pools, Plan(range(len(cases))), rooted)
+        retries = [each.retries or 0 for each in cases]
+        self.triage = Triage(workload, self.dispatcher, retries, bool(probe), rooted or ())
+        self.results, self.benched, self.probes = {}, {}, []
+        self.attempts, self.runs, self.victims = Counter(), defaultdict(list), defaultdict(set)
+        self._events, self._order, self._now, self._card = [], count(), 0.0, {}
+        for slot in range(cards * slots):
+            self.dispatcher.cards.open(slot)
+        self._run()
+
+    def _run(self):
+        for _ in range(20_000):
+            if self.impatient:  # as when the held failures reach --max-failures
+                self.triage.settle()
+            while self.triage.verdicts:
+                self._obey(self.triage.verdicts.pop(0))
+            if not self.dispatcher.unfinished or not self.dispatcher.cards.healthy:
+                return
+            for start in self.dispatcher.starts():
+                self._start(*start)
+            self.dispatcher.validate()
+            if self._events:
+                self._now, _, action = heappop(self._events)
+                action()
+            else:
+                assert self.triage.held, "nothing runs, nothing is held, and cases are unfinished"
+                self.triage.settle()
+        raise AssertionError("the run does not end")
+
+    def _after(self, seconds, action):
+        heappush(self._events, (self._now + seconds, next(self._order), action))
+
+    def _start(self, number, stage, slot):
+        if stage == (BUILD if self.cases[number].build else RUN):
+            self.attempts[number] += 1
+            self._card[number] = None
+        if slot != NO_SLOT:
+            card = self._card[number] = slot // self.slots
+            assert card not in self.benched
+            self.runs[number].append(card)
+            self.triage.run_started(number, card)
+        ending = self.behave(number, stage, self._card[number], self.attempts[number])
+        self._after(self.seconds(ending), lambda: self._ended(number, ending))
+
+    def _ended(self, number, ending):
+        if not self.dispatcher.stage_ended(number, ending == PASS):
+            return
+        if ending == PASS:
+            self.triage.passed(number)
+            self._result(number, PASS)
+        else:
+            self.triage.failed(number, ending == HANG)
+
+    def _obey(self, verdict):
+        match verdict:
+            case Failed(number):
+                self._result(number, FAIL)
+            case Probe(card):
+                self.probes.append(card)
+                self._after(0.1, lambda: self.triage.probed(card, self.probe(card)))
+            case Benched(card, reason, victims):
+                self.benched[card] = reason
+                self.victims[card].update(victims)
+
+    def _result(self, number, result):
+        blocked = self.dispatcher.case_ended(number, result == PASS)
+        for each, value in ((number, result), *((other, "blocked") for other, _ in blocked)):
+            assert each not in self.results
+            self.results[each] = value
+
+    @property
+    def failed(self):
+        return {number for number, result in self.results.items() if result == FAIL}
+
+
+def sick(*cards, how=FAIL, broken=(), stage=RUN):
+    """These cards fail every case, and the `broken` cases fail on every card."""
+
+    def behave(number, at_stage, card, attempt):
+        if at_stage != stage:
+            return PASS
+        return how if card in cards else FAIL if number in broken else PASS
+
+    return behave
+
+
+def finds(*cards):
+    return lambda card: "it is sick" if card in cards else None
+
+
+@pytest.mark.parametrize("cards", [1, 2, 8])
+def test_a_lone_failure_is_final_and_costs_no_second_run(cards):
+    night = Night(suite(10), sick(broken={4}), cards)
+    assert night.failed == {4} and len(night.results) == 10
+    assert set(night.attempts.values()) == {1}
+
+
+@pytest.mark.parametrize("retries", [0, 1, 3])
+def test_a_card_that_fails_everything_is_benched_early_on_evidence_alone(retries):
+    night = Night(suite(60, retries=retries), sick(1))
+    assert list(night.benched) == [1] and not night.failed and len(night.results) == 60
+    assert night.victims[1] == {number for number, runs in night.runs.items() if 1 in runs}
+    assert len(night.victims[1]) == STREAK
+
+
+def test_a_card_that_computes_wrong_results_is_found_through_the_verify_stage():
+    night = Night(suite(30, build=STEP, verify=STEP), sick(0, stage=VERIFY))
+    assert list(night.benched) == [0] and not night.failed
+
+
+def test_a_card_that_hangs_is_benched_once_two_of_its_cases_pass_elsewhere():
+    night = Night(suite(200), sick(2, how=HANG))
+    assert list(night.benched) == [2] and not night.failed and len(night.victims[2]) <= 3
+
+
+@pytest.mark.parametrize("cards", [(0, 1), (0, 2), (1, 2)])
+def test_two_sick_cards_do_not_clear_each_other(cards):
+    night = Night(suite(30), sick(*cards))
+    assert set(night.benched) == set(cards) and not night.failed
+
+
+@pytest.mark.parametrize("broken", [{1}, {1, 3}, {3, 4}, {1, 3, 4}, {4, 5, 6}])
+def test_broken_cases_among_the_suspects_do_not_cost_the_others_their_pass(broken):
+    night = Night(suite(30), sick(1, broken=broken))
+    assert list(night.benched) == [1] and night.failed == broken
+
+
+def test_a_probe_benches_after_one_timeout():
+    night = Night(suite(60), sick(2, how=HANG), probe=finds(2))
+    assert night.benched == {2: "it is sick"} and night.victims[2] == {2} and not night.failed
+
+
+def test_a_failure_that_no_later_pass_clears_has_its_card_probed_before_it_stands():
+    night = Night(suite(3), sick(1), probe=finds(1))
+    assert night.probes == [1] and not night.failed and night.runs[1] == [1, 0]
+
+
+def test_a_hang_gets_one_free_try_on_another_card():
+    night = Night(suite(9), lambda number, *_: HANG if number == 0 else PASS)
+    assert night.failed == {0} and not night.benched
+    assert len(night.runs[0]) == len(set(night.runs[0])) == 2
+
+
+@pytest.mark.parametrize("probe", [None, finds()])
+@pytest.mark.parametrize("cards", [1, 2, 8])
+def test_a_commit_that_breaks_every_case_benches_no_card_and_adds_few_runs(cards, probe):
+    night = Night(suite(1000), sick(broken=range(1000)), cards, probe=probe)
+    assert len(night.failed) == 1000 and not night.benched
+    assert night.attempts.total() <= 1000 + 40 * cards
+
+
+def test_a_failed_build_says_nothing_of_any_card():
+    night = Night(suite(9, build=STEP), sick(broken=range(9), stage=BUILD), probe=finds(0, 1, 2))
+    assert len(night.failed) == 9 and not night.probes and night.attempts.total() == 9
+
+
+def test_a_retry_goes_to_another_card_and_its_pass_lets_dependents_run():
+    cases = [case(0, retries=1), case(1, needs=("0",))]
+    night = Night(cases, lambda number, _, card, attempt: PASS if number or attempt > 1 else FAIL)
+    assert night.results == {0: PASS, 1: PASS} and len(set(night.runs[0])) == 2
+
+
+def test_retries_run_out():
+    night = Night([case(0, retries=2), case(1, needs=("0",))], sick(broken={0}), cards=1)
+    assert night.results == {0: FAIL, 1: "blocked"} and night.attempts[0] == 3
+
+
+def test_with_every_card_sick_the_cases_get_no_result():
+    night = Night(suite(9), sick(0, 1), cards=2, probe=finds(0, 1))
+    assert set(night.benched) == {0, 1} and not night.results
+
+
+def after_two_passes(number, stage, card, attempt):
+    return FAIL if card == 0 and number >= 2 else PASS
+
+
+def test_a_group_leaves_a_benched_card_whole_and_repeats_no_pass():
+    night = Night(suite(8, group="g"), after_two_passes, probe=finds(0))
+    assert not night.failed and night.runs[0] == night.runs[1] == [0]
+    assert len({night.runs[number][-1] for number in range(2, 8)}) == 1
+
+
+def test_a_group_that_has_passed_nothing_moves_whole_on_evidence_alone():
+    night = Night(suite(8, group="g"), sick(0))
+    assert list(night.benched) == [0] and not night.failed
+    assert len({runs[-1] for runs in night.runs.values()}) == 1
+
+
+def test_a_group_with_a_pass_stays_on_a_card_that_is_not_benched():
+    night = Night(suite(8, group="g"), sick(broken=range(2, 8)))
+    assert {card for runs in night.runs.values() for card in runs} == {0}
+
+
+def test_a_resumed_group_stays_with_its_earlier_passes():
+    night = Night(suite(4, group="g"), lambda *_: HANG, rooted={"g": 1})
+    assert {card for runs in night.runs.values() for card in runs} == {1}
+
+
+def test_a_group_that_cannot_be_tried_elsewhere_waits_for_the_evidence_of_other_cases():
+    cases = suite(6, group="g") + [case(number) for number in range(6, 40)]
+    night = Night(cases, after_two_passes, cards=2)
+    assert list(night.benched) == [0] and not night.failed
+
+
+@st.composite
+def suites(draw):
+    cases = []
+    for number in range(draw(st.integers(1, 24))):
+        edges = st.lists(st.integers(0, number - 1).map(str), max_size=1) if number else st.just([])
+        fields = {
+            "build": draw(st.sampled_from([(), STEP])),
+            "verify": draw(st.sampled_from([(), STEP])),
+            "needs": tuple(draw(edges)),
+            "after": tuple(draw(edges)),
+            "group": draw(st.sampled_from([None, None, None, "g", "h"])),
+            "uses_card": draw(st.integers(0, 9)) < 9,
+            "retries": draw(st.sampled_from([0, 0, 0, 1, 2])),
+        }
+        cases.append(case(number, **fields))
+    return cases
+
+
+@settings(max_examples=150)
+@given(
+    cases=suites(),
+    cards=st.integers(1, 4),
+    slots=st.integers(1, 2),
+    probe=st.sampled_from(["none", "blind", "sharp", "erratic"]),
+    flaky=st.booleans(),
+    impatient=st.booleans(),
+    seed=st.integers(),
+)
+def test_any_night_ends_with_one_true_result_a_case(
+    cases, cards, slots, probe, flaky, impatient, seed
+):
+    rng = random.Random(seed)
+    share = rng.choice([0, 0.2, 0.6, 1])
+    broken = {
+        number: (rng.choice([RUN, VERIFY if each.verify else RUN]), rng.choice([FAIL, FAIL, HANG]))
+        for number, each in enumerate(cases)
+        if rng.random() < share
+    }
+    runs_until_sick = {c: rng.choice([0, 0, 3]) for c in range(cards) if rng.random() < 0.3}
+    sickness = {card: rng.choice([FAIL, HANG]) for card in runs_until_sick}
+
+    def behave(number, stage, card, attempt):
+        if stage == RUN and card in sickness:
+            runs_until_sick[card] -= 1
+            if runs_until_sick[card] < 0:
+                return sickness[card]
+        if number in broken and broken[number][0] == stage:
+            return broken[number][1]
+        return rng.choice([FAIL, HANG]) if flaky and rng.random() < 0.25 else PASS
+
+    answers = {
+        "none": None,
+        "blind": finds(),
+        "sharp": lambda card: "sick" if runs_until_sick.get(card, 0) < 0 else None,
+        "erratic": lambda card: "sick" if rng.random() < 0.3 else None,
+    }
+    night = Night(
+        cases,
+        behave,
+        cards,
+        slots,
+        answers[probe],
+        impatient=impatient,
+        seconds=lambda ending: SECONDS[ending] * rng.lognormvariate(0, 1),
+    )
+
+    assert len(night.results) == len(cases) or len(night.benched) == cards
+    assert all(night.results.get(number) != PASS for number in broken)
+    for number, attempts in night.attempts.items():
+        assert attempts <= 1 + cases[number].retries + 3 * (cards - 1) + 1
+    if not flaky and probe != "erratic":
+        assert set(night.benched) <= set(sickness)
+        if not sickness or (probe == "sharp" and slots == 1):
+            assert night.failed <= set(broken)
+    for group in ("g", "h"):
+        passes = [n for n, c in enumerate(cases) if c.group == group and c.uses_card]
+        homes = {night.runs[n][-1] for n in passes if night.results.get(n) == PASS}
+        assert len(homes - set(night.benched)) <= 1
