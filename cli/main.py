@@ -13,6 +13,7 @@ COMMANDS = {
     "plan": "Predict a run without touching a card.",
     "up": "Start a Prefect server and a worker, with the suite's deployments.",
     "deploy": "Register the suite's deployments on an existing Prefect server.",
+    "fleet": "Split a suite between several hosts, through Prefect.",
     "presmoke": "Stand in for asc-devkit's presmoke.",
     "report": "Rebuild a run's reports from its journal.",
     "merge": "Join the results of shards into one report.",
@@ -28,12 +29,16 @@ def _version() -> str:
     return version("npuflow")
 
 
+def _default_text(value: object) -> str | None:
+    return None if value is None or value is False or value in ([], ()) else str(value)
+
+
 def _app() -> App:
     app = App(
         name="npuflow",
         help="Build, run and verify accelerator test suites as Prefect flows.",
         version=_version,
-        default_parameter=Parameter(negative=()),
+        default_parameter=Parameter(negative=(), show_default=_default_text),
         result_action="return_value",
     )
     for name, summary in COMMANDS.items():
@@ -41,13 +46,28 @@ def _app() -> App:
     return app
 
 
+def _complaint(error: CycloptsError) -> str:
+    """The options are checked by pydantic, whose own report names fields and not flags."""
+    from pydantic import ValidationError
+
+    if not isinstance(cause := error.__cause__, ValidationError):
+        return str(error)
+    lines = []
+    for problem in cause.errors():
+        field = next((part for part in problem["loc"] if isinstance(part, str)), "")
+        flag = f"--{field.replace('_', '-')} {problem['input']}: " if field else ""
+        lines.append(flag + problem["msg"].removeprefix("Value error, "))
+    return "\n".join(lines)
+
+
 def main() -> None:
     """A command returns its exit code, or None for 0."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must print in any locale
     try:
-        sys.exit(_app()(exit_on_error=False))
-    except CycloptsError:
+        sys.exit(_app()(exit_on_error=False, print_error=False))
+    except CycloptsError as error:
+        print(_complaint(error), file=sys.stderr)
         sys.exit(InputError.exit_code)
     except NpuflowError as error:
         print(error, file=sys.stderr)

@@ -52,6 +52,18 @@ def test_every_case_gets_one_result_and_a_failure_comes_with_its_log_and_a_way_t
     assert again.stdout.endswith("0 passed, 1 failed, 0 skipped\n")
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--jobs x", '--jobs x: give a whole number from 1 to 4096, or "auto"\n'),
+        ("--npu-slots 0", "--npu-slots 0: Input should be greater than or equal to 1\n"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_flag(tmp_path, flags, message):
+    done = run(tmp_path, [{"name": "a", "run": "true"}], *flags.split())
+    assert (done.returncode, done.stderr) == (2, message)
+
+
 def test_a_users_own_tasks_and_flows_modules_are_never_imported(server, tmp_path):
     (tmp_path / "flows").mkdir()
     for name in ("tasks.py", "flows/__init__.py", "server.py", "json.py"):
