@@ -105,6 +105,8 @@ def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
     cards = _once(shard.card(card) for shard in shards for card in shard.record.start.cards)
     with_cards = [start for start in starts if start.cards] or starts
     planned = {case.id: case for start in starts for case in start.cases}
+    # Its path is a host's own, so it is best taken from a host with something to repeat.
+    telling = max(shards, key=lambda shard: len(shard.record.failures)).record.start
     run_ids = tuple(start.run_id for start in starts)
     predictions = [start.predicted_s for start in starts if start.order]
     return replace(
@@ -128,7 +130,8 @@ def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         else None,
         batches=tuple(batch for start in starts for batch in start.batches),
         predicted_s=None if None in predictions else max(filter(None, predictions), default=None),
-        repeat_command=_on_any_card(starts[0].repeat_command),
+        repeat_command=_on_any_card(telling.repeat_command),
+        schedule=starts[0].schedule,
         settings=starts[0].settings,
     )
 

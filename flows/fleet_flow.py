@@ -1,0 +1,201 @@
+"""The flow of a fleet: split a suite, see a shard through on each host, and merge the results."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+from uuid import UUID
+
+import httpx
+from prefect import State, get_run_logger
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.runtime import deployment, flow_run
+from prefect.states import Cancelled
+from pydantic import BeforeValidator, Field
+
+from npuflow.flows.checkout import check_out, remove_checkout
+from npuflow.flows.deployed import refused
+from npuflow.flows.deployed_flow import _covering_run, _run_name
+from npuflow.flows.fleet_hosts import Member, PrefectHosts, find_members
+from npuflow.flows.fleet_options import OF_THE_FLEET, Timeouts, fleet_tag
+from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
+from npuflow.flows.fleet_watch import FleetWatch, Patience
+from npuflow.flows.joining import write_merged
+from npuflow.flows.options import RunOptions
+from npuflow.flows.parameters import Parameters
+from npuflow.flows.planning import split_ids
+from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
+from npuflow.flows.retention import kept_results
+from npuflow.flows.shard_flow import in_thread, is_refusal
+from npuflow.flows.watcher import CANCELLED
+from npuflow.records.events import Stop
+from npuflow.records.home import home
+from npuflow.records.record import Record
+from npuflow.records.samples import samples_of
+from npuflow.records.shard_checks import shortfall
+from npuflow.reports.text import counted, one_line
+from npuflow.server.api import brief_client
+from npuflow.suites.errors import MachineError, NpuflowError
+from npuflow.suites.quantities import parse_seconds
+from npuflow.tasks.execution import file_name
+
+ENTRYPOINT = f"{__name__}.fleet_run"
+
+_LOOK_EVERY_S = 1.0
+_CANCEL_GRACE_S = 15.0  # a worker kills a cancelled flow after 30 s, and the reports come first
+
+
+def _names(value: Any) -> Any:
+    return split_ids(str(value)) if isinstance(value, str | int) else value
+
+
+class FleetParameters(Timeouts, Parameters):
+    hosts: Annotated[list[str], BeforeValidator(_names)] = Field(
+        default=[], description="Only these hosts. By default all that have joined."
+    )
+    fleet: str | None = Field(default=None, description="The `--name` that its hosts joined under.")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        of_hosts = RunOptions.model_fields.keys() - set(OF_THE_FLEET)
+        return [name for name in super().names() if name not in of_hosts]
+
+
+class _FleetRun:
+    def __init__(self, parameters: FleetParameters, client: SyncPrefectClient) -> None:
+        self.cancelled = False
+        self._parameters = parameters
+        self._client = client
+        self._id = UUID(flow_run.id)
+        self._logger = get_run_logger()
+        self._notices: list[str] = []
+        self._progress = ProgressArtifact(client, self._id)
+
+    def run(self, folder: Path) -> State[Any]:
+        members, plan = self._plan(folder)
+        # In a thread, since Prefect raises signals as exceptions in the main one, at any point.
+        seen_through = in_thread(self._see_through, members, plan, folder)
+        try:
+            return seen_through.result()
+        finally:
+            self.cancelled = True
+            wait([seen_through])
+
+    def _notify(self, message: str) -> None:
+        self._notices.append(message)
+        self._logger.info("%s", message)
+
+    def _plan(self, folder: Path) -> tuple[list[Member], FleetPlan]:
+        given = self._parameters
+        try:
+            with get_client(sync_client=True) as patient:  # unlike ours, it tries again
+                members = find_members(patient, fleet_tag(given.fleet), given.hosts, self._notify)
+        except httpx.HTTPError as error:
+            raise MachineError(f"The Prefect server did not list the hosts: {error}") from None
+        suite, hosts = given.suite.expanduser().absolute(), [member.host for member in members]
+        try:
+            if given.ref:
+                suite = check_out(suite, given.ref, folder, self._notify)
+            plan = plan_fleet(
+                suite, given.options, hosts, pin_commit=bool(given.ref), notify=self._notify
+            )
+        finally:
+            remove_checkout(folder)
+        for errand in plan.errands:
+            size = counted(len(errand.cases), "case")
+            self._logger.info("Shard %d goes to %s, with %s.", errand.number, errand.host, size)
+        return members, plan
+
+    def _see_through(self, members: Sequence[Member], plan: FleetPlan, folder: Path) -> State[Any]:
+        given = self._parameters
+        waits_s = map(parse_seconds, (given.pickup_timeout, given.silence_timeout))
+        with tempfile.TemporaryDirectory(prefix=".inbox-", dir=folder) as inbox:
+            watch = FleetWatch(
+                plan.whole,
+                plan.errands,
+                {host.name: host.pools.cards > 0 for host in plan.hosts},
+                PrefectHosts(self._client, self._id, members, plan.orders, Path(inbox)),
+                Patience(*waits_s),
+                self._notify,
+            )
+            self._watch(watch, Record(folder, plan.whole))
+            shards = [errand.record for errand in plan.errands if errand.record]
+            stop = self._stop(plan, shards)
+            record = write_merged(plan.whole, shards, stop, self._notices, folder).record
+        if plan.history:
+            for shard in shards:
+                plan.history.add_samples(samples_of(shard), shard.start.card_kind)
+        self._logger.info("The merged results are in %s", folder)
+        state = final_state(record, record.exit_code, "")
+        announce(one_line(record.start.suite, 100), record, record.exit_code, state)
+        with suppress(httpx.HTTPError):
+            self._progress.show(record)
+            publish_reports(record)
+        return state
+
+    def _watch(self, watch: FleetWatch, so_far: Record) -> None:
+        """The clock stops while the server is down, for then no shard can show life."""
+        now_s, give_up_at = 0.0, None
+        while not watch.over:
+            began = time.monotonic()
+            try:
+                self.cancelled = self.cancelled or self._told_to_stop()
+                if self.cancelled:
+                    give_up_at = give_up_at or began + _CANCEL_GRACE_S
+                    watch.cancel(now_s, _CANCEL_GRACE_S)
+                watch.advance(now_s)
+                self._show(watch, so_far)
+            except httpx.HTTPError as error:
+                if is_refusal(error):
+                    raise MachineError(f"The Prefect server refuses the fleet: {error}") from None
+                if give_up_at and time.monotonic() > give_up_at:
+                    return
+                time.sleep(_LOOK_EVERY_S)
+                continue
+            time.sleep(0 if watch.over else _LOOK_EVERY_S)
+            now_s += time.monotonic() - began
+
+    def _told_to_stop(self) -> bool:
+        """Whatever ended this run in Prefect, be it its deletion, its shards should end too."""
+        query = {"flow_runs": {"id": {"any_": [str(self._id)]}}}
+        found = self._client.request("POST", "/flow_runs/filter", json=query).json()
+        return not found or found[0]["state_type"] in ("CANCELLING", "CANCELLED")
+
+    def _show(self, watch: FleetWatch, so_far: Record) -> None:
+        for errand in watch.errands:
+            if errand.settled and errand.record:
+                so_far.cases |= errand.record.cases
+        with suppress(httpx.HTTPError):
+            self._progress.show(so_far)
+
+    def _stop(self, plan: FleetPlan, shards: Sequence[Record]) -> Stop | None:
+        stop = shortfall(shards, len(plan.errands))
+        if stop and self.cancelled:
+            return CANCELLED
+        lost = [
+            f"; shard {errand.number} was lost {', and '.join(errand.losses)}"
+            for errand in plan.errands
+            if not errand.record and errand.losses
+        ]
+        return stop and Stop(stop.reason + "".join(lost), stop.exit_code)
+
+
+def _fleet_run(**given: Any) -> State[Any]:
+    """Split a suite between several hosts, and merge their results."""
+    if covering := _covering_run():
+        message = f"It was missed, and {covering} has started since it was due."
+        return Cancelled(name="Skipped", message=message)
+    try:
+        parameters = FleetParameters.read(given)
+        root = (parameters.results or home() / "results").expanduser()
+        series = root / file_name(deployment.name or "fleet")
+        with brief_client() as client, kept_results(series, parameters.keep) as folder:
+            return _FleetRun(parameters, client).run(folder)
+    except NpuflowError as error:
+        return refused(Path(str(given.get("suite"))), error).state
+
+
+fleet_run = FleetParameters.flow_of(_fleet_run, flow_run_name=_run_name)

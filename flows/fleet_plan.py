@@ -1,0 +1,107 @@
+"""What a fleet will run where: read the suite at one commit, and split it between the hosts."""
+
+import socket
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from npuflow.flows.fleet_options import PASSED_ON, Host
+from npuflow.flows.fleet_watch import Errand
+from npuflow.flows.opening import commit_of, planned_case
+from npuflow.flows.options import RunOptions, ShardChoice
+from npuflow.flows.planning import Notify, Setting, choose
+from npuflow.flows.sharing_out import picks_of, reported_timings, shares
+from npuflow.records.events import RunStarted
+from npuflow.records.history import History, suite_key
+from npuflow.scheduling.workload import Estimate, Pools
+from npuflow.suites.case import Case
+from npuflow.suites.errors import MachineError
+from npuflow.suites.selection import fingerprint
+
+
+@dataclass(frozen=True, slots=True)
+class FleetPlan:
+    whole: RunStarted
+    hosts: Sequence[Host]
+    """Those that can run this suite. One with no shard stands by."""
+    errands: Sequence[Errand]
+    orders: dict[int, dict[str, Any]]
+    """Each shard's parameters."""
+    history: History | None
+
+
+def plan_fleet(
+    path: Path, options: RunOptions, hosts: Sequence[Host], *, pin_commit: bool, notify: Notify
+) -> FleetPlan:
+    """With `pin_commit`, every host is told to fetch the commit that `path` is at."""
+    arch = options.arch or next((host.arch for host in hosts if host.arch), None)
+    options = options.model_copy(update={"arch": arch, "device": "host"})  # we need no card here
+    setting = choose(path, options, notify, count_only=True)
+    whole, hosts = _whole_run(setting), _fit(setting, hosts, arch, notify)
+    key = None if options.no_history else suite_key(setting.suite.name, setting.suite.path)
+    timings = _learned(key, hosts, notify) | reported_timings(setting, options)
+    split = shares(setting.cases, timings, [host.pools for host in hosts])
+    given = [(host, share) for host, share in zip(hosts, split, strict=True) if share]
+
+    common = options.model_dump(mode="json", include=set(PASSED_ON))
+    common["ref"] = whole.commit if pin_commit else None
+    errands, orders = [], {}
+    for number, (host, share) in enumerate(given, 1):
+        ids = frozenset(case.id for case in share)
+        errands.append(Errand(number, ids, _needs_card(share), host.name))
+        choice = ShardChoice(number, len(given), picks_of(share, setting.cases))
+        orders[number] = common | {"shard": str(choice)}
+    return FleetPlan(whole, hosts, errands, orders, History(key, None, notify) if key else None)
+
+
+def _needs_card(cases: Sequence[Case]) -> bool:
+    return any(case.run and case.uses_card and not case.skip for case in cases)
+
+
+def _fit(setting: Setting, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
+    fit = []
+    for host in hosts:
+        if setting.suite.is_presmoke and host.arch not in (arch, None):
+            notify(f"{host.name} is left out: it has {host.arch}, and this run is for {arch}.")
+        else:
+            fit.append(host)
+    if not any(host.pools.cards or not _needs_card(setting.cases) for host in fit):
+        raise MachineError(
+            "No host of the fleet has a card for this suite. "
+            "Repeat `npuflow fleet join SUITE` on one that has."
+        )
+    return fit
+
+
+def _learned(key: str | None, hosts: Sequence[Host], notify: Notify) -> dict[str, Estimate]:
+    """Each kind of card has its own history. Where several know a case, the first host's wins."""
+    kinds = dict.fromkeys([*(host.card_kind for host in hosts), "host"])
+    pasts = [History(key, kind, notify).past() for kind in reversed(kinds)] if key else []
+    return {case: past.estimate for known in pasts for case, past in known.items() if past.estimate}
+
+
+def _whole_run(setting: Setting) -> RunStarted:
+    """All that the report knows if no shard comes back."""
+    suite = setting.suite
+    return RunStarted(
+        run_id=str(uuid.uuid4()),
+        suite=suite.name,
+        suite_path=str(suite.path),
+        fingerprint=fingerprint(suite.cases, suite.folder),
+        is_presmoke=suite.is_presmoke,
+        started_at=datetime.now().astimezone(),
+        host=socket.gethostname(),
+        host_memory_bytes=0,
+        commit=commit_of(suite.folder),
+        device="host",
+        card_kind="host",
+        cards=(),
+        pools=Pools(jobs=1, cards=0),
+        schedule="auto",
+        cases=tuple(planned_case(case, None, None) for case in setting.cases),
+        order=(),
+        suggestions=suite.suggestions,
+    )

@@ -1,0 +1,141 @@
+"""The flow of one host's part in a fleet's run: run the cases, show life, send the results."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from itertools import count
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import State
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.runtime import deployment, flow_run
+from prefect.states import Cancelling
+from pydantic import Field
+
+from npuflow.flows import parcel_post
+from npuflow.flows.deployed import refused, run_deployed
+from npuflow.flows.fleet_options import BEAT_S, Host
+from npuflow.flows.parameters import Parameters
+from npuflow.flows.parcels import pack
+from npuflow.records.record import Record
+from npuflow.server.api import brief_client
+from npuflow.suites.errors import InputError, MachineError, NpuflowError
+
+ENTRYPOINT = f"{__name__}.shard_run"
+BEAT_LABEL = "npuflow.beat"
+
+_SEND_PATIENCE_S = 1800.0
+_STOP_S = 25.0  # a worker kills a cancelled flow after 30 s
+
+
+class ShardParameters(Parameters):
+    host: Host = Field(description="What this host offers. `npuflow fleet join` sets it.")
+
+
+def _shard_run(**given: Any) -> State[Any]:
+    """Run one host's share of a suite for its fleet."""
+    run = UUID(flow_run.id)
+    with brief_client() as client, _beating(client, run):
+        # Prefect raises a cancellation in the main thread, where it would lose the results so far.
+        working = in_thread(_run_and_hand_in, client, run, given)
+        try:
+            return working.result()
+        finally:
+            if not working.done():
+                with suppress(httpx.HTTPError):  # on a plain signal, this is what tells the runner
+                    client.set_flow_run_state(run, Cancelling(message="It was told to stop."))
+                wait([working], _STOP_S)
+
+
+def _run_and_hand_in(client: SyncPrefectClient, run: UUID, given: dict[str, Any]) -> State[Any]:
+    try:
+        parameters = ShardParameters.read(given)
+        if not parameters.shard:
+            raise InputError("A fleet starts these runs. Run its own deployment instead.")
+        deployed = run_deployed(
+            parameters.suite,
+            parameters.options,
+            ref=parameters.ref,
+            series=deployment.name or "shards",
+            keep=parameters.keep,
+            announced=False,
+        )
+        if deployed.record:
+            _hand_in(client, run, deployed.record)
+    except NpuflowError as error:
+        return refused(Path(str(given.get("suite"))), error, announced=False).state
+    return deployed.state
+
+
+def in_thread(work: Callable[..., State[Any]], *args: Any) -> Future[State[Any]]:
+    """With the flow's context. Unlike an executor's, the thread does not outstay its flow."""
+    result: Future[State[Any]] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work(*args))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return result
+
+
+@contextmanager
+def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
+    """The run of a host that has died stays Running. A count needs no agreement between clocks."""
+    over = threading.Event()
+
+    def beat() -> None:
+        for number in count(1):
+            with suppress(httpx.HTTPError):
+                client.request(
+                    "PATCH",
+                    "/flow_runs/{id}/labels",
+                    path_params={"id": run},
+                    json={BEAT_LABEL: number},
+                )
+            if over.wait(BEAT_S):
+                return
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
+    """Hours of work are worth waiting out an outage for."""
+    parcel, give_up_at = pack(record), time.monotonic() + _SEND_PATIENCE_S
+    while True:
+        try:
+            state = client.read_flow_run(run).state
+            if not (state and state.is_final()):  # or else the fleet has given up on us
+                parcel_post.send(client, run, parcel, str(record.folder))
+            return
+        except httpx.HTTPError as error:
+            if is_refusal(error) or time.monotonic() > give_up_at:
+                raise MachineError(
+                    f"The results in {record.folder} could not be sent: {error}"
+                ) from None
+            time.sleep(BEAT_S)
+
+
+def is_refusal(error: httpx.HTTPError) -> bool:
+    """Whether asking again is useless, as it is not in an outage or under a rate limit."""
+    if not isinstance(error, httpx.HTTPStatusError):
+        return False
+    passing = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
+    return error.response.is_client_error and error.response.status_code not in passing
+
+
+shard_run = ShardParameters.flow_of(_shard_run)

@@ -1,0 +1,145 @@
+"""The rules by which a fleet moves a shard, on a clock that the test turns."""
+
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from staged_runs import StagedRun, planned
+
+from npuflow.flows.fleet_watch import Errand, FleetWatch, HostError, Patience, Sign
+from npuflow.records.events import Outcome, Shard, Stop
+
+PICKUP_S, SILENCE_S = 100, 10
+
+
+def results(number, outcome=Outcome.PASSED, stop=None, **fields):
+    name = "ab"[number - 1]
+    own = {"shard": Shard(number, 2, ("a", "b"))} | fields
+    run = StagedRun(Path(), [planned(name)], **own)
+    return (run.ended(name, 1, outcome) if outcome else run).finish(stop).record()
+
+
+class Fleet:
+    """Shard 1 starts on host A and shard 2 on B. It stands in for Prefect too."""
+
+    def __init__(self, spares=(), refusing=()):
+        self.runs, self.signs, self.parcels, self.called_off = {}, {}, {}, []
+        self.refusing = refusing
+        self.one, self.two = errands = [
+            Errand(1, frozenset("a"), True, "A"),
+            Errand(2, frozenset("b"), True, "B"),
+        ]
+        whole = StagedRun(Path(), [planned("a"), planned("b")]).start
+        has_card = {"A": True, "B": True, **dict(spares)}
+        self.watch = FleetWatch(
+            whole, errands, has_card, self, Patience(PICKUP_S, SILENCE_S), print
+        )
+        self.watch.advance(0)
+
+    def start(self, shard, host):
+        if host in self.refusing:
+            raise HostError("its deployment is gone")
+        assert (shard, host) not in self.runs
+        self.runs[shard, host] = run = uuid4()
+        self.signs[run] = Sign()
+        return run
+
+    def look(self, run):
+        return self.signs[run]
+
+    def collect(self, run):
+        return self.parcels.pop(run, None)
+
+    def call_off(self, run, reason, *, wait):
+        self.called_off += [(*key, wait) for key, other in self.runs.items() if other == run]
+
+    def beats(self, shard, host, at_s):
+        run = self.runs[shard, host]
+        self.signs[run] = replace(self.signs[run], beat=self.signs[run].beat + 1)
+        self.watch.advance(at_s)
+
+    def ends(self, shard, host, record, at_s=1):
+        run = self.runs[shard, host]
+        self.signs[run], self.parcels[run] = Sign(1, "it ended"), record
+        self.watch.advance(at_s)
+
+
+def test_a_silent_shard_moves_once_a_host_is_free_and_its_late_results_do_not_count():
+    fleet = Fleet()
+    fleet.beats(2, "B", 1)
+    for at_s in range(1, 40, 5):
+        fleet.beats(1, "A", at_s)
+    assert fleet.called_off == [(2, "B", False)]
+    assert (2, "A") not in fleet.runs
+
+    fleet.ends(1, "A", results(1), 40)
+    fleet.ends(2, "B", results(2, Outcome.FAILED), 41)
+    assert not fleet.watch.over
+    fleet.ends(2, "A", second := results(2), 42)
+    assert fleet.watch.over and fleet.two.record is second
+
+
+def test_a_shard_that_no_worker_picks_up_moves_after_the_longer_wait():
+    fleet = Fleet()
+    fleet.ends(1, "A", results(1))
+    fleet.watch.advance(PICKUP_S)
+    assert not fleet.called_off
+    fleet.watch.advance(PICKUP_S + 1)
+    assert fleet.two.losses == ["on B, no worker started it within 100 s"]
+    fleet.watch.advance(2 * PICKUP_S)
+    assert (fleet.called_off, fleet.two.host) == ([(2, "B", False)], "A")
+
+
+def test_results_that_were_sent_count_though_the_host_died_just_after():
+    fleet = Fleet()
+    fleet.beats(2, "B", 1)
+    fleet.parcels[fleet.runs[2, "B"]] = sent = results(2)
+    fleet.watch.advance(SILENCE_S + 2)
+    assert fleet.two.settled and fleet.two.record is sent
+
+
+@pytest.mark.parametrize(
+    ("record", "moves"),
+    [
+        (results(2, Outcome.FAILED), False),
+        (results(2, Outcome.FAILED, Stop("its runner was killed", 137)), False),
+        (results(2, None, Stop("prepare failed", 1)), False),
+        (None, True),
+        (results(2, None, Stop("no healthy card", 3)), True),
+        (results(2, commit="another"), True),
+        (results(2, fingerprint="another"), True),
+        (results(2, dry_run=True), True),
+        (results(1), True),
+    ],
+)
+def test_a_shard_moves_for_its_hosts_faults_and_never_for_the_suites(record, moves):
+    fleet = Fleet(spares={"no card": False, "C": True})
+    fleet.ends(2, "B", record)
+    assert ((2, "C") in fleet.runs, fleet.two.settled) == (moves, not moves)
+
+
+def test_a_shard_that_brings_hosts_down_is_given_up():
+    fleet = Fleet(spares={"C": True, "D": True, "E": True}, refusing="C")
+    fleet.ends(2, "B", None)
+    fleet.watch.advance(2)
+    fleet.ends(2, "D", None, 3)
+    assert (fleet.two.settled, fleet.two.record, len(fleet.two.losses)) == (True, None, 3)
+    assert (2, "E") not in fleet.runs
+
+
+def test_the_watch_ends_when_no_host_is_left():
+    fleet = Fleet()
+    fleet.watch.advance(PICKUP_S + 1)
+    assert fleet.watch.over and not fleet.one.record and not fleet.two.record
+
+
+def test_a_cancelled_fleet_keeps_what_is_handed_in_and_moves_nothing():
+    fleet = Fleet(spares={"C": True})
+    fleet.beats(1, "A", 1)
+    fleet.watch.cancel(2, grace_s=5)
+    assert fleet.called_off == [(1, "A", True), (2, "B", False)]
+    fleet.ends(1, "A", partial := results(1, None, Stop("cancelled", 143)), 3)
+    assert not fleet.watch.over
+    fleet.watch.advance(7)
+    assert fleet.watch.over and fleet.one.record is partial and len(fleet.runs) == 2

@@ -1,0 +1,51 @@
+import random
+from uuid import uuid4
+
+import pytest
+from staged_runs import StagedRun, planned
+
+from npuflow.flows import parcel_post, parcels
+from npuflow.flows.parcels import pack, unpack
+from npuflow.records.events import Ending, Outcome
+from npuflow.records.journal import read_record
+from npuflow.suites.errors import InputError
+
+
+def test_a_parcel_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(parcels, "ALL_TAILS_BYTES", 3000)
+    run = StagedRun(tmp_path, [planned(name, "r") for name in "abc"])
+    run.stage("a", "run", 0, 1, output=b"fine").ended("a", 1)
+    for name in "bc":
+        run.stage(name, "run", 1, 2, Ending.FAILED, output=b"x" * 10**5 + b"the cause")
+        run.ended(name, 2, Outcome.FAILED)
+    run.finish().save()
+    (tmp_path / "logs" / "prepare~.log").write_text("prepared")
+    parcel = pack(read_record(tmp_path))
+
+    arrived = unpack(parcel, tmp_path / "there")
+
+    assert arrived.cases == run.record().cases
+    logs = {name: arrived.folder / case.stages[0].log for name, case in arrived.cases.items()}
+    assert not logs["a"].exists()
+    assert logs["b"].read_text().endswith("the cause") and logs["b"].stat().st_size < 1100
+    assert (arrived.folder / "logs" / "prepare~.log").read_text() == "prepared"
+    with pytest.raises(InputError, match="damaged"):
+        unpack(parcel[:-30], tmp_path / "torn")
+
+
+def test_a_large_parcel_crosses_the_server_whole_or_not_at_all(server):
+    from prefect.client.orchestration import SyncPrefectClient
+
+    parcel, run = random.Random(0).randbytes(10**6), uuid4()
+    own = {"artifacts": {"flow_run_id": {"any_": [str(run)]}}}
+    with SyncPrefectClient(server.url) as client:
+        parcel_post.send(client, run, parcel, "/results")
+        parts = server.call("POST", "/artifacts/filter", own)
+        assert len(parts) == 3
+        server.call("DELETE", f"/artifacts/{parts[0]['id']}")
+        assert parcel_post.receive(client, run) is None
+
+        for _ in range(2):  # as after an answer that got lost
+            parcel_post.send(client, run, parcel, "/results")
+        assert parcel_post.receive(client, run) == (parcel, "/results")
+    assert server.call("POST", "/artifacts/count", own) == 0
