@@ -4,6 +4,7 @@ It is a subreaper, so whatever a command spawns stays below it, however it detac
 runner's socket closes, for any reason, it ends them all before it lets go of the locks that it
 inherited. A card's supervisor is `exclusive`: it has one command at a time, which owns every
 process below. The CPU pools share one, which tells processes apart by ancestry, session and mark.
+Its parent is a guard, which sleeps unless the supervisor itself is killed.
 """
 
 import ctypes
@@ -14,7 +15,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.descendants import (
@@ -27,6 +28,7 @@ from npuflow.processes.descendants import (
 from npuflow.processes.supervised import KILL_S, Supervised
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SWEEP_EVERY_S = 0.01
 _SAMPLE_EVERY_S = 0.5
 
@@ -47,7 +49,7 @@ class _Supervisor:
         self._wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _ENDING_SIGNALS:
             signal.signal(number, self._close)
 
     def serve(self) -> None:
@@ -193,9 +195,25 @@ def _kill_the_rest() -> None:
                 time.sleep(_SWEEP_EVERY_S)
 
 
-def main() -> None:
+def _become_subreaper() -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit(f"npuflow: cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+
+
+def _guard(supervisor: int) -> NoReturn:
+    """Inherit the processes of a supervisor that is killed, and end them with the locks held."""
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _, status = os.waitpid(supervisor, 0)
+    _kill_the_rest()
+    os._exit(bool(status))
+
+
+def main() -> None:
+    _become_subreaper()
+    if supervisor_pid := os.fork():
+        _guard(supervisor_pid)
+    _become_subreaper()
     channel = Channel(int(sys.argv[1]))
     if not (setup := channel.wait()):
         return

@@ -145,20 +145,20 @@ def test_one_commands_timeout_touches_neither_its_neighbour_nor_a_stranger(comma
             stranger.kill()
 
 
-@POOLS
+@pytest.mark.parametrize(
+    ("stray", "guard_too"), [("a full daemon", False), ("in a session of its own", True)]
+)
 def test_a_killed_supervisor_fails_its_command_leaves_nothing_and_is_replaced(
-    command, tmp_path, exclusive
+    command, tmp_path, stray, guard_too
 ):
-    # One child leaves the session, and the other drops the environment and loses its parent.
-    shell = (
-        f"{STRAYS['in a session of its own']}; (env -i sleep 300 & echo $! > bare); "
-        "echo $PPID > supervisor; sleep 300"
-    )
+    bare = "(env -i sleep 300 & echo $! > bare)"
+    shell = f"{STRAYS[stray]}; {bare}; echo $PPID > supervisor; sleep 300"
 
     async def main():
-        async with supervising(exclusive) as supervisor:
+        async with supervising() as supervisor:
             running = asyncio.ensure_future(supervisor.run(command(shell)))
-            os.kill(await asyncio.to_thread(pid_in, tmp_path / "supervisor"), signal.SIGKILL)
+            pid = await asyncio.to_thread(pid_in, tmp_path / "supervisor")
+            os.kill(-os.getpgid(pid) if guard_too else pid, signal.SIGKILL)
             finished = await running
             assert finished.rc == 137 and "supervisor was killed" in finished.error
             assert not any(is_alive(pid_in(tmp_path / name)) for name in ("pid", "bare"))
