@@ -1,0 +1,75 @@
+"""The case or the card?"""
+
+from bad_nights import arguments, case, finish, junit_of, outcomes, ran, report_of
+from commands import results_of
+from fake_smi import FakeSmi
+from process_marks import is_alive
+
+NOT_ON_1 = '[ "$NPUFLOW_CARD" != 1 ]'
+
+
+def many(count, then, **keys):
+    return [case(f"c{number:02}", then, **keys) for number in range(count)]
+
+
+def benched(folder):
+    return {entry["card"]: entry for entry in report_of(folder)["benched_cards"]}
+
+
+def test_a_card_that_fails_every_case_at_once_is_benched_early_and_blamed(tmp_path):
+    cases = many(30, f"{NOT_ON_1} && sleep 0.1")
+    done = finish(*arguments(tmp_path, cases, "0,1,2"), exit_code=0)
+    victims = {name for name, card in ran(tmp_path) if card == "1"}
+    assert len(victims) == 3 and set(outcomes(tmp_path).values()) == {"passed"}
+    assert list(benched(tmp_path)) == ["1"] and set(benched(tmp_path)["1"]["victims"]) == victims
+    assert all(results_of(tmp_path)[v]["earlier_attempts"][0]["blamed_card"] for v in victims)
+    assert "Card 1 was benched" in done.stdout
+
+
+def test_a_hang_has_the_card_probed_and_the_probe_benches_it(tmp_path):
+    cases = many(6, f"{NOT_ON_1} || sleep 300", timeout=1.5)
+    finish(*arguments(tmp_path, cases, "0,1", probe=NOT_ON_1), exit_code=0)
+    assert [card for _, card in ran(tmp_path)].count("1") == 1
+    assert "probe failed" in benched(tmp_path)["1"]["reason"]
+
+
+def test_the_health_query_benches_at_the_start_and_midway_and_a_group_moves_whole(tmp_path):
+    smi = FakeSmi(tmp_path / "smi", cards=[4, 5, 6, 7])
+    smi.set_health(7, "Alarm")
+    health = f"{smi.folder}/health/$NPUFLOW_CARD"
+    ids = '[ "$ASCEND_RT_VISIBLE_DEVICES" = $((NPUFLOW_CARD - 4)) ]'
+    cases = many(7, f"{ids} && [ ! -e {health} ]", group="g")
+    cases[1]["run"] += f" && echo Critical > {health}"
+    args = arguments(tmp_path, cases, "4,5,6,7", device="ascend")
+    finish(*args, exit_code=0, env=smi.environ())
+    runs = ran(tmp_path)
+    first, last = runs[0][1], runs[-1][1]
+    assert set(benched(tmp_path)) == {"7", first} and {card for _, card in runs} == {first, last}
+    assert [name for name, card in runs if card == last] == [each["name"] for each in cases[2:]]
+    assert set(outcomes(tmp_path).values()) == {"passed"}
+
+
+def test_with_no_healthy_card_left_the_exit_is_3_and_a_resume_takes_the_mended_cards(tmp_path):
+    cases = [case("first", "touch sick"), *many(4, "[ ! -e sick ]", needs=["first"])]
+    args = arguments(tmp_path, cases, "0,1", probe="[ ! -e sick ]")
+    assert "no healthy card is left" in finish(*args, exit_code=3).stdout
+    assert sorted(outcomes(tmp_path).values()) == ["not_run"] * 4 + ["passed"]
+    assert junit_of(tmp_path)["c00"].find("error") is not None
+    (tmp_path / "sick").unlink()
+    finish(*args, "--resume", exit_code=0)
+    assert set(outcomes(tmp_path).values()) == {"passed"}
+
+
+def test_a_commit_that_breaks_every_case_benches_no_card_even_with_a_misspelt_probe(tmp_path):
+    done = finish(*arguments(tmp_path, many(20, "false"), "0,1,2", probe="./absent"), exit_code=1)
+    assert set(outcomes(tmp_path).values()) == {"failed"} and not benched(tmp_path)
+    assert "The probe could not run" in done.stdout
+
+
+def test_a_health_query_that_hangs_is_ended_and_convicts_no_card(tmp_path):
+    smi = FakeSmi(tmp_path / "smi", cards=1)
+    cases = [case("bad", f"touch {smi.folder}/hang; false")]
+    args = arguments(tmp_path, cases, device="ascend")
+    finish(*args, exit_code=1, env=smi.environ(NPUFLOW_SMI_TIMEOUT_S="2"))
+    assert outcomes(tmp_path) == {"bad": "failed"} and not benched(tmp_path)
+    assert not any(is_alive(int(pid)) for pid in (smi.folder / "hung").read_text().split())

@@ -1,0 +1,112 @@
+"""Nothing outlives its turn."""
+
+import os
+import signal
+import subprocess
+from itertools import pairwise
+
+import pytest
+from bad_nights import arguments, case, finish, names_run, outcomes, report_of, until
+from commands import background, eventually, results_of
+from process_marks import STRAYS, is_alive, pid_in, planted
+
+STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
+
+
+def test_whatever_a_run_leaves_is_dead_before_the_next_and_marks_it_leaky(tmp_path):
+    cases = []
+    for name, shell in STRAYS.items():
+        cases += [case(name, shell), case(f"after {name}", STRAY_IS_GONE, after=[name])]
+    cases.append(case("holds the output", "sleep 30 & exit 0", timeout=20))
+    for earlier, later in pairwise(cases):
+        later["after"] = [earlier["name"]]
+    finish(*arguments(tmp_path, cases), exit_code=0)
+    assert outcomes(tmp_path) == {
+        each["name"]: "passed" if each["name"].startswith("after") else "leaky" for each in cases
+    }
+
+
+@pytest.mark.parametrize("victims", ["runner", "runner and supervisor", "all"])
+def test_after_kill_9_the_card_is_free_once_the_old_case_is_gone_and_no_sooner(tmp_path, victims):
+    old, new = tmp_path / "old", tmp_path / "new"
+    stray = STRAYS["ignoring TERM" if victims == "all" else "a full daemon"]
+    state = f"$(cut -d' ' -f3 /proc/$(cat {old}/pid)/stat)"
+    successor = arguments(new, [case("new", f'case "{state}" in ""|Z) ;; *) exit 1;; esac')])
+    lasting = case("old", f"{stray}; echo $PPID > supervisor; {until('go')}")
+    with (
+        subprocess.Popen(["sleep", "300"], cwd=tmp_path) as stranger,
+        background(*arguments(old, [lasting])) as runner,
+    ):
+        try:
+            supervisor = pid_in(old / "supervisor")
+            with background(*successor) as second:
+                journal = new / "out" / "journal.jsonl"
+                eventually(lambda: journal.exists() and '"queued"' in journal.read_text())
+                if victims != "runner":
+                    runner.send_signal(signal.SIGSTOP)
+                    with_its_guard = -os.getpgid(supervisor)
+                    os.kill(with_its_guard if victims == "all" else supervisor, signal.SIGKILL)
+                runner.kill()
+                if victims == "all":  # nobody is left to end the case, so it keeps its card
+                    with pytest.raises(subprocess.TimeoutExpired):
+                        second.wait(0.5)
+                    os.killpg(os.getpgid(pid_in(old / "pid")), signal.SIGKILL)
+                assert second.wait() == 0
+            eventually(lambda: not is_alive(supervisor))
+            assert stranger.poll() is None
+        finally:
+            stranger.kill()
+
+
+def test_a_killed_supervisor_costs_one_attempt_and_the_run_goes_on(tmp_path):
+    killer = f"{STRAYS['in a session of its own']}; kill -9 $PPID; sleep 300"
+    stray_is_dead = "! grep -qs ') [RSD] ' /proc/$(cat pid)/stat"
+    cases = [case("killer", killer), case("next", stray_is_dead, after=["killer"])]
+    finish(*arguments(tmp_path, cases), exit_code=1)
+    assert outcomes(tmp_path) == {"killer": "failed", "next": "passed"}
+    assert "its supervisor was killed" in results_of(tmp_path)["killer"]["detail"]
+
+
+# A process in a driver's uninterruptible sleep cannot be made to order, so signals are withheld.
+UNKILLABLE = """
+import sys
+if "npuflow.processes.supervisor" in sys.orig_argv:
+    import os
+    from npuflow.processes import supervised
+    supervised.KILL_S = supervised.TERM_S = 0.2
+    os.killpg = lambda group, number: None
+"""
+
+
+def test_a_process_that_survives_kill_benches_its_card_and_keeps_it_locked(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    environ = planted(tmp_path / "planted", UNKILLABLE)
+    cases = [case("stuck", STRAYS["plain"]), case("next", after=["stuck"])]
+    try:
+        finish(*arguments(old, cases), exit_code=3, env=environ)
+        assert "survived KILL" in report_of(old)["benched_cards"][0]["reason"]
+        assert names_run(old) == ["stuck"]
+        with background(*arguments(new, [case("new")])) as second:
+            journal = new / "out" / "journal.jsonl"
+            eventually(lambda: journal.exists() and '"queued"' in journal.read_text())
+            os.kill(pid_in(old / "pid"), signal.SIGKILL)
+            assert second.wait() == 0
+    finally:
+        if is_alive(pid := pid_in(old / "pid")):
+            os.kill(pid, signal.SIGKILL)
+
+
+NO_POLLS = """
+import sys
+if "run" in sys.orig_argv:
+    from npuflow.flows import slots
+    slots.POLL_S, sleep = 3600, slots.asyncio.sleep
+    slots.asyncio.sleep = lambda seconds: sleep(0)
+"""
+
+
+def test_no_hand_off_waits_on_a_poll(tmp_path):
+    cases = [case("long", "sleep 0.5"), *(case(f"short {n}", build="true") for n in range(50))]
+    environ = planted(tmp_path / "planted", NO_POLLS)
+    finish(*arguments(tmp_path, cases), exit_code=0, env=environ, timeout=60)
+    assert len(names_run(tmp_path)) == 51
