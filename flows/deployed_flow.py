@@ -11,6 +11,7 @@ from prefect.states import Cancelled
 
 from npuflow.flows.deployed import refused, run_deployed
 from npuflow.flows.parameters import Parameters
+from npuflow.flows.suite_flow import FLOW_NAME
 from npuflow.reports.text import one_line
 from npuflow.suites.errors import InputError
 
@@ -58,8 +59,9 @@ def _covering_run() -> str | None:
 
 def _run_name() -> str:
     """In place of Prefect's random animal: what, at which ref, and when."""
-    words = (deployment.name, flow_run.parameters.get("ref"), time.strftime("%Y-%m-%d %H:%M:%S"))
-    return " ".join(one_line(str(word), 60) for word in words if word)
+    ref = flow_run.parameters.get("ref")
+    at = f" @{one_line(str(ref), 60)}" if ref else ""
+    return f"{deployment.name or FLOW_NAME}{at} {time.strftime('%Y-%m-%d %H:%M:%S')}"
 
 
 suite_run = Parameters.flow_of(_suite_run, flow_run_name=_run_name)

@@ -15,7 +15,8 @@ from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from npuflow.flows.watcher import CANCELLED
 from npuflow.records.record import Record
-from npuflow.reports.markdown import failure_rows
+from npuflow.reports.markdown import escaped, failure_rows
+from npuflow.reports.results import headline
 from npuflow.reports.text import listed, one_line
 
 
@@ -36,7 +37,8 @@ class ProgressArtifact:
                 "description": f"{done} of {len(cases)} cases have ended, and {failed} failed.",
             }
             if self._id is None:
-                new = {"type": "progress", "flow_run_id": str(self._flow_run), **shown}
+                new = {"type": "progress", "key": _key(record, "progress"), **shown}
+                new["flow_run_id"] = str(self._flow_run)
                 self._id = self._client.request("POST", "/artifacts/", json=new).json()["id"]
             elif shown != self._shown:
                 self._client.request(
@@ -47,17 +49,23 @@ class ProgressArtifact:
 
 def publish_reports(record: Record) -> None:
     """Post the summary, the failures and the timeline, as far as the runner wrote them."""
-    key = re.sub(r"[^a-z0-9]+", "-", f"npuflow {record.start.suite.lower()}").strip("-")
     if rows := failure_rows(record):
-        create_table_artifact(rows, f"{key}-failures", "Failures")
+        about = "Each failed case, with its log and the command that repeats it."
+        create_table_artifact(rows, _key(record, "failures"), about)
     if record.end:
         with suppress(FileNotFoundError):
             summary = (record.folder / "summary.md").read_text(encoding="utf-8")
-            create_markdown_artifact(summary, f"{key}-summary", "Summary")
+            create_markdown_artifact(summary, _key(record, "summary"), escaped(headline(record)))
             image = base64.b64encode((record.folder / "timeline.svg").read_bytes()).decode()
+            about = "What each card and worker did, and why a card was idle."
             create_image_artifact(
-                f"data:image/svg+xml;base64,{image}", f"{key}-timeline", "Timeline"
+                f"data:image/svg+xml;base64,{image}", _key(record, "timeline"), about
             )
+
+
+def _key(record: Record, artifact: str) -> str:
+    """The UI shows it as the title, and lists a key's artifacts from run to run."""
+    return re.sub(r"[^a-z0-9]+", "-", f"npuflow {record.start.suite[:100].lower()} {artifact}")
 
 
 def final_state(

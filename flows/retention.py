@@ -15,7 +15,7 @@ from npuflow.suites.errors import MachineError
 
 DEFAULT_KEEP = 30
 
-_DATED = re.compile(r"(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d)(?:_(\d+))?")
+_DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(_\d+)?")
 
 
 @contextmanager
@@ -40,12 +40,16 @@ def kept_results(root: Path, keep: int) -> Iterator[Path]:
 
 def _newest_first(root: Path) -> list[Path]:
     """Whatever else the user keeps there is left alone."""
-    dated = [
-        (name[1], int(name[2] or 1), path)
-        for path in root.glob("*")
-        if (name := _DATED.fullmatch(path.name)) and not path.is_symlink()
-    ]
-    return [path for *_, path in sorted(dated, reverse=True)]
+    dated = (p for p in root.glob("*") if _DATED.fullmatch(p.name) and not p.is_symlink())
+    return sorted(dated, key=_last_written, reverse=True)
+
+
+def _last_written(folder: Path) -> float:
+    """Names would mislead: they are in local time, and one that was freed may come again."""
+    for path in (folder / JOURNAL_NAME, folder):
+        with suppress(OSError):
+            return path.stat().st_mtime
+    return 0.0
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A supervisor starts a stage's command the moment that its turn comes, and the ta
 task that started the command itself would leave the card idle for as long as Prefect takes.
 """
 
+import logging
 import threading
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,6 +20,11 @@ from npuflow.reports.logs import log_tail
 from npuflow.reports.text import listed, one_line
 
 _TAILS = 10  # of a batch's failures
+
+# Prefect would follow each failure's log tail with the state's repr and an empty traceback.
+logging.getLogger("prefect.task_runs").addFilter(
+    lambda record: not str(record.msg).startswith("Task run failed with state")
+)
 
 
 @dataclass(eq=False)
@@ -52,9 +58,7 @@ def _final_state(work: Work) -> State[None]:
     logger = get_run_logger()
     for number, (ended, log) in enumerate(work.failures):
         tail = f"\n{log_tail(log)}" if number < _TAILS else ""
-        logger.error(
-            "%s: %s: %s. Its log is %s%s", ended.case, ended.stage, ended.detail, log, tail
-        )
+        logger.error("%s: %s: %s%s\n\nLog: %s", ended.case, ended.stage, ended.detail, tail, log)
     if work.failures:
         events = [ended for ended, _ in work.failures]
         timed_out = all(ended.ending is Ending.TIMED_OUT for ended in events)
