@@ -166,7 +166,7 @@ class Supervisor:
 
 
 def _kill_orphans(mark: str, sessions: set[int]) -> int:
-    """Kill what is left if the guard died with its supervisor. Return how many processes survive."""
+    """Kill what is left if the guard died with its supervisor. Return how many survive."""
     give_up_at = time.monotonic() + KILL_S
     while (found := orphans(mark, sessions)) and time.monotonic() < give_up_at:
         sessions = {process.session for process in found}

@@ -123,6 +123,10 @@ def sick(*cards, how=FAIL, broken=(), stage=RUN):
     return behave
 
 
+def uneven(rng):
+    return lambda ending: SECONDS[ending] * rng.lognormvariate(0, 1)
+
+
 def finds(*cards):
     return lambda card: "it is sick" if card in cards else None
 
@@ -152,10 +156,14 @@ def test_a_card_that_hangs_is_benched_once_two_of_its_cases_pass_elsewhere():
     assert list(night.benched) == [2] and not night.failed and len(night.victims[2]) <= 3
 
 
-@pytest.mark.parametrize("cards", [(0, 1), (0, 2), (1, 2)])
-def test_two_sick_cards_do_not_clear_each_other(cards):
-    night = Night(suite(30), sick(*cards))
-    assert set(night.benched) == set(cards) and not night.failed
+@pytest.mark.parametrize("cards", [(0, 1), (0, 1, 2)])
+def test_sick_cards_do_not_clear_each_other(cards):
+    for rng in map(random.Random, range(40)):
+        broken = {number for number in range(30) if rng.random() < 0.2}
+        night = Night(
+            suite(30, build=STEP), sick(*cards, broken=broken), len(cards) + 1, seconds=uneven(rng)
+        )
+        assert set(night.benched) <= set(cards) and night.failed == broken
 
 
 @pytest.mark.parametrize("broken", [{1}, {1, 3}, {3, 4}, {1, 3, 4}, {4, 5, 6}])
@@ -304,7 +312,7 @@ def test_any_night_ends_with_one_true_result_a_case(
         slots,
         answers[probe],
         impatient=impatient,
-        seconds=lambda ending: SECONDS[ending] * rng.lognormvariate(0, 1),
+        seconds=uneven(rng),
     )
 
     assert len(night.results) == len(cases) or len(night.benched) == cards

@@ -1,0 +1,88 @@
+"""Hold a round's reports against its ledger, which npuflow neither writes nor reads."""
+
+import json
+from collections import Counter
+from xml.etree import ElementTree
+
+from chaos_plan import ALWAYS_FAILING, STAGES
+
+
+def audit(played):
+    """Yield each problem, which begins with its kind."""
+    out = played.suite / "out"
+    if "Traceback" in (played.folder / "said").read_text():
+        yield "crash: npuflow printed a traceback"
+    ledger = played.ledger()
+    for what, case, _, card in ledger:
+        if what == "overlap":
+            yield f"overlap: {case} started on card {card} while an earlier run had a process"
+    if not (out / "report.json").exists():
+        yield f"lost result: exit {played.exit_code} and no report"
+        return
+    report = json.loads((out / "report.json").read_text())
+    results = {result["example"]: result for result in report["results"]}
+    if sorted(result["example"] for result in report["results"]) != sorted(played.plan.habits):
+        yield "lost result: the report does not list each case once"
+        return
+    yield from _verdict(played, report, ElementTree.parse(out / "junit.xml"))
+    yield from _kept_results(played, results, ledger)
+    yield from _benchings(played, report)
+    for case in played.plan.cases:
+        yield from _case(played, case, results, ledger)
+
+
+def _verdict(played, report, junit):
+    statuses = {result["status"] for result in report["results"]}
+    if any(result["outcome"] == "not_run" for result in report["results"]):
+        expected = 3
+        if played.wedged != set(played.plan.cards):
+            yield "lost result: cases were not run, though a card was healthy"
+    else:
+        expected = int("FAIL" in statuses or "PASS" not in statuses)
+    red = junit.find(".//failure") is not None or junit.find(".//error") is not None
+    if (played.exit_code, report["exit_code"], red) != (expected, expected, bool(expected)):
+        kind = "false green" if expected else "false red"
+        yield f"{kind}: exit {played.exit_code} where {expected} is right; JUnit is red: {red}"
+
+
+def _kept_results(played, results, ledger):
+    ends = Counter(event["case"] for event in played.journal() if event["event"] == "case_ended")
+    yield from (f"lost result: {case} ended {n} times" for case, n in ends.items() if n > 1)
+    for ended, lines in played.snapshots:
+        for case, outcome in ended.items():
+            if results[case]["outcome"].replace("flaky", "passed") not in (outcome, "leaky"):
+                yield f"lost result: {case} was {outcome} before the resume"
+            if any(line[1] == case for line in ledger[lines:]):
+                yield f"lost result: {case} had ended, and ran again after the resume"
+
+
+def _benchings(played, report):
+    """Without a probe, two cases that fail on a card and then pass on another do convict it."""
+    lapses = len(played.killed) + list(played.plan.habits.values()).count("flaky")
+    for entry in report["benched_cards"]:
+        by_evidence = "passed on another card" in entry["reason"]
+        if entry["card"] not in played.wedged and not (by_evidence and lapses > 1):
+            yield f"false blame: card {entry['card']} is healthy: {entry['reason']}"
+
+
+def _case(played, case, results, ledger):
+    name, habit = case["name"], played.plan.habits[case["name"]]
+    result = results[name]
+    whole = [(what, stage) for stage in STAGES if stage in case for what in ("start", "ok")]
+    lines = [(line[0], line[2]) for line in ledger if line[1] == name and line[0] != "overlap"]
+    finished = lines[-len(whole) :] == whole
+    unmet = [other for other in case.get("needs", ()) if results[other]["status"] != "PASS"]
+
+    if result["status"] == "PASS" and not finished:
+        yield f"false green: {name} passed, but its last attempt did not reach its end"
+    if unmet and lines:
+        yield f"false green: {name} ran, though {unmet[0]} did not pass"
+    if result["outcome"] == "blocked" and not unmet:
+        yield f"lost result: {name} was blocked by nothing"
+    if result["status"] == "FAIL" and habit not in (*ALWAYS_FAILING, "flaky"):
+        lost = played.struck["supervisor killed"] and "supervisor" in result["detail"]
+        unprovable = result["card"] in played.wedged and played.plan.diagnosis == "evidence"
+        # A stage that waits for a server to start may well pass a limit of two seconds.
+        slow = result["outcome"] == "timed_out" and played.struck["server stopped"]
+        if not (lost or unprovable or slow or name in played.killed):
+            yield f"false red: nothing was wrong with {name}: {result['detail']}"

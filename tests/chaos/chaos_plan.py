@@ -1,0 +1,95 @@
+"""What a round of chaos holds, drawn from its seed alone."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+STAGE_SCRIPT = Path(__file__).with_name("stage.sh").absolute()
+STAGES = ("build", "run", "verify")
+ALWAYS_FAILING = ("broken", "hangs")
+
+_HABITS = {"sound": 20, "broken": 2, "flaky": 1, "hangs": 1, "stray": 2, "deaf": 1, "daemon": 1}
+_FAULTS = {
+    "case killed": 3,
+    "supervisor killed": 2,
+    "runner killed": 4,
+    "runner terminated": 1,
+    "card wedged": 4,
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """It strikes when its stage first starts, and that stage waits for it."""
+
+    kind: str
+    case: str
+    stage: str
+    delay_s: float
+    """A runner gets this long after the stage goes on, so that it dies at any kind of moment."""
+    tears: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    cards: tuple[str, ...]
+    diagnosis: str
+    """How a wedged card can be told: "npu-smi", "probe" or "evidence"."""
+    wedge: str
+    cases: list[dict]
+    habits: dict[str, str]
+    faults: list[Fault]
+    rival: bool
+    """Whether another suite wants the same cards meanwhile."""
+    prefect: bool
+
+
+def command(stage, habit="sound"):
+    return f'exec sh "$CHAOS_STAGE" {stage} {habit}'
+
+
+def draw(seed, server_share):
+    rng = random.Random(seed)
+    prefect = rng.random() < server_share
+    wedge = rng.choice(["fail", "fail", "fail", "hang"])
+    cases, habits = [], {}
+    for number in range(rng.randint(4, 12)):
+        habit = habits[f"c{number}"] = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
+        cases.append(_case(rng, number, habit, 2 if wedge == "hang" else 60))
+
+    places = [(case["name"], stage) for case in cases for stage in STAGES if stage in case]
+    rng.shuffle(places)
+    kinds = ["server stopped"] * prefect
+    kinds += rng.choices(list(_FAULTS), list(_FAULTS.values()), k=rng.randint(1, 3))
+    faults = []
+    for kind in kinds:
+        on_card = kind in ("card wedged", "server stopped")
+        suitable = [place for place in places if place[1] == "run" or not on_card]
+        if suitable:
+            place = min(suitable[:2], key=lambda place: int(place[0][1:]))  # early ones spring
+            places.remove(place)
+            delay_s = rng.choice([0, rng.uniform(0, 0.15)])
+            faults.append(Fault(kind, *place, delay_s, tears=rng.random() < 0.5))
+
+    cards = tuple(map(str, range(rng.choice([1, 2, 2, 3, 3]))))
+    diagnosis = rng.choice(["npu-smi", "probe", "evidence"])
+    rival = not prefect and rng.random() < 0.25
+    return Plan(cards, diagnosis, wedge, cases, habits, faults, rival, prefect)
+
+
+def _case(rng, number, habit, timeout_s):
+    stages = [stage for stage in STAGES if rng.random() < (0.9 if stage == "run" else 0.5)]
+    stages = stages or ["run"]
+    odd = rng.choice(stages + ["run"] * 2 * ("run" in stages))
+    case = {"name": f"c{number}", "timeout": timeout_s, "retries": rng.choice([0, 0, 1])}
+    case |= {stage: command(stage, habit if stage == odd else "sound") for stage in stages}
+    if habit == "hangs":
+        case["timeout" if odd == "run" else f"{odd}_timeout"] = 0.4
+    if habit == "broken" and rng.random() < 0.3:
+        case["xfail"] = "known"
+    for edge in ("needs", "after"):
+        if number and rng.random() < 0.2:
+            case[edge] = [f"c{rng.randrange(number)}"]
+    if "run" in stages and rng.random() < 0.2:
+        case["group"] = "g"
+    return case
