@@ -93,9 +93,9 @@ class Judge:
         return None
 
     def close(self) -> None:
-        """In a stopped run, a failure that was still waiting for a verdict on its card stands."""
+        """In a stopped run, a failure whose card is still in question is left for --resume."""
         self.pass_verdicts()
-        for case in list(self.triage.held):
+        for case in self.triage.standing():
             self._fail(case)
 
     def _fail(self, case: int) -> None:

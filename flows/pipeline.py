@@ -170,7 +170,8 @@ class Pipeline:
 
     async def _probe(self, slot: Slot) -> None:
         fault = await probe(slot, self._workplace, self._setting.environ, self._recorder.notify)
-        self._judge.triage.probed(slot.card_number, fault)
+        if fault or not self._stop:  # a probe that was cut short clears no card
+            self._judge.triage.probed(slot.card_number, fault)
         self._keeper.vacate(slot)
         self._advance()
 

@@ -144,6 +144,15 @@ class Triage:
             self._dockets[card].settling = True
             self._review(card)
 
+    def standing(self) -> list[int]:
+        """The held failures that no probe or trial could still lay on their card."""
+        return [
+            case
+            for case, failure in self.held.items()
+            if not (self._dockets[failure.card].trial or self._dockets[failure.card].probing)
+            and (failure.probed or not self._can_probe)
+        ]
+
     def bench(self, card: int, reason: str) -> None:
         docket = self._dockets[card]
         if docket.benched_for:

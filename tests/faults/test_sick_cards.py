@@ -1,7 +1,7 @@
 """The case or the card?"""
 
 from bad_nights import arguments, case, finish, junit_of, outcomes, ran, report_of
-from commands import results_of
+from commands import background, eventually, results_of
 from fake_smi import FakeSmi
 from process_marks import is_alive
 
@@ -64,6 +64,17 @@ def test_a_commit_that_breaks_every_case_benches_no_card_even_with_a_misspelt_pr
     done = finish(*arguments(tmp_path, many(20, "false"), "0,1,2", probe="./absent"), exit_code=1)
     assert set(outcomes(tmp_path).values()) == {"failed"} and not benched(tmp_path)
     assert "The probe could not run" in done.stdout
+
+
+def test_a_run_that_is_stopped_during_a_probe_does_not_blame_the_case(tmp_path):
+    probe = "touch probing; sleep 300"
+    args = arguments(tmp_path, [case("victim", "[ -e probing ]")], probe=probe)
+    with background(*args) as runner:
+        eventually((tmp_path / "probing").exists)
+        runner.terminate()
+        assert runner.wait() == 143
+    assert outcomes(tmp_path) == {"victim": "not_run"}
+    finish(*args, "--resume", exit_code=0)
 
 
 def test_a_health_query_that_hangs_is_ended_and_convicts_no_card(tmp_path):
