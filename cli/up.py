@@ -3,7 +3,7 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from cyclopts import Parameter, validators
 
@@ -51,7 +51,7 @@ def up(
                 signal.signal(number, _stop)
         notify("Starting the Prefect server.")
         with hosted(listener, password) as running:
-            ours = {
+            ours: dict[Any, str | None] = {
                 settings.PREFECT_API_URL: running.server.api_url,
                 settings.PREFECT_API_AUTH_STRING: password,
             }

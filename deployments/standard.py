@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import available_timezones
 
-from prefect._vendor.croniter import croniter
+from prefect._vendor.croniter.croniter import croniter
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.schedules import CronSchedule
 from tzlocal import get_localzone_name
@@ -107,10 +107,10 @@ def _check(options: RunOptions, deploying: DeployOptions) -> None:
     room = _MOST_PRIORITY - max(abs(rank) for rank, _ in _KINDS.values())
     if abs(options.priority) > room:
         raise InputError(f"--priority: keep within ±{room}, so that the three keep their order.")
-    for flag, name in (("--name", deploying.name), ("--pool", deploying.pool)):
-        if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name):
+    for flag, text in (("--name", deploying.name), ("--pool", deploying.pool)):
+        if text is not None and not re.fullmatch(r"\w[\w.-]{0,99}", text):
             raise InputError(
-                f'{flag}: "{one_line(name)}" may hold letters, digits, _ . and - only.'
+                f'{flag}: "{one_line(text)}" may hold letters, digits, _ . and - only.'
             )
 
 
@@ -121,7 +121,8 @@ def _schedule(suite: Suite, deploying: DeployOptions) -> CronSchedule:
         hint = did_you_mean(zone, zones) or "Write one such as Europe/Zurich or UTC."
         raise InputError(f'--timezone: "{one_line(zone)}" is not a time zone. {hint}')
     try:
-        croniter(cron, datetime.now(UTC)).get_next()  # 30 February is valid, and never comes
+        # 30 February is valid, and never comes.
+        croniter(cron, datetime.now(UTC)).get_next()  # type: ignore[no-untyped-call]
         return CronSchedule(cron=cron, timezone=zone)
     except ValueError:
         place = "--cron" if deploying.cron else f"{suite.path}: nightly.cron"

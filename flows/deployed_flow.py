@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from prefect import State
+from prefect import State, get_client
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled
@@ -53,7 +53,8 @@ def _covering_run() -> str | None:
         "start_time": {"after_": ours.expected_start_time.isoformat()},
         "state": {"type": {"any_": ["RUNNING", "COMPLETED", "FAILED"]}},
     }
-    later = context.client.request("POST", "/flow_runs/filter", json={"flow_runs": query})
+    with get_client(sync_client=True) as client:
+        later = client.request("POST", "/flow_runs/filter", json={"flow_runs": query})
     return next((run["name"] for run in later.json() if run["auto_scheduled"]), None)
 
 

@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from prefect import Flow, State
 from prefect.utilities.callables import ParameterSchema
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, WithJsonSchema
 
 from npuflow.flows.options import RunOptions
 from npuflow.flows.retention import DEFAULT_KEEP
@@ -66,14 +66,24 @@ class Parameters(RunOptions):
     @classmethod
     def flow_of(cls, body: Callable[..., State[Any]], **settings: Any) -> Flow[..., Any]:
         """A flow that passes these parameters to `body` by name, for it to `read`."""
+        form = cls._form()
+        # `prefect deploy` makes a form of its own, from the signature and the docstring.
         body.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-                for name in cls.names()
+                inspect.Parameter(
+                    name,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=field.get("default"),
+                    annotation=Annotated[Any, WithJsonSchema(field)],
+                )
+                for name, field in form.properties.items()
             ]
         )
-        made = Flow(body, validate_parameters=False, **{"name": FLOW_NAME, **settings})
-        made.parameters = cls._form()
+        settings = {"name": FLOW_NAME, "description": inspect.getdoc(body), **settings}
+        described = (f"    {n}: {field['description']}" for n, field in form.properties.items())
+        body.__doc__ = "\n".join([f"{settings['description']}\n\nArgs:", *described])
+        made = Flow(body, validate_parameters=False, **settings)
+        made.parameters = form
         return made
 
     @classmethod
