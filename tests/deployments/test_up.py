@@ -1,0 +1,283 @@
+"""One real `npuflow up`, with its server and worker, serves the tests here."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from commands import NPUFLOW, eventually, npuflow
+from git_repos import clone_of, commit_suite, git
+from real_server import SETTINGS, free_port
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from npuflow.deployments.hosting import listen
+from npuflow.suites.errors import InputError
+
+CASES = [
+    {"name": "good", "run": "true"},
+    {"name": "bad", "run": "echo wrong answer; false"},
+    {"name": "stuck", "run": "echo $$ > $NOTES/stuck; exec sleep 600", "timeout": 600},
+    {"name": "urgent", "run": "echo urgent >> $NOTES/order"},
+    *(
+        {
+            "name": f"night{number}",
+            "run": "echo night >> $NOTES/order; until [ -e $NOTES/go ]; do sleep 0.1; done",
+        }
+        for number in range(3)
+    ),
+]
+FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+
+
+class Up:
+    def __init__(self, folder):
+        self.folder = folder
+        self.remote = folder / "remote"
+        commit_suite(self.remote, CASES)
+        self.clone = clone_of(self.remote, folder / "ops")
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=f"{self.url}/api", timeout=60, trust_env=False)
+        self.environ = {
+            **{k: v for k, v in os.environ.items() if not k.startswith(("PREFECT_", "NPUFLOW_"))},
+            **SETTINGS,
+            "NOTES": str(folder),
+            "NPUFLOW_HOME": str(folder / "home"),
+            "NPUFLOW_LOCK_DIR": str(folder / "locks"),
+            "PREFECT_HOME": str(folder / "client"),
+            "PREFECT_API_URL": f"{self.url}/api",
+        }
+
+    def start(self, **environ):
+        log = self.folder / "up.log"
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [NPUFLOW, "up", self.clone, f"--port={self.port}", "--cards=0", "--jobs=1"],
+                env=self.environ | environ,
+                stdout=output,
+                stderr=output,
+            )
+        eventually(lambda: "The UI is" in log.read_text() or self.process.poll(), timeout=200)
+        self.said = log.read_text()
+        assert self.process.poll() is None, self.said
+
+    def stop(self, number):
+        self.process.send_signal(number)
+        return self.process.wait()
+
+    def call(self, method, path, body=None):
+        def answer():
+            response = self.http.request(method, path, json=body)
+            return response.status_code != 503 and response  # SQLite is busy
+
+        response = eventually(answer).raise_for_status()
+        return response.json() if response.content else None
+
+    def deployment(self, name):
+        return f"/deployments/{self.call('GET', f'/deployments/name/npuflow/{name}')['id']}"
+
+    def submit(self, name, **parameters):
+        path = f"{self.deployment(name)}/create_flow_run"
+        return self.call("POST", path, {"parameters": parameters})["id"]
+
+    def watch(self, name, *parameters):
+        """The exit code of Prefect's own command, and the flow run."""
+        command = [Path(NPUFLOW).with_name("prefect"), "deployment", "run", f"npuflow/{name}"]
+        command += ["--watch", *(word for given in parameters for word in ("-p", given))]
+        done = subprocess.run(command, env=self.environ, capture_output=True, text=True)
+        return done.returncode, re.search(r"UUID: (\S+)", done.stdout)[1]
+
+    def state(self, run):
+        return self.call("GET", f"/flow_runs/{run}")["state"]
+
+    def ended(self, run):
+        return eventually(lambda: (state := self.state(run))["type"] in FINAL and state)
+
+    def logs(self, run):
+        query = {"logs": {"flow_run_id": {"any_": [run]}}}
+        return "\n".join(log["message"] for log in self.call("POST", "/logs/filter", query))
+
+    def artifacts(self, run):
+        query = {"artifacts": {"flow_run_id": {"any_": [run]}}}
+        return {a["type"]: a["data"] for a in self.call("POST", "/artifacts/filter", query)}
+
+    def events(self, run):
+        ours = {"related": {"id": [f"prefect.flow-run.{run}"]}, "event": {"prefix": ["npuflow."]}}
+        events = self.call("POST", "/events/filter", {"filter": ours})["events"]
+        return {event["event"]: event["payload"] for event in events}
+
+    def results(self, run):
+        return Path(eventually(lambda: re.search(r"Results go to (\S+)", self.logs(run)))[1])
+
+    def report(self, run):
+        return json.loads((self.results(run) / "report.json").read_text())
+
+    def stick(self):
+        """A flow run whose case hangs, and that case's process."""
+        note = self.folder / "stuck"
+        note.write_text("")
+        run = self.submit("on-demand", filter="stuck")
+        return run, psutil.Process(int(eventually(note.read_text)))
+
+    def busy_slots(self):
+        limits = self.call("POST", "/v2/concurrency_limits/filter", {})
+        return sum(limit["active_slots"] for limit in limits)
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    up = Up(tmp_path_factory.mktemp("up"))
+    try:
+        up.start()
+        yield up
+    finally:
+        up.stop(signal.SIGTERM)
+
+
+def test_watch_exits_0_for_a_suite_that_passes(up):
+    code, run = up.watch("on-demand", "filter=good", "cards=0")
+    assert code == 0
+    assert [result["example"] for result in up.report(run)["results"]] == ["good"]
+    assert eventually(lambda: up.events(run)).keys() == {"npuflow.suite.finished"}
+    flow_run = up.call("GET", f"/flow_runs/{run}")
+    assert flow_run["name"].startswith("on-demand 2")
+    assert set(flow_run["tags"]) == {"ops", "on-demand"}
+
+
+def test_watch_exits_1_for_a_suite_that_fails_and_the_ui_says_why(up):
+    code, run = up.watch("pre-merge", 'filter=["good","bad"]', "ref=main")
+    assert code == 1
+    assert up.state(run)["message"] == "1 passed, 1 failed, 0 skipped. Failed: bad"
+    assert eventually(lambda: "wrong answer" in up.logs(run))
+    assert "NoneType" not in up.logs(run)
+    event = eventually(lambda: up.events(run).get("npuflow.suite.failed"))
+    assert (event["suite"], event["failed"]) == ("ops", ["bad"])
+
+    artifacts = up.artifacts(run)
+    assert artifacts.keys() == {"progress", "markdown", "table", "image"}
+    (failure,) = json.loads(artifacts["table"])
+    repeated = npuflow(*shlex.split(failure["repeat"])[1:], cwd=up.folder)
+    assert "ops: 0 passed, 1 failed" in repeated.stdout
+    assert str(up.results(run)) in failure["repeat"]
+
+
+def test_cancel_stops_the_commands_frees_the_card_and_writes_the_reports(up):
+    run, command = up.stick()
+    assert eventually(up.busy_slots) == 1
+    up.call("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+    assert up.ended(run)["type"] == "CANCELLED"
+    assert not command.is_running()
+    assert up.busy_slots() == 0
+    assert [result["outcome"] for result in up.report(run)["results"]] == ["not_run"]
+
+
+def test_cancel_stops_a_prepare_command_too(up):
+    git(up.remote, "checkout", "-q", "-b", "slow")
+    commit_suite(up.remote, CASES, prepare=["echo $$ > $NOTES/prepare; exec sleep 600"])
+    git(up.remote, "checkout", "-q", "main")
+    (note := up.folder / "prepare").touch()
+    run = up.submit("pre-merge", ref="slow")
+    command = psutil.Process(int(eventually(note.read_text)))
+    up.call("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+    assert up.ended(run)["type"] == "CANCELLED"
+    assert not command.is_running()
+
+
+def test_pre_merge_overtakes_a_nightly_which_then_carries_on_and_no_night_overlaps_it(up):
+    order = up.folder / "order"
+    nightly = up.submit("nightly", filter="night", ref="origin/main")
+    eventually(order.exists)
+    assert up.ended(up.submit("nightly"))["type"] == "CANCELLED"
+
+    pre_merge = up.submit("pre-merge", filter="urgent", ref="main")
+    eventually(lambda: '"queued"' in (up.results(pre_merge) / "journal.jsonl").read_text())
+    (up.folder / "go").touch()
+    assert up.ended(pre_merge)["type"] == up.ended(nightly)["type"] == "COMPLETED"
+    assert order.read_text().split() == ["night", "urgent", "night", "night"]
+
+
+def test_missed_nights_make_one_scheduled_run_which_tests_the_new_commit(up):
+    nightly = up.deployment("nightly")
+    parameters = up.call("GET", nightly)["parameters"] | {"ref": "origin/main", "filter": "new"}
+    commit = commit_suite(up.remote, [*CASES, {"name": "new", "run": "true"}])
+
+    def missed():
+        due = {"expected_start_time": {"before_": datetime.now(UTC).isoformat()}}
+        runs = up.call("POST", "/flow_runs/filter", {"flow_runs": due})
+        return [run["id"] for run in runs if run["auto_scheduled"]]
+
+    up.call("PATCH", "/work_pools/npuflow", {"is_paused": True})
+    nights = {"schedule": {"interval": 1}, "max_scheduled_runs": 2, "slug": "nights"}
+    up.call("PATCH", nightly, {"parameters": parameters, "schedules": [nights]})
+    runs = eventually(lambda: len(due := missed()) >= 2 and due)
+    # One at a time is the hard case, as the deployment's own limit never sees two at once.
+    up.call("PATCH", "/work_pools/npuflow", {"is_paused": False, "concurrency_limit": 1})
+    states = {run: up.ended(run)["name"] for run in runs}
+    up.call("POST", f"{nightly}/pause_deployment")
+    up.call("PATCH", "/work_pools/npuflow", {"concurrency_limit": None})
+
+    (ran,) = (run for run, state in states.items() if state != "Skipped")
+    assert states[ran] == "Completed"
+    assert commit in json.dumps(up.report(ran))
+    eventually(lambda: not (up.results(ran) / "checkout").exists())
+    assert git(up.clone, "rev-parse", "HEAD") != commit
+
+
+def test_no_other_web_site_reaches_the_server(up):
+    def post(**headers):
+        return up.http.post("/flows/count", headers=headers).status_code
+
+    assert "warning: there is no password" in up.said
+    assert post() == post(origin=up.url) == post(host=f"localhost:{up.port}") == 200
+    for origin in ("http://site.invalid", "null", f"http://127.0.0.1:{up.port + 1}"):
+        assert post(origin=origin) == 403
+    assert post(host="site.invalid", origin="http://site.invalid") == 403
+    events = f"ws://127.0.0.1:{up.port}/api/events/in"
+    with connect(events, origin=up.url, proxy=None):
+        pass
+    foreign = {"origin": "http://site.invalid", "proxy": None}
+    with pytest.raises(InvalidStatus, match="403"), connect(events, **foreign):
+        pass
+
+
+def test_another_address_than_loopback_needs_a_password(monkeypatch):
+    monkeypatch.delattr("socket.create_server")  # so that not even a broken check could listen
+    for host in ("0.0.0.0", "::"):
+        with pytest.raises(InputError, match="needs a password"):
+            listen(host, 0, None)
+
+
+def test_a_taken_port_is_refused_with_a_hint(up):
+    refused = npuflow("up", up.clone, "--port", up.port)
+    assert refused.returncode == 2 and "npuflow deploy" in refused.stderr
+
+
+def test_ctrl_c_leaves_no_process_and_the_data_survives_a_restart_with_a_password(up):
+    run, command = up.stick()
+    results = up.results(run)
+    processes = psutil.Process(up.process.pid).children(recursive=True)
+    assert command in processes
+    assert up.stop(signal.SIGINT) == 130
+    assert not [process for process in processes if process.is_running()]
+    assert (results / "report.json").exists()
+
+    up.start(PREFECT_API_AUTH_STRING="team:secret")
+    assert "warning" not in up.said and "secret" not in up.said
+    assert up.http.post("/flows/count").status_code == 401
+    up.http.auth = ("team", "secret")
+    assert up.state(run)["type"] in ("CANCELLED", "CRASHED")
+
+
+def test_a_failed_fetch_is_red(up):
+    run = up.submit("pre-merge", ref="origin/deleted")
+    state = up.ended(run)
+    assert state["type"] == "FAILED" and "git fetch failed" in state["message"]
+    assert eventually(lambda: "npuflow.suite.failed" in up.events(run))
