@@ -1,6 +1,7 @@
 """The parameters of a deployed flow: `run`'s options side by side, and their form in the UI."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -74,7 +75,7 @@ class Parameters(RunOptions):
                     name,
                     inspect.Parameter.KEYWORD_ONLY,
                     default=field.get("default"),
-                    annotation=Annotated[Any, WithJsonSchema(field)],
+                    annotation=cls._annotation(name, field),
                 )
                 for name, field in form.properties.items()
             ]
@@ -85,6 +86,12 @@ class Parameters(RunOptions):
         made = Flow(body, validate_parameters=False, **settings)
         made.parameters = form
         return made
+
+    @classmethod
+    def _annotation(cls, name: str, field: dict[str, Any]) -> Any:
+        if '"$ref"' in json.dumps(field):  # only the real type brings a nested model's definition
+            return cls.model_fields[name].annotation
+        return Annotated[Any, WithJsonSchema(field)]
 
     @classmethod
     def _form(cls) -> ParameterSchema:
