@@ -182,7 +182,8 @@ class LiveView(Listener):
     def _line(self, event: Event, progress: Progress) -> Text | None:
         match event:
             case RunStarted(cards=cards, pools=pools):
-                on = f" on {event.device} card{'s' * (len(cards) > 1)} {', '.join(cards)}"
+                kind = "" if event.device == "auto" else f"{event.device} "
+                on = f" on {kind}card{'s' * (len(cards) > 1)} {', '.join(cards)}"
                 what = f"{len(event.cases)} cases{on if cards else ''}, {pools.jobs} jobs"
                 return Text(f"{one_line(event.suite)}: {what}", "bold")
             case RunResumed():

@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -43,6 +44,19 @@ class Conduct:
         self._pipeline: Pipeline | None = None
         self._stop: Stop | None = None
         self._stopped = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """A signal stops the run. Once that is over, as its reports are written, it is ignored."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)
+        handlers = {number: signal.signal(number, self._signalled) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def run(
         self, record: Record, resumed: bool, listener: Listener, notices: Sequence[str]
@@ -55,12 +69,7 @@ class Conduct:
         self, record: Record, resumed: bool, listener: Listener, notices: Sequence[str]
     ) -> Record:
         """An error in a callback ends the run; asyncio would log it and leave the run hung."""
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                loop.add_signal_handler(
-                    number, self._halt, Stop(f"stopped by {number.name}", 128 + number)
-                )
+        loop = self._loop = asyncio.get_running_loop()
         errors: list[BaseException] = []
         main = loop.create_task(self._run(record, resumed, listener, notices))
 
@@ -93,11 +102,14 @@ class Conduct:
                 supervisor.connect()
             if not options.dry_run and not any(case.stages for case in record.cases.values()):
                 await self._prepare(record.folder)
+            if self._stop:
+                self._stopped.set()
             attached = asyncio.create_task(self._watcher.attach(self._halt, self._notify))
             stopped = asyncio.create_task(self._stopped.wait())
             await asyncio.wait((attached, stopped), return_when=asyncio.FIRST_COMPLETED)
             return await self._record(self._open(record, resumed, listener, notices), slots)
         finally:
+            self._loop = self._pipeline = None
             for supervisor in supervisors:
                 supervisor.hang_up()
             for supervisor in supervisors:
@@ -125,7 +137,7 @@ class Conduct:
         at_s = record.now_s
         recorder.add(RunResumed(at_s=at_s, resumed_at=now) if resumed else record.start)
         for message in notices:
-            recorder.add(Notice(at_s=at_s, message=message))
+            recorder.add(Notice(at_s=at_s, message=message), is_news=False)
         skipped = dict(self._planned.skipped)
         if self._options.dry_run:
             skipped |= dict.fromkeys(record.start.order, "dry-run")
@@ -157,10 +169,17 @@ class Conduct:
         self._recorder = None
         return recorder.record
 
+    def _signalled(self, number: int, _: object) -> None:
+        why = Stop(f"stopped by {signal.Signals(number).name}", 128 + number)
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._halt, why)
+        else:
+            self._stop = self._stop or why
+
     def _halt(self, why: Stop) -> None:
         if self._pipeline:
             self._pipeline.stop(why)
-        else:
+        elif self._loop:
             self._stop = self._stop or why
             self._stopped.set()
             self._cpu.stop_all()

@@ -20,7 +20,7 @@ ENTRYPOINT = f"{__name__}.suite_run"
 
 def _suite_run(**given: Any) -> State[Any]:
     """Build, run and verify a suite."""
-    if covering := _covering_run():
+    if covering := covering_run():
         message = f"It was missed, and {covering} has started since it was due."
         return Cancelled(name="Skipped", message=message)
     try:
@@ -36,7 +36,7 @@ def _suite_run(**given: Any) -> State[Any]:
     ).state
 
 
-def _covering_run() -> str | None:
+def covering_run() -> str | None:
     """The name of a scheduled run that has already done this scheduled run's job, if any.
 
     The deployment's concurrency limit cancels the missed nights that a worker submits together.
@@ -58,11 +58,11 @@ def _covering_run() -> str | None:
     return next((run["name"] for run in later.json() if run["auto_scheduled"]), None)
 
 
-def _run_name() -> str:
+def run_name() -> str:
     """In place of Prefect's random animal: what, at which ref, and when."""
     ref = flow_run.parameters.get("ref")
     at = f" @{one_line(str(ref), 60)}" if ref else ""
     return f"{deployment.name or FLOW_NAME}{at} {time.strftime('%Y-%m-%d %H:%M:%S')}"
 
 
-suite_run = Parameters.flow_of(_suite_run, flow_run_name=_run_name)
+suite_run = Parameters.flow_of(_suite_run, flow_run_name=run_name)

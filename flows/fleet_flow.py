@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field
 
 from npuflow.flows.checkout import check_out, remove_checkout
 from npuflow.flows.deployed import refused
-from npuflow.flows.deployed_flow import _covering_run, _run_name
+from npuflow.flows.deployed_flow import covering_run, run_name
 from npuflow.flows.fleet_hosts import Member, PrefectHosts, find_members
 from npuflow.flows.fleet_options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
@@ -185,7 +185,7 @@ class _FleetRun:
 
 def _fleet_run(**given: Any) -> State[Any]:
     """Split a suite between several hosts, and merge their results."""
-    if covering := _covering_run():
+    if covering := covering_run():
         message = f"It was missed, and {covering} has started since it was due."
         return Cancelled(name="Skipped", message=message)
     try:
@@ -198,4 +198,4 @@ def _fleet_run(**given: Any) -> State[Any]:
         return refused(Path(str(given.get("suite"))), error).state
 
 
-fleet_run = FleetParameters.flow_of(_fleet_run, flow_run_name=_run_name)
+fleet_run = FleetParameters.flow_of(_fleet_run, flow_run_name=run_name)

@@ -19,7 +19,7 @@ from npuflow.records.history import History, suite_key
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.case import Case
 from npuflow.suites.errors import MachineError
-from npuflow.suites.selection import fingerprint
+from npuflow.suites.selection import suite_fingerprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ def _whole_run(setting: Setting) -> RunStarted:
         run_id=str(uuid.uuid4()),
         suite=suite.name,
         suite_path=str(suite.path),
-        fingerprint=fingerprint(suite.cases, suite.folder),
+        fingerprint=suite_fingerprint(suite),
         is_presmoke=suite.is_presmoke,
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),

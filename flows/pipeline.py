@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 
 from npuflow.flows.cleanup import Cleanup
@@ -89,9 +89,16 @@ class Pipeline:
     def _poll(self) -> None:
         if not self._over.is_set():
             if not self._stop:
-                self._keeper.poll()
+                self._with_locks(self._keeper.poll)
             self._advance()
             self._loop.call_later(POLL_S, self._poll)
+
+    def _with_locks(self, action: Callable[[], None]) -> None:
+        """A lock file that cannot be used, as on a full disk, stops the run with its reports."""
+        try:
+            action()
+        except MachineError as error:
+            self.stop(Stop(str(error).rstrip("."), error.exit_code))
 
     def _advance(self) -> None:
         if self._over.is_set():
@@ -103,7 +110,7 @@ class Pipeline:
         if not self._stop:
             for case, stage, slot in self._dispatcher.starts():
                 self._start(case, stage, None if slot == NO_SLOT else self._keeper.slots[slot])
-            self._keeper.tend()
+            self._with_locks(self._keeper.tend)
             if not self._running and not self._keeper.has_work() and self._judge.settle():
                 self._wake()
         self._note_spill()

@@ -17,6 +17,7 @@ from npuflow.flows.presmoke_host import (
     with_make_cap,
 )
 from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.processes.commands import without_prefect
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.history import History, Past, suite_key
 from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
@@ -77,7 +78,11 @@ def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool
         suite, presmoke, environ, found = _open_tree(located, options, jobs, count_only)
     else:
         suite, presmoke, found = load_suite(located), None, None
-        environ = dict(os.environ) if count_only else suite_environment(suite, os.environ)
+        environ = (
+            dict(os.environ)
+            if count_only
+            else suite_environment(suite, without_prefect(os.environ))
+        )
     selection = select(suite, options.filter, options.exact_filter, options.exclude)
     for notice in selection.notices:
         notify(notice)

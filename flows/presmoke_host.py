@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.suites.case import Suite
 from npuflow.suites.environment import suite_environment
@@ -41,7 +42,9 @@ def cann_script() -> Path | None:
 
 def cann_environment(root: Path) -> dict[str, str]:
     """Ours, as CANN's `set_env.sh` leaves it. Some hosts find `npu-smi` only there."""
-    return suite_environment(Suite("", root, root, (), env_script=cann_script()), os.environ)
+    return suite_environment(
+        Suite("", root, root, (), env_script=cann_script()), without_prefect(os.environ)
+    )
 
 
 def with_make_cap(root: Path, environ: Mapping[str, str]) -> dict[str, str]:

@@ -29,21 +29,22 @@ class Recorder:
         """Set once the journal cannot be written. The record in memory stays whole."""
         self._listener = listener
         self._journal = Journal(record.folder)
-        self._unwritten: list[Event] = []
+        self._unwritten: list[tuple[Event, bool]] = []
         listener.begin(record)
 
     def now_s(self) -> float:
         return time.monotonic() - self.origin
 
-    def add(self, event: Event) -> None:
-        self._unwritten.append(event)
+    def add(self, event: Event, is_news: bool = True) -> None:
+        """The listener is spared what the user has already been told."""
+        self._unwritten.append((event, is_news))
 
     def notify(self, message: str) -> None:
         self.add(Notice(at_s=self.now_s(), message=message))
 
     def flush(self) -> None:
         events, self._unwritten = self._unwritten, []
-        for event in events:
+        for event, is_news in events:
             try:
                 if not self.fault:
                     self._journal.append(event)
@@ -51,7 +52,8 @@ class Recorder:
                 reason = f"cannot write to {self.record.folder / JOURNAL_NAME}: {error.strerror}"
                 self.fault = Stop(reason, MachineError.exit_code)
             self.record.apply(event)
-            self._listener.hear(event)
+            if is_news:
+                self._listener.hear(event)
 
     def close(self) -> None:
         self.flush()

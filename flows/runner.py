@@ -26,7 +26,7 @@ from npuflow.suites.case import Timeout
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.loading import locate_suite
 from npuflow.suites.quantities import parse_seconds
-from npuflow.suites.selection import fingerprint
+from npuflow.suites.selection import suite_fingerprint
 from npuflow.tasks.execution import LOGS, WORK
 
 
@@ -54,7 +54,7 @@ def run_suite(
             options = _on_the_same_cards(earlier, options)
         setting = choose(path, options, notify_and_keep, count_only=options.dry_run)
         suite = setting.suite
-        version = fingerprint(suite.cases, suite.folder)
+        version = suite_fingerprint(suite)
         held_fds: list[int] = []
         if not options.dry_run:
             held_fds += locks.enter_context(_locked(suite.folder, suite.name, notify))
@@ -81,11 +81,10 @@ def run_suite(
                 folder, opening_event(setting, planned, options, version, commit, shard)
             )
             conduct = Conduct(setting, planned, options, watcher, held_fds, notify_and_keep)
-            record = conduct.run(
-                record, resumed=earlier is not None, listener=listener, notices=notices
-            )
-            explanation = explain(record)
-            write_reports(record, explanation)
+            with conduct.taking_signals():
+                record = conduct.run(record, earlier is not None, listener, notices)
+                explanation = explain(record)
+                write_reports(record, explanation)
         if planned.history and not options.dry_run:
             planned.history.add(record)
         if not record.stop:

@@ -175,6 +175,13 @@ def _without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
 _CASE_FIELDS = tuple(field.name for field in fields(Case))
 
 
+def suite_fingerprint(suite: Suite) -> str:
+    """Also covers what judges the cases. `probe` and `env_script` are the machine's business."""
+    rules = (suite.prepare, suite.fatal_markers, suite.skip_marker)
+    whole = json.dumps([fingerprint(suite.cases, suite.folder), *rules])
+    return hashlib.sha256(whole.encode()).hexdigest()
+
+
 def fingerprint(cases: Sequence[Case], folder: Path) -> str:
     """A hash of what the cases are, the same in any order, in any checkout and on any host."""
 

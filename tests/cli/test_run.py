@@ -160,6 +160,31 @@ def test_the_memory_that_builds_took_holds_them_apart_in_the_next_run(tmp_path):
     )
 
 
+def test_a_notice_is_said_once_and_kept_in_the_report(tmp_path):
+    cases = [{"name": "lib", "build": "true"}, {"name": "a", "run": "true", "needs": ["lib"]}]
+    done = run(tmp_path, cases, "--exact-filter", "a")
+    (notice,) = done.stderr.splitlines()
+    assert "lib" in notice and "note:" not in done.stdout
+    assert notice.removeprefix("note: ") in str(
+        json.loads((tmp_path / "out/report.json").read_text())
+    )
+
+
+def test_a_run_is_not_resumed_under_other_fatal_markers(tmp_path):
+    cases = [{"name": "a", "run": "true"}]
+    run(tmp_path, cases)
+    done = run(tmp_path, cases, "--resume", fatal_markers=["EE1003"])
+    assert done.returncode == 2 and "has changed" in done.stderr
+
+
+def test_signals_that_keep_coming_do_not_cost_the_reports(tmp_path):
+    cases = [{"name": "a", "run": "touch started; sleep 300"}]
+    with background(*write_suite(tmp_path, cases), "--no-prefect") as runner:
+        eventually((tmp_path / "started").exists)
+        eventually(lambda: runner.terminate() or runner.poll() is not None)
+    assert (tmp_path / "out" / "report.html").exists()
+
+
 def test_a_failed_prepare_is_red_and_runs_no_case(tmp_path):
     done = run(tmp_path, [{"name": "a", "run": "touch ran"}], prepare=["true", "exit 4"])
     assert done.returncode == 1 and "prepare failed with exit 4" in done.stdout
