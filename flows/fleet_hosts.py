@@ -111,6 +111,7 @@ class PrefectHosts:
         except ObjectNotFound:
             return Sign(ending="its flow run was deleted")
         beat, state = int((found.labels or {}).get(BEAT_LABEL, 0)), found.state
+        beat += found.start_time is not None  # a host can die before its first beat is stored
         if not state or not state.is_final():
             return Sign(beat)
         said = f": {one_line(state.message, 600)}" if state.message else ""
