@@ -1,7 +1,9 @@
 """Short calls to the configured Prefect server, for callers that must not wait out an outage."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -10,14 +12,35 @@ from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, tempor
 
 TIMEOUT_S = 10.0
 
+_BUSY_PAUSES_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
 
 @contextmanager
 def brief_client() -> Iterator[SyncPrefectClient]:
-    """A client that tries each call once. Its failures are `httpx.HTTPError`."""
+    """A client that retries a busy server only. Its failures are `httpx.HTTPError`."""
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
         client = get_client(httpx_settings={"timeout": TIMEOUT_S}, sync_client=True)
+        client._client.send = _while_busy(client._client.send)  # type: ignore[method-assign]
         with client:
             yield client
+
+
+def _while_busy(send: Callable[..., httpx.Response]) -> Callable[..., Any]:
+    """On SQLite, a write that collides with another gets 503, and its connection is dropped."""
+
+    def patient_send(*args: Any, **kwargs: Any) -> httpx.Response:
+        for pause_s in _BUSY_PAUSES_S:
+            try:
+                return send(*args, **kwargs)
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
+                    raise
+            except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
+                pass
+            time.sleep(pause_s)
+        return send(*args, **kwargs)
+
+    return patient_send
 
 
 def api_problem() -> str | None:

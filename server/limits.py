@@ -8,7 +8,6 @@ their count.
 import re
 import socket
 import threading
-import time
 from uuid import UUID
 
 import httpx
@@ -16,9 +15,7 @@ from prefect.client.orchestration import SyncPrefectClient
 
 from npuflow.server.leases import LEASE_S, UNKNOWN_LEASE
 
-# A server on SQLite answers 503, and changes nothing, when two writes collide.
-_BUSY_PAUSES_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
-_one_at_a_time = threading.Lock()
+_one_at_a_time = threading.Lock()  # on SQLite, our own writes would collide with each other
 
 
 def limit_name(card_key: str) -> str:
@@ -99,14 +96,10 @@ class CardLimit:
         self, method: str, path: str, body: object, but: tuple[int, ...] = ()
     ) -> httpx.Response | None:
         """None if the answer is one of the expected refusals in `but`."""
-        pauses_s = list(_BUSY_PAUSES_S)
-        while True:
-            try:
-                with _one_at_a_time:
-                    return self._client._client.request(method, path, json=body)
-            except httpx.HTTPStatusError as error:
-                if error.response.status_code in but:
-                    return None
-                if error.response.status_code != httpx.codes.SERVICE_UNAVAILABLE or not pauses_s:
-                    raise
-            time.sleep(pauses_s.pop(0))
+        try:
+            with _one_at_a_time:
+                return self._client._client.request(method, path, json=body)
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code not in but:
+                raise
+        return None

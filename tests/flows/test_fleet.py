@@ -7,7 +7,6 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 from commands import eventually, npuflow, write_suite
@@ -17,19 +16,6 @@ from npuflow.records.journal import read_record
 
 # A case waits for as long as its host has a file named "hold", and says that it does.
 HOLD = 'while test -e "$HOST_DIR/hold"; do echo $$ > "$HOST_DIR/held"; sleep 0.1; done'
-
-
-def call(server, *request):
-    """The server answers 503 while SQLite is busy, which Prefect's own client also waits out."""
-
-    def answer():
-        try:
-            return [server.call(*request)]
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
-                raise
-
-    return eventually(answer)[0]
 
 
 def git(folder, *args):
@@ -86,14 +72,14 @@ class Host:
 
 def start_fleet(server, home, **parameters):
     """The fleet's own flow borrows a worker, and shares no file with its shards."""
-    deployment = call(server, "GET", "/deployments/name/npuflow/two-fleet")
+    deployment = server.call("GET", "/deployments/name/npuflow/two-fleet")
     body = {"parameters": parameters, "job_variables": {"env": {"NPUFLOW_HOME": str(home)}}}
-    return call(server, "POST", f"/deployments/{deployment['id']}/create_flow_run", body)["id"]
+    return server.call("POST", f"/deployments/{deployment['id']}/create_flow_run", body)["id"]
 
 
 def final_state(server, run):
     def ended():
-        state = call(server, "GET", f"/flow_runs/{run}")["state"]
+        state = server.call("GET", f"/flow_runs/{run}")["state"]
         return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state
 
     return eventually(ended, timeout=200)
@@ -101,7 +87,7 @@ def final_state(server, run):
 
 def shards_of(server, run):
     query = {"flow_runs": {"parent_flow_run_id": {"any_": [run]}}}
-    return {shard["name"]: shard for shard in call(server, "POST", "/flow_runs/filter", query)}
+    return {shard["name"]: shard for shard in server.call("POST", "/flow_runs/filter", query)}
 
 
 def latest_results(home):
@@ -115,7 +101,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
     commit(origin, [{"name": "old", "run": "true"}])
     big, small = Host(tmp_path, "big", "a0,a1"), Host(tmp_path, "small", "b0")
     big.fleet("deploy", "--pool", big.pool, "--ref", "origin/main", "--cron", "0 0 29 2 *")
-    nightly = call(server, "GET", "/deployments/name/npuflow/two-fleet-nightly")
+    nightly = server.call("GET", "/deployments/name/npuflow/two-fleet-nightly")
     assert nightly["schedules"][0]["schedule"]["cron"] == "0 0 29 2 *"
     cases = [{"name": f"c{index}", "run": HOLD} for index in range(8)]
     cases += [{"name": "bad", "run": "echo wrong by 0.5; false"}, {"name": "left", "run": "false"}]
@@ -125,7 +111,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
         for host in (big, small):
             stack.enter_context(host.working())
         for host in (big, small):
-            eventually(lambda: call(server, "GET", f"/work_pools/{host.pool}")["status"] == "READY")  # noqa: B023
+            eventually(lambda: server.call("GET", f"/work_pools/{host.pool}")["status"] == "READY")  # noqa: B023
 
         (small.folder / "hold").touch()
         run = start_fleet(server, home, exclude="left", silence_timeout=15)
@@ -155,15 +141,15 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
 
         def artifacts(*runs):
             query = {"artifacts": {"flow_run_id": {"any_": runs}}}
-            return {a["type"]: a["data"] for a in call(server, "POST", "/artifacts/filter", query)}
+            return {a["type"]: a["data"] for a in server.call("POST", "/artifacts/filter", query)}
 
         assert set(artifacts(run)) == {"progress", "markdown", "table", "image"}
         assert "wrong by 0.5" in artifacts(run)["markdown"]
         assert "npuflow-results" not in artifacts(*(shard["id"] for shard in shards.values()))
         about = {"filter": {"resource": {"id": ["npuflow.suite.fleet-ops"]}}}
-        eventually(lambda: call(server, "POST", "/events/filter", about)["total"] >= 2)
+        eventually(lambda: server.call("POST", "/events/filter", about)["total"] >= 2)
         events = [
-            event["event"] for event in call(server, "POST", "/events/filter", about)["events"]
+            event["event"] for event in server.call("POST", "/events/filter", about)["events"]
         ]
         assert sorted(events) == ["npuflow.suite.failed", "npuflow.suite.finished"]
 
@@ -171,7 +157,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
         run = start_fleet(server, home, hosts="big", exact_filter="c0")
         held = big.folder / "held"
         command = int(eventually(lambda: held.exists() and held.read_text(), timeout=200))
-        call(server, "POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+        server.call("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
 
         assert final_state(server, run)["type"] == "CANCELLED"
         (shard,) = shards_of(server, run).values()

@@ -31,13 +31,15 @@ def test_waiting_for_another_flow_is_told_apart_from_builds_and_hand_offs(tmp_pa
     assert idle(explanation, 0) == [
         (Cause.BUILD, 0, 2),
         (Cause.OTHER_FLOW, 2, 7),
-        (Cause.HAND_OFF, 7, 8),
+        (Cause.STARTING, 7, 7.5),
+        (Cause.HAND_OFF, 7.5, 8),
         (Cause.NOTHING_LEFT, 9, 10),
     ]
     assert closing_lines(explanation)[:2] == [
         "Took 10.0 s. The minimum for this work is 4.0 s, set by the longest case, a.",
         "Busy: cards 10%, build workers 20%, verify workers 10%. Cards idle: 50% held by another "
-        "flow, 20% waiting for a build, 10% hand-off, 10% nothing left.",
+        "flow, 20% waiting for a build, 10% nothing left, 5% waiting for Prefect or a health "
+        "query, 5% hand-off.",
     ]
 
 

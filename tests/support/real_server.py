@@ -53,7 +53,11 @@ class RealServer:
         self.process.wait()
 
     def call(self, method, path, body=None):
-        response = self._http.request(method, path, json=body).raise_for_status()
+        def answer():
+            response = self._http.request(method, path, json=body, headers={"Connection": "close"})
+            return response.status_code != 503 and response  # SQLite is busy
+
+        response = eventually(answer).raise_for_status()
         return response.json() if response.content else None
 
     def flow_runs(self, tag):

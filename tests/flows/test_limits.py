@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+# Another process, since Prefect reads its settings once, on import.
+TAKE_AND_GIVE_BACK = """
+import sys, uuid
+from npuflow.server.api import brief_client
+from npuflow.server.limits import CardLimit
+
+with brief_client() as client:
+    limit = CardLimit(client, f"host-busy{sys.argv[1]}", 1, uuid.uuid4())
+    print("ready", flush=True)
+    input()
+    for _ in range(25):
+        assert limit.try_take()
+        limit.give_back()
+"""
+
+
+def test_writes_that_collide_on_the_server_are_not_taken_for_an_outage(server):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    flows = [
+        subprocess.Popen([sys.executable, "-P", "-c", TAKE_AND_GIVE_BACK, n], **pipes)
+        for n in "012"
+    ]
+    for flow in flows:
+        flow.stdout.readline()
+    for flow in flows:
+        print(file=flow.stdin, flush=True)
+    for flow in flows:
+        flow.communicate(timeout=120)
+    assert [flow.returncode for flow in flows] == [0, 0, 0]
+    assert [server.limit(f"busy{n}")["active_slots"] for n in "012"] == [0, 0, 0]
