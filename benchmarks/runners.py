@@ -1,0 +1,145 @@
+"""npuflow and its peers, set up for the same workload, and timed from outside."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+from workloads import STAGES, Case, Shape
+
+from npuflow.processes.commands import without_prefect
+from npuflow.server.local import local_server
+
+Priority = Mapping[tuple[str, int], float]
+"""By case and stage; the highest goes first."""
+
+_SAMPLE_S = 1.0
+
+
+@dataclass(frozen=True)
+class Timed:
+    wall_s: float
+    peak_mb: float
+    """The proportional set size of the runner's own processes, without the cases'."""
+
+
+def npuflow(shape: Shape, *flags: str) -> list[str]:
+    command = [str(Path(sys.executable).with_name("npuflow")), "run", "--results", "out"]
+    command += ["--cards", ",".join(map(str, range(shape.cards))), "--jobs", str(shape.jobs)]
+    return [*command, "--no-history", "--schedule-report", "timings.tsv", *flags]
+
+
+def ctest(cases: list[Case], shape: Shape, priority: Priority, folder: Path) -> list[str]:
+    """One test a stage, with DEPENDS, COST and a resource for each pool."""
+    lines = []
+    for case in cases:
+        for stage, name in enumerate(STAGES):
+            test, depends = f"{case.name}.{name}", ";".join(_inputs(case, stage))
+            lines.append(f"add_test({test} {' '.join(case.command(stage))})")
+            lines.append(
+                f'set_tests_properties({test} PROPERTIES DEPENDS "{depends}" '
+                f'COST {priority[case.name, stage] + 1:.3f} RESOURCE_GROUPS "{name}:1")'
+            )
+    (folder / "CTestTestfile.cmake").write_text("\n".join(lines) + "\n")
+    widths = _widths(shape)
+    pools = {name: [{"id": str(n)} for n in range(width)] for name, width in widths.items()}
+    spec = {"version": {"major": 1, "minor": 0}, "local": [pools]}
+    (folder / "pools.json").write_text(json.dumps(spec))
+    return ["ctest", "-Q", "-j", str(sum(widths.values())), "--resource-spec-file", "pools.json"]
+
+
+def ninja(cases: list[Case], shape: Shape, priority: Priority, folder: Path) -> list[str]:
+    """One edge a stage and a pool for each kind, written in order of priority."""
+    widths = _widths(shape)
+    lines = [f"pool {name}\n  depth = {width}" for name, width in widths.items()]
+    lines.append("rule stage\n  command = $what")
+    stages = [(case, stage) for case in cases for stage in range(len(STAGES))]
+    stages.sort(key=lambda pair: -priority[pair[0].name, pair[1]])
+    for case, stage in stages:
+        lines.append(f"build {case.name}.{STAGES[stage]}: stage {' '.join(_inputs(case, stage))}")
+        lines.append(f"  what = {' '.join(case.command(stage))}\n  pool = {STAGES[stage]}")
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+    return ["ninja", "-j", str(sum(widths.values()))]
+
+
+def longest_path_first(cases: list[Case]) -> Priority:
+    dependents: dict[str, list[Case]] = {}
+    for case in cases:
+        for other in case.needs:
+            dependents.setdefault(other, []).append(case)
+
+    @cache
+    def to_go_s(case: Case, stage: int) -> float:
+        later = (to_go_s(other, 0) for other in dependents.get(case.name, ()))
+        return sum(case.estimated_s[stage:]) + max(later, default=0)
+
+    return {(case.name, stage): to_go_s(case, stage) for case in cases for stage in range(3)}
+
+
+def prerequisites_first(cases: list[Case]) -> Priority:
+    """Cases that others wait for, by longest path; the rest in the suite's order."""
+    longest, needed = longest_path_first(cases), {n for case in cases for n in case.needs}
+    return {
+        (case.name, stage): len(cases) + longest[case.name, stage] if case.name in needed else rank
+        for rank, case in enumerate(reversed(cases))
+        for stage in range(3)
+    }
+
+
+PRIORITIES: tuple[Callable[[list[Case]], Priority], ...] = (longest_path_first, prerequisites_first)
+
+
+def timed(command: list[str], folder: Path, environ: Mapping[str, str]) -> Timed:
+    started_s, peak_bytes = time.monotonic(), 0
+    environ = {**environ, "LC_NUMERIC": "C"}
+    with subprocess.Popen(command, cwd=folder, env=environ, stdout=subprocess.DEVNULL) as runner:
+        pidfd = os.pidfd_open(runner.pid)
+        while not select.select([pidfd], [], [], _SAMPLE_S)[0]:
+            peak_bytes = max(peak_bytes, _own_bytes(runner.pid))
+        os.close(pidfd)
+    if runner.returncode:
+        raise SystemExit(f"{command[0]} exited with {runner.returncode}.")
+    return Timed(time.monotonic() - started_s, peak_bytes / 1e6)
+
+
+def scratch_home(scratch: Path) -> dict[str, str]:
+    """The environment for runs that touch neither the user's data nor the user's server."""
+    os.environ.update(NPUFLOW_HOME=str(scratch / "home"), NPUFLOW_LOCK_DIR=str(scratch / "locks"))
+    return without_prefect(os.environ) | {"PREFECT_HOME": str(scratch / "client")}
+
+
+@contextmanager
+def running_server() -> Iterator[dict[str, str]]:
+    """A server with the settings of `npuflow up`, and the variables that point at it."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    with local_server(listener, None, {"PREFECT_SERVER_UI_ENABLED": "false"}) as server:
+        server.wait_until_up()
+        yield {"PREFECT_API_URL": server.api_url}
+
+
+def _own_bytes(pid: int) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        runner = psutil.Process(pid)
+        for process in (runner, *runner.children(recursive=True)):
+            with suppress(psutil.Error):
+                if process.name() not in ("sh", "bash", "sleep"):
+                    total += process.memory_full_info().pss
+    return total
+
+
+def _inputs(case: Case, stage: int) -> list[str]:
+    return [f"{case.name}.{STAGES[stage - 1]}"] if stage else [f"{n}.verify" for n in case.needs]
+
+
+def _widths(shape: Shape) -> dict[str, int]:
+    return {"build": shape.jobs, "run": shape.cards, "verify": shape.jobs}
