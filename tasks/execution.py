@@ -144,8 +144,12 @@ class Execution:
         if ending is Ending.FAILED:
             fault = fault or _full_disk(self._case.cwd) or _full_disk(self._workplace.results)
         more = ending is Ending.PASSED and len(self._results) < len(self._steps)
-        if fault or (more and (self.stopping or finished.survivors)):
+        if fault or (more and self.stopping):
             ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault
+        elif more and finished.survivors:
+            # Not an interruption: in a run that goes on, that would leave the case with no result.
+            ending = Ending.FAILED
+            reason = detail = "a process survived KILL, so its later commands were not started"
         elif more:
             self._start_step()
             return

@@ -4,11 +4,17 @@ import os
 import signal
 import subprocess
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from bad_nights import arguments, case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, results_of
 from process_marks import STRAYS, is_alive, pid_in, planted
+
+from npuflow.processes.commands import Finished
+from npuflow.records.events import Ending, StageStarted
+from npuflow.suites.case import Case, Stage, Step, Suite
+from npuflow.tasks.execution import WORK, Execution, Workplace
 
 STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
 
@@ -110,3 +116,16 @@ def test_no_hand_off_waits_on_a_poll(tmp_path):
     environ = planted(tmp_path / "planted", NO_POLLS)
     finish(*arguments(tmp_path, cases), exit_code=0, env=environ, timeout=60)
     assert len(names_run(tmp_path)) == 51
+
+
+def test_a_stage_that_a_survivor_cuts_short_fails_so_that_its_case_gets_a_result(tmp_path):
+    (tmp_path / WORK).mkdir()
+    two_steps = Case("a", tmp_path, run=(Step("run", "first"), Step("run", "second")))
+    workplace = Workplace(Suite("s", tmp_path, tmp_path, (two_steps,)), tmp_path, {}, 0.0)
+    started = StageStarted(at_s=0.0, case="a", stage=Stage.RUN, attempt=1, log="a.log")
+    supervisor = SimpleNamespace(start=lambda _, then: then(Finished(0, 0.0, 1.0, survivors=1)))
+    ended = []
+    Execution(workplace, two_steps, started, supervisor, None, ended.append)
+    (result,) = ended
+    assert (result.event.ending, result.survivors) == (Ending.FAILED, 1)
+    assert [step.command for step in result.event.steps] == ["first"]
