@@ -1,13 +1,14 @@
 """The results folder: make a new one, clear a used one, or find the latest."""
 
 import json
-import shutil
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
+from npuflow.reports.removal import remove
+from npuflow.reports.writing import REPORT_FILES
 from npuflow.suites.errors import InputError
 from npuflow.tasks.execution import LOGS, WORK
 
@@ -16,15 +17,8 @@ PREVIOUS = "previous"
 PREPARE_LOG = "prepare~.log"
 """The one file that a run writes before its journal."""
 
-_REPORTS = (
-    "report.json",
-    "junit.xml",
-    "report.html",
-    "summary.md",
-    "trace.json",
-    "timeline.svg",
-    "timings.tsv",
-)
+# The journal is last, so that a move or a removal that was cut short is finished by the next run.
+_OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME)
 
 
 def new_results(root: Path = DEFAULT_ROOT) -> Path:
@@ -46,18 +40,22 @@ def set_aside(folder: Path) -> None:
         return
     previous = folder / PREVIOUS
     if (previous / JOURNAL_NAME).exists():
-        shutil.rmtree(previous)
+        for name in _OF_A_RUN:
+            remove(previous / name)
     previous.mkdir(exist_ok=True)
-    for name in (*_REPORTS, LOGS, WORK, JOURNAL_NAME):
+    for name in _OF_A_RUN:
         with suppress(FileNotFoundError):
             (folder / name).rename(previous / name)
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    for path in (*(folder / LOGS).glob("*"), *(folder / WORK).glob("*")):
+    at_risk = [*(folder / LOGS).glob("*"), *(folder / WORK).glob("*")]
+    if not (folder / PREVIOUS / JOURNAL_NAME).exists():
+        at_risk += (path for path in (folder / PREVIOUS).glob("*") if path.name in _OF_A_RUN)
+    for path in at_risk:
         if path.name != PREPARE_LOG:
             raise InputError(
-                f"{path} is not from an npuflow run, and later runs would clear its folder. "
+                f"{path} is not from an npuflow run, and later runs would remove it. "
                 "Name another folder with --results DIR."
             )
 

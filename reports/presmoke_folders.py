@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
-import shutil
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from npuflow.reports.atomic import write_atomically
+from npuflow.reports.removal import remove
+from npuflow.reports.writing import REPORT_FILES
 from npuflow.suites.presmoke import MODES
 
 _OWN = "npuflow-run"
@@ -21,7 +22,6 @@ _TOP_FILES = (
     "FAILURES.tsv",
 )
 _RESULT_FILES = ("report.json", "report.md", "suggestions.md")
-_OWN_VERDICTS = ("report.json", "junit.xml", "report.html", "summary.md", "timings.tsv")
 _NAME_BYTES = 160  # of a file system's 255, leaving room for what stands around a name
 
 
@@ -79,7 +79,7 @@ def clear(places: Places) -> None:
     """
     root = places.out_root
     stale = [root / name for name in _TOP_FILES]
-    stale += [places.own() / name for name in _OWN_VERDICTS]
+    stale += [places.own() / name for name in REPORT_FILES]
     stale += places.own().glob("retry-*")
     for folder in (*root.glob("full_card*"), *root.glob("retry_*_card*")):
         if folder.is_symlink() or (folder / "meta.txt").exists() or (folder / "results").is_dir():
@@ -93,11 +93,11 @@ def clear(places: Places) -> None:
             stale += places.log_dir.glob(f"*__{mode}.log")
             stale += places.log_dir.glob(f"stages/*__{mode}__*.log")
     for path in stale:
-        _remove(path)
+        remove(path)
 
 
 def clear_state(places: Places) -> None:
-    _remove(places.state)
+    remove(places.state)
 
 
 def write_status(places: Places, exit_code: int | None) -> None:
@@ -107,10 +107,3 @@ def write_status(places: Places, exit_code: int | None) -> None:
     rc = "" if exit_code is None else exit_code
     write_atomically(places.out_root / "status.txt", f"status={state}\nrc={rc}\nupdated_at={now}\n")
     write_atomically(places.out_root / "effective_rc.txt", f"{int(exit_code != 0)}\n")
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -13,6 +13,16 @@ from npuflow.reports.tables import timings_tsv
 from npuflow.reports.timeline_svg import timeline_svg
 from npuflow.reports.trace import trace_json
 
+REPORT_FILES = (
+    "junit.xml",
+    "report.json",
+    "timings.tsv",
+    "summary.md",
+    "timeline.svg",
+    "trace.json",
+    "report.html",
+)
+
 
 def write_reports(record: Record, explanation: Explanation | None = None) -> None:
     """The files that hold the verdict come first, in case the disk fills on the way."""

@@ -9,7 +9,9 @@ import pytest
 from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import NPUFLOW, results_of
 
+from npuflow.flows.results import set_aside
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
+from npuflow.suites.errors import InputError
 from npuflow.tasks.execution import file_name
 
 # The disk exists for these commands alone, and goes with them.
@@ -113,3 +115,21 @@ def test_a_folder_with_someone_elses_work_in_it_is_not_taken_for_results(tmp_pat
     (tmp_path / "out" / "work").mkdir(parents=True)
     (tmp_path / "out" / "work" / "thesis.tex").touch()
     assert "thesis.tex" in finish(*arguments(tmp_path, [case("a")]), exit_code=2).stderr
+
+
+def test_setting_runs_aside_spares_the_users_own_files_in_previous(tmp_path):
+    (tmp_path / "previous").mkdir()
+    (tmp_path / "previous" / "thesis.tex").touch()
+    for run in "123":
+        set_aside(tmp_path)
+        (tmp_path / "logs").mkdir()
+        (tmp_path / "logs" / run).touch()
+        (tmp_path / "journal.jsonl").touch()
+    kept = {path.name for path in (tmp_path / "previous").rglob("*")}
+    assert kept == {"thesis.tex", "journal.jsonl", "logs", "2"}
+
+
+def test_a_previous_folder_whose_files_a_run_would_replace_is_refused(tmp_path):
+    (tmp_path / "previous" / "work").mkdir(parents=True)
+    with pytest.raises(InputError, match="previous/work is not from an npuflow run"):
+        set_aside(tmp_path)

@@ -19,14 +19,11 @@ from npuflow.reports.explanation import explain
 from npuflow.reports.logs import log_tail
 from npuflow.reports.markdown import failure_rows, summary_markdown
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writing import REPORT_FILES, write_reports
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
 
-REPORTS = {
-    *("report.json", "junit.xml", "report.html", "summary.md"),
-    *("trace.json", "timeline.svg", "timings.tsv"),
-}
+REPORTS = set(REPORT_FILES)
 
 
 def files(folder):
