@@ -128,6 +128,8 @@ class _Call:
             with _folder_named():
                 self._claim(flags, new_out_root(root, str(options.arch)))
         assert self._places
+        if flags.strict_schedule and not options.strict_schedule:
+            notify("--strict-schedule has no effect with a filter, or without --schedule fixed.")
         places = replace(self._places, report_format=options.report_format)
         if not options.dry_run:
             refuse_beside_presmoke(root)

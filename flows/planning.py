@@ -199,6 +199,8 @@ def _listed(
     if path is None:
         if options.schedule == "fixed":
             raise InputError("--schedule fixed needs an order. Pass --schedule-file FILE.")
+        if options.strict_schedule:
+            notify("--strict-schedule has no effect without --schedule-file.")
         return []
     names = read_schedule(path)
     if options.schedule != "fixed":
@@ -208,4 +210,7 @@ def _listed(
         ids.setdefault(case.name, []).append(case.id)
     if options.strict_schedule:
         check_schedule(path, names, ids, {case.name for case in setting.suite.cases})
-    return [case for name in names for case in ids.get(name, ())]
+    listed = [case for name in names for case in ids.get(name, ())]
+    if cases and not listed and options.schedule == "fixed":
+        notify(f"{path} names none of the cases to run, so they keep the suite's order.")
+    return listed

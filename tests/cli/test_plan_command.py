@@ -102,3 +102,16 @@ def test_the_tasks_that_batching_saves_are_told_by_mode(plan, tmp_path):
     assert document["tasks"] < 100
     assert sum(document["tasks_saved_by_mode"].values()) == 300 - document["tasks"]
     assert f"batching saves {document['tasks_saved']} (" in plan().stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        (["--schedule=fixed", "--schedule-file=empty.txt"], "empty.txt names none of the cases"),
+        (["--strict-schedule"], "--strict-schedule has no effect"),
+    ],
+)
+def test_a_schedule_option_that_does_nothing_says_so(plan, tmp_path, flags, notice):
+    (tmp_path / "empty.txt").write_text("# to do\n")
+    done = plan(*flags)
+    assert done.returncode == 0 and notice in done.stderr
