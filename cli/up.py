@@ -12,8 +12,7 @@ from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.deployments.hosting import PASSWORD_VARIABLE, configured_password, hosted, listen
 from npuflow.deployments.options import DeployOptions
 from npuflow.flows.options import RunOptions
-
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from npuflow.processes.signals import on_stop_signals
 
 
 def up(
@@ -46,9 +45,7 @@ def up(
         standard = standard_deployments(
             suite, options or RunOptions(), deploying or DeployOptions(), notify
         )
-        for number in _STOPPING:
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, _stop)
+        on_stop_signals(_stop)
         notify("Starting the Prefect server.")
         with hosted(listener, password) as running:
             ours: dict[Any, str | None] = {
@@ -73,7 +70,6 @@ def up(
 
 def _stop(number: int, _frame: object) -> NoReturn:
     """Leaving the blocks above stops the flows, then the worker, then the server."""
-    for again in _STOPPING:
-        signal.signal(again, signal.SIG_IGN)
+    on_stop_signals(signal.SIG_IGN)
     notify("Stopping. Any run that is going writes its reports first.")
     sys.exit(128 + number)

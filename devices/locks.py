@@ -1,4 +1,4 @@
-"""Host-wide locks on cards and on suites' folders. No method blocks."""
+"""Host-wide locks on cards and on suites' folders. Only `FolderLock.acquire` blocks."""
 
 import hashlib
 import os
@@ -193,6 +193,13 @@ class FolderLock:
             return False
         self._file.write(0, self._owner.encode(errors="replace") + b"\0")
         return True
+
+    def acquire(self, what: Path, notify: Callable[[str], None]) -> None:
+        """Wait for as long as it takes, and say so."""
+        if not self.try_acquire():
+            notify(f"Waiting for {what}, which another run is using: {self.holder()}")
+            while not self.try_acquire():
+                time.sleep(0.05)
 
     def holder(self) -> str:
         """The owner that last acquired it."""

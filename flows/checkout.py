@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -53,8 +52,7 @@ def check_out(suite: Path, ref: str, results: Path, notify: Notify) -> Path:
     tree = results / CHECKOUT / top.name  # a suite with no name has that of its folder
     common = top / _git(top, "rev-parse", "--git-common-dir")
     with closing(FolderLock(common, f"checkout of {ref}")) as lock:
-        while not lock.try_acquire():
-            time.sleep(0.05)
+        lock.acquire(common, notify)
         commit = _fetch(top, ref, notify)
         _git(top, "worktree", "add", "--quiet", "--detach", "--no-checkout", str(tree), commit)
     _git(tree, "reset", "--quiet", "--hard")

@@ -18,6 +18,7 @@ from npuflow.flows.results import PREPARE_LOG
 from npuflow.flows.slots import Slot, make_slots
 from npuflow.flows.watcher import Watcher
 from npuflow.processes.commands import Command, Supervisor
+from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import CaseEnded, Notice, Outcome, RunEnded, RunResumed, Stop
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.record import Record
@@ -49,9 +50,7 @@ class Conduct:
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
         """A signal stops the run. Once that is over, as its reports are written, it is ignored."""
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)
-        handlers = {number: signal.signal(number, self._signalled) for number in numbers}
+        handlers = on_stop_signals(self._signalled)
         try:
             yield
         finally:

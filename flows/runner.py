@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -142,10 +141,7 @@ def results_folder(given: Path | None) -> Path:
 def _locked(folder: Path, suite_name: str, notify: Notify) -> Iterator[tuple[int, ...]]:
     """Two runs in one folder would overwrite each other's builds, or results."""
     with closing(FolderLock(folder, f"{suite_name}, process {os.getpid()}")) as lock:
-        if not lock.try_acquire():
-            notify(f"Waiting for {folder}, which another run is using: {lock.holder()}")
-            while not lock.try_acquire():
-                time.sleep(0.05)
+        lock.acquire(folder, notify)
         yield lock.fds
 
 
