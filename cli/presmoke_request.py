@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from npuflow.flows.planning import split_ids
 from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.flows.results import new_folder
 from npuflow.suites.errors import InputError
 from npuflow.suites.loading import DEFAULT_ARCH
 from npuflow.suites.presmoke import CASES, is_presmoke_tree
@@ -63,15 +64,8 @@ def find_root() -> Path:
 
 
 def new_out_root(root: Path, arch: str) -> Path:
-    """A dated folder of this run's own, even if another starts in the same second."""
     stem = f"presmoke_{arch.replace('/', '_')}_{datetime.now():%Y%m%d_%H%M%S}"
-    for number in count(1):
-        folder = root / "presmoke_reports" / (stem if number == 1 else f"{stem}_{number}")
-        folder.parent.mkdir(exist_ok=True)
-        with suppress(FileExistsError):
-            folder.mkdir()
-            break
-    return folder
+    return new_folder(root / "presmoke_reports", stem)
 
 
 def folders_among(arguments: Sequence[str]) -> PresmokeOptions:

@@ -8,7 +8,7 @@ from npuflow.cli.options import notify
 from npuflow.cli.presmoke_cards import Cards
 from npuflow.cli.run import shown_run
 from npuflow.flows.presmoke_options import PresmokeOptions
-from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
+from npuflow.processes.signals import Stopped
 from npuflow.reports.presmoke_attempts import Attempts
 from npuflow.reports.presmoke_folders import Places
 from npuflow.suites.errors import NpuflowError
@@ -34,7 +34,6 @@ def run_with_retries(
     def run(**changes: Any) -> None:
         changed = options.model_copy(update=changes)
         attempts.add(runs.enter_context(shown_run(root, changed, no_prefect)))
-        on_stop_signals(raise_stopped)  # the run's event loop has put the default handlers back
 
     attempts = Attempts()
     run(results=places.own(), cards=",".join(cards.main))

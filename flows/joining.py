@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from npuflow.flows.planning import Notify
-from npuflow.flows.results import PREVIOUS, set_aside
-from npuflow.flows.runner import Ran, results_folder
+from npuflow.flows.results import PREVIOUS, results_folder, set_aside
+from npuflow.flows.runner import Ran
 from npuflow.records.events import RunStarted, Stop
 from npuflow.records.journal import JOURNAL_NAME, Journal, read_record
 from npuflow.records.merging import logs_of_shard, merged_events, whole_run

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
+from npuflow.reports.atomic import write_atomically
 from npuflow.suites.case import Suite
 from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError, MachineError
@@ -58,12 +59,9 @@ def with_make_cap(root: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 def _own_wrappers() -> Path:
     folder = home() / "wrappers"
-    draft = folder / f".make.{os.getpid()}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        draft.write_text(_MAKE)
-        draft.chmod(0o755)
-        draft.replace(folder / "make")  # another run may be executing the old one
+        write_atomically(folder / "make", _MAKE, executable=True)  # another run may be using it
     except OSError as error:
         raise MachineError(
             f"{folder}: {error.strerror}. The tree has no executable {WRAPPERS}/make, so the cap "

@@ -1,5 +1,6 @@
 """The results folder: make a new one, clear a used one, or find the latest."""
 
+import errno
 import json
 from contextlib import suppress
 from datetime import datetime
@@ -22,15 +23,32 @@ _OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME)
 
 
 def new_results(root: Path = DEFAULT_ROOT) -> Path:
-    """A dated folder of this run's own, even if another starts in the same second."""
-    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    return new_folder(root, f"{datetime.now():%Y-%m-%d_%H-%M-%S}")
+
+
+def new_folder(root: Path, stem: str) -> Path:
+    """One that nobody else has, even if another run asks for the same name at once."""
     root.mkdir(parents=True, exist_ok=True)
     for number in count(1):
-        folder = root / (stamp if number == 1 else f"{stamp}_{number}")
+        folder = root / (stem if number == 1 else f"{stem}_{number}")
         with suppress(FileExistsError):
             folder.mkdir()
             break
     return folder.absolute()
+
+
+def results_folder(given: Path | None) -> Path:
+    try:
+        if given is None:
+            return new_results()
+        given.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"{error.filename}: {error.strerror}. Name a folder for the results with --results DIR."
+        ) from None
+    return given.absolute()
 
 
 def set_aside(folder: Path) -> None:
@@ -39,6 +57,8 @@ def set_aside(folder: Path) -> None:
         _refuse_foreign_files(folder)
         return
     previous = folder / PREVIOUS
+    if previous.is_symlink():
+        raise InputError(f"{previous} is a link, whose target a run would replace. Remove it.")
     if (previous / JOURNAL_NAME).exists():
         for name in _OF_A_RUN:
             remove(previous / name)

@@ -1,6 +1,5 @@
 """One run of a suite on this host, from the options to the reports."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -14,7 +13,12 @@ from npuflow.flows.options import RunOptions
 from npuflow.flows.picking_up import failures_of, rest_of
 from npuflow.flows.planning import Notify, Setting, choose, plan_cases
 from npuflow.flows.recorder import Listener
-from npuflow.flows.results import earlier_results, new_results, remove_empty_work_dirs, set_aside
+from npuflow.flows.results import (
+    earlier_results,
+    remove_empty_work_dirs,
+    results_folder,
+    set_aside,
+)
 from npuflow.flows.sharing_out import after_earlier, share_of
 from npuflow.flows.watcher import Watcher
 from npuflow.records.journal import read_record
@@ -121,20 +125,6 @@ def _with_timeout(setting: Setting, text: str | None) -> Setting:
         for case in setting.cases
     ]
     return replace(setting, cases=cases)
-
-
-def results_folder(given: Path | None) -> Path:
-    try:
-        if given is None:
-            return new_results()
-        given.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(
-            f"{error.filename}: {error.strerror}. Name a folder for the results with --results DIR."
-        ) from None
-    return given.absolute()
 
 
 @contextmanager

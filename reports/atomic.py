@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+def write_atomically(path: Path, text: str | Iterable[str], executable: bool = False) -> None:
     """If anything fails, the old file stays, and nothing else is left behind."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -13,6 +13,8 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
             file.writelines([text] if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
+        if executable:
+            draft.chmod(0o755)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -133,3 +133,12 @@ def test_a_previous_folder_whose_files_a_run_would_replace_is_refused(tmp_path):
     (tmp_path / "previous" / "work").mkdir(parents=True)
     with pytest.raises(InputError, match="previous/work is not from an npuflow run"):
         set_aside(tmp_path)
+
+
+def test_a_link_in_place_of_previous_is_not_followed(tmp_path):
+    for name in ("out", "archive"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "journal.jsonl").touch()
+    (tmp_path / "out" / "previous").symlink_to(tmp_path / "archive")
+    with pytest.raises(InputError, match="is a link"):
+        set_aside(tmp_path / "out")
