@@ -5,7 +5,6 @@ import ipaddress
 import os
 import select
 import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import NoReturn
 
 from npuflow.devices.locks import FolderLock
 from npuflow.processes.channel import Channel
-from npuflow.processes.children import start_child
+from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log, server_folder
@@ -143,12 +142,7 @@ def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel]:
     try:
         yield channel
     finally:
-        os.close(channel.fd)
-        try:
-            process.wait(_WORKER_STOP_S)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        end_child(process, channel, _WORKER_STOP_S)
 
 
 def _ended(part: str) -> MachineError:

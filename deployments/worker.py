@@ -18,7 +18,7 @@ _STOP_S = 40.0  # for its flows to stop their commands, write their reports and 
 
 
 class _StraightToEngine(ProcessJobConfiguration):
-    """With no command, a helper first imports Prefect and the flow to prepare a workspace."""
+    """With no command, an extra process first imports the flow to prepare a workspace."""
 
     def prepare_for_flow_run(self, *args: Any, **kwargs: Any) -> None:
         self.command = self.command or shlex.join([sys.executable, "-P", "-m", "prefect.engine"])

@@ -1,9 +1,6 @@
 """Run a suite from inside a flow that a worker started."""
 
-import os
-import subprocess
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +12,7 @@ from npuflow.flows.options import RunOptions
 from npuflow.flows.publishing import announce, final_state
 from npuflow.flows.retention import DEFAULT_KEEP, kept_results
 from npuflow.flows.suite_flow import follow_runner
-from npuflow.processes.children import start_child
+from npuflow.processes.children import end_child, start_child
 from npuflow.records.home import home
 from npuflow.records.record import Record
 from npuflow.reports.logs import log_tail
@@ -86,11 +83,7 @@ def _run_child(suite: Path, options: RunOptions, ref: str | None, announced: boo
                 )
             )
         finally:
-            os.close(channel.fd)
-            with suppress(subprocess.TimeoutExpired):
-                runner.wait(_EXIT_S)
-            runner.kill()
-            if runner.wait() > 0:
+            if end_child(runner, channel, _EXIT_S) > 0:
                 get_run_logger().error("The runner failed:\n%s", log_tail(Path(output.name)))
 
 

@@ -20,9 +20,8 @@ ENTRYPOINT = f"{__name__}.suite_run"
 
 def _suite_run(**given: Any) -> State[Any]:
     """Build, run and verify a suite."""
-    if covering := covering_run():
-        message = f"It was missed, and {covering} has started since it was due."
-        return Cancelled(name="Skipped", message=message)
+    if (skipped := skipped_if_covered()) is not None:
+        return skipped
     try:
         parameters = Parameters.read(given)
     except InputError as error:
@@ -36,7 +35,14 @@ def _suite_run(**given: Any) -> State[Any]:
     ).state
 
 
-def covering_run() -> str | None:
+def skipped_if_covered() -> State[Any] | None:
+    if covering := _covering_run():
+        message = f"It was missed, and {covering} has started since it was due."
+        return Cancelled(name="Skipped", message=message)
+    return None
+
+
+def _covering_run() -> str | None:
     """The name of a scheduled run that has already done this scheduled run's job, if any.
 
     The deployment's concurrency limit cancels the missed nights that a worker submits together.

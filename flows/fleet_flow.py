@@ -13,12 +13,11 @@ import httpx
 from prefect import State, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelled
 from pydantic import BeforeValidator, Field
 
 from npuflow.flows.checkout import check_out, remove_checkout
 from npuflow.flows.deployed import refused
-from npuflow.flows.deployed_flow import covering_run, run_name
+from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet_hosts import Member, PrefectHosts, find_members
 from npuflow.flows.fleet_options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
@@ -29,7 +28,6 @@ from npuflow.flows.parameters import Parameters
 from npuflow.flows.planning import split_ids
 from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.retention import kept_results
-from npuflow.flows.shard_flow import in_thread, is_refusal
 from npuflow.flows.watcher import CANCELLED
 from npuflow.records.events import Stop
 from npuflow.records.home import home
@@ -37,10 +35,11 @@ from npuflow.records.record import Record
 from npuflow.records.samples import samples_of
 from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
-from npuflow.server.api import brief_client
+from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.quantities import parse_seconds
 from npuflow.tasks.execution import file_name
+from npuflow.tasks.threads import in_thread
 
 ENTRYPOINT = f"{__name__}.fleet_run"
 
@@ -185,9 +184,8 @@ class _FleetRun:
 
 def _fleet_run(**given: Any) -> State[Any]:
     """Split a suite between several hosts, and merge their results."""
-    if covering := covering_run():
-        message = f"It was missed, and {covering} has started since it was due."
-        return Cancelled(name="Skipped", message=message)
+    if (skipped := skipped_if_covered()) is not None:
+        return skipped
     try:
         parameters = FleetParameters.read(given)
         root = (parameters.results or home() / "results").expanduser()

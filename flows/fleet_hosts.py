@@ -21,10 +21,11 @@ from npuflow.flows.fleet_options import Host
 from npuflow.flows.fleet_watch import HostError, Sign
 from npuflow.flows.parcels import unpack
 from npuflow.flows.planning import Notify
-from npuflow.flows.shard_flow import BEAT_LABEL, is_refusal
+from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
 from npuflow.reports.text import one_line
+from npuflow.server.api import is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.wording import did_you_mean
 

@@ -4,7 +4,6 @@ import select
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
 from pathlib import Path
 from uuid import UUID
 
@@ -20,6 +19,7 @@ from npuflow.records.journal import JournalTail
 from npuflow.records.record import Record
 from npuflow.tasks.grouping import Grouping
 from npuflow.tasks.submission import Submission
+from npuflow.tasks.threads import start_thread
 
 _TAIL_EVERY_S = 0.05
 _LOOK_UP_EVERY_S = 2.0
@@ -59,9 +59,8 @@ class Following:
     def follow(self) -> None:
         """Return once the runner has ended. A signal to the flow stops the runner first."""
         self.send({"type": "running"})
-        threading.Thread(target=copy_context().run, args=(self._look_up,), daemon=True).start()
-        reader = threading.Thread(target=copy_context().run, args=(self._read,), daemon=True)
-        reader.start()
+        start_thread(self._look_up)
+        start_thread(self._read)
         try:
             self._over.wait()
         finally:

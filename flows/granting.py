@@ -1,9 +1,7 @@
 """Answer the runner's requests for the cards' limits, and keep them through an outage."""
 
-import threading
 import time
 from collections.abc import Callable
-from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from uuid import UUID
 
@@ -13,6 +11,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from npuflow.processes.channel import Message
 from npuflow.server.leases import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.limits import CardLimit
+from npuflow.tasks.threads import start_thread
 
 _RETRY_S = 0.5
 _RENEW_S = LEASE_S / 6
@@ -52,8 +51,7 @@ class _SlotGrant:
         self._send = send
         self._held = False
         self._full_since: float | None = None
-        self.thread = threading.Thread(target=copy_context().run, args=(self._serve,), daemon=True)
-        self.thread.start()
+        self.thread = start_thread(self._serve)
 
     def _serve(self) -> None:
         request: Message = {}

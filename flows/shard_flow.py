@@ -2,10 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,9 @@ from npuflow.flows.fleet_options import BEAT_S, Host
 from npuflow.flows.parameters import Parameters
 from npuflow.flows.parcels import pack
 from npuflow.records.record import Record
-from npuflow.server.api import brief_client
+from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
+from npuflow.tasks.threads import in_thread, start_thread
 
 ENTRYPOINT = f"{__name__}.shard_run"
 BEAT_LABEL = "npuflow.beat"
@@ -73,20 +73,6 @@ def _run_and_hand_in(client: SyncPrefectClient, run: UUID, given: dict[str, Any]
     return deployed.state
 
 
-def in_thread(work: Callable[..., State[Any]], *args: Any) -> Future[State[Any]]:
-    """With the flow's context. Unlike an executor's, the thread does not outstay its flow."""
-    result: Future[State[Any]] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work(*args))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-    return result
-
-
 @contextmanager
 def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
     """The run of a host that has died stays Running. A count needs no agreement between clocks."""
@@ -104,8 +90,7 @@ def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
             if over.wait(BEAT_S):
                 return
 
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
+    thread = start_thread(beat)
     try:
         yield
     finally:
@@ -128,14 +113,6 @@ def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
                     f"The results in {record.folder} could not be sent: {error}"
                 ) from None
             time.sleep(BEAT_S)
-
-
-def is_refusal(error: httpx.HTTPError) -> bool:
-    """Whether asking again is useless, as it is not in an outage or under a rate limit."""
-    if not isinstance(error, httpx.HTTPStatusError):
-        return False
-    passing = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
-    return error.response.is_client_error and error.response.status_code not in passing
 
 
 shard_run = ShardParameters.flow_of(_shard_run)

@@ -1,11 +1,9 @@
 """The Prefect flow of one run on one host."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
 from typing import Any
 
 import httpx
@@ -22,6 +20,7 @@ from npuflow.records.record import KILLED, Record
 from npuflow.reports.text import one_line
 from npuflow.server.api import api_problem, brief_client
 from npuflow.suites.errors import MachineError
+from npuflow.tasks.threads import start_thread
 
 FLOW_NAME = "npuflow"
 
@@ -51,10 +50,7 @@ def follow_runner(
             following.follow()
         finally:
             if awaited:
-                watch = copy_context().run
-                threading.Thread(
-                    target=watch, args=(_watch_the_end, following), daemon=True
-                ).start()
+                start_thread(_watch_the_end, following)
             record = following.record
             end = following.end or _NO_LAST_WORD
             state = final_state(record, end["exit_code"], end["message"], following.cancelled)

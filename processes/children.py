@@ -1,9 +1,11 @@
 """Start one of our own modules as a child process, joined to us by a channel."""
 
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import IO
 
 from npuflow.processes.channel import Channel
@@ -33,3 +35,12 @@ def start_child(
             start_new_session=True,
         )
     return process, Channel(ours.detach())
+
+
+def end_child(process: subprocess.Popen[bytes], channel: Channel, patience_s: float) -> int:
+    """Hang up on it, and kill it if it is still there after `patience_s`. Return its exit code."""
+    os.close(channel.fd)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(patience_s)
+    process.kill()
+    return process.wait()

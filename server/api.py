@@ -43,6 +43,14 @@ def _while_busy(send: Callable[..., httpx.Response]) -> Callable[..., Any]:
     return patient_send
 
 
+def is_refusal(error: httpx.HTTPError) -> bool:
+    """Whether asking again is useless, as it is not in an outage or under a rate limit."""
+    if not isinstance(error, httpx.HTTPStatusError):
+        return False
+    passing = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
+    return error.response.is_client_error and error.response.status_code not in passing
+
+
 def api_problem() -> str | None:
     """Why the configured server cannot be used, if it cannot."""
     url = httpx.URL(PREFECT_API_URL.value()).copy_with(userinfo=b"")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from npuflow.processes.channel import Channel
-from npuflow.processes.children import start_child
+from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.suites.errors import MachineError
@@ -100,12 +100,7 @@ def local_server(
             f"http://{f'[{host}]' if ':' in host else host}:{port}/api", password, process, channel
         )
     finally:
-        os.close(channel.fd)
-        try:
-            process.wait(_STOP_S)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        end_child(process, channel, _STOP_S)
 
 
 @contextmanager

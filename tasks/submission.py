@@ -13,6 +13,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from npuflow.server.api import recorded_tasks
 from npuflow.tasks.engine import run_task
 from npuflow.tasks.stages import Work
+from npuflow.tasks.threads import start_thread
 
 _CHECK_EVERY = 500
 _MOST_UNRECORDED = 1500  # a server drops the states that overflow its queue of 10,000 events
@@ -28,8 +29,7 @@ class Submission:
         self._client = client
         self._flow_run = flow_run
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
-        self._thread = threading.Thread(target=copy_context().run, args=(self._serve,), daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._serve)
 
     def submit(self, work: Work) -> None:
         self._queue.put(work)
@@ -59,10 +59,7 @@ class Submission:
                 copy_context().run(run_task, work)
             else:
                 threads = [thread for thread in threads if thread.is_alive()]
-                threads.append(
-                    threading.Thread(target=copy_context().run, args=(run_task, work), daemon=True)
-                )
-                threads[-1].start()
+                threads.append(start_thread(run_task, work))
                 work.running.wait()
             self.started += 1
             if self.started % _CHECK_EVERY == 0:
