@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npuflow.records.events import Ending, SlotState
+from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.scheduling.circumstances import Cause, Circumstances, Loss, Stretch
 from npuflow.scheduling.course import Pool, assign_lanes, pool_of
 from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.timeline import Span, Spill, Timeline
-from npuflow.scheduling.workload import Batch, Estimate, Plan, Pools, Workload
-from npuflow.suites.case import STAGES, Stage
+from npuflow.scheduling.workload import Batch, Plan, Pools, Workload, numbered
+from npuflow.suites.case import STAGES
 
 _OUTAGES = {
     SlotState.QUEUED: Cause.OTHER_FLOW,
@@ -68,7 +69,7 @@ def observe(record: Record) -> Observation:
         cases=cases,
         cards=cards,
         pools=_widened(replace(start.pools, cards=len(cards), slots=slots), timeline),
-        workload=_workload(cases, number),
+        workload=workload_of([case.case for case in cases]),
         plan=_plan(record, number),
         timeline=timeline,
         stages=[stage for _, stage in pairs],
@@ -120,35 +121,9 @@ def _widened(pools: Pools, timeline: Timeline) -> Pools:
     )
 
 
-def _numbered(ids: Sequence[str], number: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(number[id] for id in dict.fromkeys(ids) if id in number)
-
-
-def _workload(cases: Sequence[CaseRecord], number: Mapping[str, int]) -> Workload:
-    planned = [case.case for case in cases]
-    estimates = [case.estimate or Estimate() for case in planned]
-    has_stage = [
-        (Stage.BUILD in case.stages, Stage.RUN in case.stages, Stage.VERIFY in case.stages)
-        for case in planned
-    ]
-    return Workload(
-        ids=list(number),
-        seconds=[
-            (estimate.build_s * build, estimate.run_s * run, estimate.verify_s * verify)
-            for estimate, (build, run, verify) in zip(estimates, has_stage, strict=True)
-        ],
-        has_stage=has_stage,
-        needs=[_numbered(case.needs, number) for case in planned],
-        after=[_numbered(case.after, number) for case in planned],
-        groups=[case.group for case in planned],
-        uses_card=[case.uses_card for case in planned],
-        memory_bytes=[estimate.memory_bytes for estimate in estimates],
-    )
-
-
 def _plan(record: Record, number: Mapping[str, int]) -> Plan:
     def whole(order: Sequence[str]) -> tuple[int, ...]:
-        return _numbered([*order, *number], number)
+        return numbered([*order, *number], number)
 
     start = record.start
     return Plan(
@@ -156,7 +131,7 @@ def _plan(record: Record, number: Mapping[str, int]) -> Plan:
         run_order=None if start.run_order is None else whole(start.run_order),
         verify_order=None if start.verify_order is None else whole(start.verify_order),
         batches=[
-            Batch(_numbered(batch.cases, number), batch.by_stage, batch.mode)
+            Batch(numbered(batch.cases, number), batch.by_stage, batch.mode)
             for batch in start.batches
         ],
     )

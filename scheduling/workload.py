@@ -26,6 +26,11 @@ class Estimate:
     memory_bytes: int = 0
     """The peak of its build."""
 
+    def of_stages(self, has_stage: tuple[bool, bool, bool]) -> tuple[float, float, float]:
+        """The seconds by stage, with 0 for one that is left out."""
+        build, run, verify = has_stage
+        return self.build_s * build, self.run_s * run, self.verify_s * verify
+
 
 @dataclass(frozen=True, slots=True)
 class Pools:
@@ -60,19 +65,12 @@ class Workload:
         number = {case.id: index for index, case in enumerate(cases)}
         known = [estimates.get(case.id, Estimate()) for case in cases]
         has_stage = [(bool(case.build), bool(case.run), bool(case.verify)) for case in cases]
-
-        def numbered(ids: Sequence[str]) -> tuple[int, ...]:
-            return tuple(number[other] for other in dict.fromkeys(ids) if other in number)
-
         return cls(
             ids=list(number),
-            seconds=[
-                (estimate.build_s * build, estimate.run_s * run, estimate.verify_s * verify)
-                for estimate, (build, run, verify) in zip(known, has_stage, strict=True)
-            ],
+            seconds=[e.of_stages(has) for e, has in zip(known, has_stage, strict=True)],
             has_stage=has_stage,
-            needs=[numbered(case.needs) for case in cases],
-            after=[numbered(case.after) for case in cases],
+            needs=[numbered(case.needs, number) for case in cases],
+            after=[numbered(case.after, number) for case in cases],
             groups=[case.group for case in cases],
             uses_card=[case.uses_card for case in cases],
             memory_bytes=[
@@ -93,6 +91,11 @@ class Workload:
     def followers(self) -> Edges:
         """The cases that name each case in `after`."""
         return _reversed(self.after)
+
+
+def numbered(ids: Sequence[str], number: Mapping[str, int]) -> tuple[int, ...]:
+    """Each once, less those that have no number."""
+    return tuple(number[other] for other in dict.fromkeys(ids) if other in number)
 
 
 def _reversed(edges: Edges) -> Edges:

@@ -7,15 +7,14 @@ from npuflow.records.events import (
     CaseEnded,
     Ending,
     Event,
-    PlannedCase,
     RunResumed,
     StageEnded,
     StageStarted,
 )
+from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import Record
 from npuflow.reports.text import one_line
 from npuflow.scheduling.graph import ready_first, reduced
-from npuflow.scheduling.workload import Workload
 from npuflow.suites.case import Stage
 from npuflow.tasks.stages import Work
 
@@ -33,7 +32,7 @@ class Grouping:
         self._opened = opened
         self._zero = record.start.started_at
         cases = record.start.cases
-        self._graph = reduced(_graph_of(cases))
+        self._graph = reduced(workload_of(cases))
         self._index = {case.id: index for index, case in enumerate(cases)}
         numbered = ready_first(self._graph, range(len(cases)))
         self._number = {cases[index].id: number for number, index in enumerate(numbered)}
@@ -140,20 +139,3 @@ class Grouping:
 
     def _time(self, at_s: float) -> datetime:
         return self._zero + timedelta(seconds=at_s)
-
-
-def _graph_of(cases: tuple[PlannedCase, ...]) -> Workload:
-    index = {case.id: number for number, case in enumerate(cases)}
-    return Workload(
-        ids=list(index),
-        seconds=[(0.0, 0.0, 0.0)] * len(cases),
-        has_stage=[
-            (Stage.BUILD in c.stages, Stage.RUN in c.stages, Stage.VERIFY in c.stages)
-            for c in cases
-        ],
-        needs=[[index[other] for other in case.needs] for case in cases],
-        after=[[index[other] for other in case.after] for case in cases],
-        groups=[case.group for case in cases],
-        uses_card=[case.uses_card for case in cases],
-        memory_bytes=[0] * len(cases),
-    )
