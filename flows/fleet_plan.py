@@ -12,12 +12,11 @@ from npuflow.flows.fleet_options import PASSED_ON, Host
 from npuflow.flows.fleet_watch import Errand
 from npuflow.flows.opening import commit_of, planned_case
 from npuflow.flows.options import RunOptions, ShardChoice
-from npuflow.flows.planning import Notify, Setting, choose
-from npuflow.flows.sharing_out import picks_of, reported_timings, shares
+from npuflow.flows.planning import Notify, Setting, choose, needs_card, reported_timings
+from npuflow.flows.sharing_out import picks_of, shares
 from npuflow.records.events import RunStarted
 from npuflow.records.history import History, suite_key
 from npuflow.scheduling.workload import Estimate, Pools
-from npuflow.suites.case import Case
 from npuflow.suites.errors import MachineError
 from npuflow.suites.selection import suite_fingerprint
 
@@ -51,14 +50,10 @@ def plan_fleet(
     errands, orders = [], {}
     for number, (host, share) in enumerate(given, 1):
         ids = frozenset(case.id for case in share)
-        errands.append(Errand(number, ids, _needs_card(share), host.name))
+        errands.append(Errand(number, ids, needs_card(share), host.name))
         choice = ShardChoice(number, len(given), picks_of(share, setting.cases))
         orders[number] = common | {"shard": str(choice)}
     return FleetPlan(whole, hosts, errands, orders, History(key, None, notify) if key else None)
-
-
-def _needs_card(cases: Sequence[Case]) -> bool:
-    return any(case.run and case.uses_card and not case.skip for case in cases)
 
 
 def _fit(setting: Setting, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
@@ -68,7 +63,7 @@ def _fit(setting: Setting, hosts: Sequence[Host], arch: str | None, notify: Noti
             notify(f"{host.name} is left out: it has {host.arch}, and this run is for {arch}.")
         else:
             fit.append(host)
-    if not any(host.pools.cards or not _needs_card(setting.cases) for host in fit):
+    if not any(host.pools.cards or not needs_card(setting.cases) for host in fit):
         raise MachineError(
             "No host of the fleet has a card for this suite. "
             "Repeat `npuflow fleet join SUITE` on one that has."

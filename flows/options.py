@@ -39,14 +39,13 @@ def _count(text: str) -> str:
 
 
 def _timeout(text: str) -> str:
-    if text != "auto" and parse_seconds(text) <= 0:
-        raise ValueError("give a time above zero")
+    if text != "auto":
+        parse_seconds(text)
     return text
 
 
 def _size(text: str) -> str:
-    if parse_bytes(text) <= 0:
-        raise ValueError("give a size above zero")
+    parse_bytes(text)
     return text
 
 

@@ -1,14 +1,14 @@
 """Choose what to run after an earlier run: the rest of it, or what went wrong in it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from npuflow.flows.planning import Setting
 from npuflow.records.events import Outcome
 from npuflow.records.record import CaseRecord, Record
-from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
+from npuflow.suites.selection import without_outside_edges
 
 
 def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | None) -> Setting:
@@ -30,11 +30,11 @@ def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | N
     unfinished = {name for name, case in earlier.cases.items() if case.ended is None}
     blocked = _blocked(earlier)
     cases = [
-        _keeping_edges(replace(case, skip=case.skip or blocked.get(case.id)), unfinished)
+        replace(case, skip=case.skip or blocked.get(case.id))
         for case in setting.suite.cases
         if case.id in unfinished
     ]
-    return replace(setting, cases=cases, pools=start.pools)
+    return replace(setting, cases=without_outside_edges(cases), pools=start.pools)
 
 
 def _blocked(earlier: Record) -> dict[str, str]:
@@ -89,15 +89,10 @@ def failures_of(earlier: Record, setting: Setting) -> Setting:
         needed = [other for other in selected[name].needs if other not in chosen]
         chosen.update(needed)
         again += needed
-    cases = [_keeping_edges(case, chosen) for case in setting.cases if case.id in chosen]
-    return replace(setting, cases=cases)
+    cases = [case for case in setting.cases if case.id in chosen]
+    return replace(setting, cases=without_outside_edges(cases))
 
 
 def _went_wrong(case: CaseRecord) -> bool:
     blocked = case.outcome is Outcome.BLOCKED and case.reason.startswith("prerequisite failed")
     return blocked or case.status == "FAIL"
-
-
-def _keeping_edges(case: Case, ids: Collection[str]) -> Case:
-    needs = tuple(other for other in case.needs if other in ids)
-    return replace(case, needs=needs, after=tuple(other for other in case.after if other in ids))

@@ -89,7 +89,7 @@ def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool
 
     card_ids: tuple[str, ...]
     device = (suite.device or "auto") if options.device == "auto" else options.device
-    if not any(case.run and case.uses_card and not case.skip for case in selection.cases):
+    if not needs_card(selection.cases):
         found, card_ids = Found("host", ()), ()
     elif count_only and wanted and device != "host":
         found, card_ids = None, tuple(dict.fromkeys(wanted))
@@ -123,12 +123,9 @@ def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planne
         history = History(suite_key(suite.name, suite.path), setting.card_kind, notify)
     past = history.past() if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
-    if options.schedule_report:
-        from npuflow.records.timing_files import read_timings  # off the path to the first case
-
-        for case, timing in read_timings(options.schedule_report, suite.cases).items():
-            learned_bytes = timings.get(case, timing).memory_bytes
-            timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+    for case, timing in reported_timings(setting, options).items():
+        learned_bytes = timings.get(case, timing).memory_bytes
+        timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
 
     workload = Workload.of(cases, fill_estimates(cases, timings))
     listed = _listed(setting, cases, options, notify)
@@ -147,6 +144,18 @@ def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planne
             options.export_schedule, list(dict.fromkeys(cases[i].name for i in plan.order))
         )
     return Planned(cases, skipped, workload, plan, timings, listed, history, past)
+
+
+def reported_timings(setting: Setting, options: PlanOptions) -> dict[str, Estimate]:
+    if not options.schedule_report:
+        return {}
+    from npuflow.records.timing_files import read_timings  # off the path to the first case
+
+    return read_timings(options.schedule_report, setting.suite.cases)
+
+
+def needs_card(cases: Sequence[Case]) -> bool:
+    return any(case.run and case.uses_card and not case.skip for case in cases)
 
 
 def split_ids(text: str | None) -> list[str] | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from npuflow.flows.options import RunOptions, parse_shard
-from npuflow.flows.planning import Setting
+from npuflow.flows.planning import Setting, reported_timings
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
@@ -50,14 +50,6 @@ def share_of(setting: Setting, options: RunOptions) -> tuple[Setting, Shard | No
         own = [case for case in cases if bits[case.id] == "1"]
     shard = Shard(choice.number, choice.of, tuple(case.id for case in cases))
     return replace(setting, cases=own), shard
-
-
-def reported_timings(setting: Setting, options: RunOptions) -> dict[str, Estimate]:
-    if not options.schedule_report:
-        return {}
-    from npuflow.records.timing_files import read_timings  # off the path to the first case
-
-    return read_timings(options.schedule_report, setting.suite.cases)
 
 
 def after_earlier(earlier: Record, options: RunOptions) -> RunOptions:

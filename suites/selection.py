@@ -42,7 +42,7 @@ def select(
     if not suite.is_presmoke:
         chosen, more = _with_prerequisites(suite, chosen, excluded)
         notices += more
-    cases = _without_outside_edges(chosen)
+    cases = without_outside_edges(chosen)
     runnable, reasons = split_skipped(cases)
     if not runnable:
         first, reason = next(iter(reasons.items()))
@@ -57,7 +57,7 @@ def select(
 def split_skipped(cases: Sequence[Case]) -> tuple[list[Case], dict[str, str]]:
     """The cases to dispatch, with no edge to a skipped one, and the reason for each other id."""
     reasons = _spread(cases, {case.id: case.skip for case in cases if case.skip})
-    runnable = _without_outside_edges([case for case in cases if case.id not in reasons])
+    runnable = without_outside_edges([case for case in cases if case.id not in reasons])
     return list(runnable), {case.id: reasons[case.id] for case in cases if case.id in reasons}
 
 
@@ -158,7 +158,7 @@ def _with_prerequisites(
     ], notices
 
 
-def _without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
+def without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
     ids = {case.id for case in cases}
     return tuple(
         case
