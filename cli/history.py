@@ -22,7 +22,7 @@ from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Suite
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.loading import load_suite
-from npuflow.suites.wording import did_you_mean, listed
+from npuflow.suites.wording import did_you_mean, quoted_list
 
 
 def history(
@@ -75,7 +75,7 @@ def _about(
     elif not kinds:
         print(f"{one_line(suite.name)} has no history yet. Run it, or --import a timing file.")
     elif (kind := kind or kinds[0]) not in kinds:
-        raise InputError(f'The suite has no history on "{kind}", only on {listed(kinds)}.')
+        raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
     elif case is None:
         _show_slowest(f"{suite.name} on {kind}", past, top)
     else:

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from npuflow.suites.errors import InputError
+from npuflow.suites.wording import quoted_list
 
 MAX_BYTES = 32 * 2**20
 
 _QUOTED = re.compile(r'("(?:[^"\\]|\\.)*")\s*(?:#.*)?')
-_SHOWN = 5
 
 
 def read_schedule(path: Path) -> list[str]:
@@ -49,7 +49,7 @@ def check_schedule(
         "stale (not in the suite)": [name for name in counts if name not in known],
         "repeated": [name for name, count in counts.items() if count > 1],
     }
-    if lines := [f"  {fault}: {_some(names)}" for fault, names in faults.items() if names]:
+    if lines := [f"  {fault}: {quoted_list(names)}" for fault, names in faults.items() if names]:
         mend = "Mend it, write a new one with --export-schedule, or drop --strict-schedule."
         raise InputError(
             "\n".join([f"{path}: the schedule does not match the suite.", *lines, mend])
@@ -80,8 +80,3 @@ def _line(name: str) -> str:
         return json.dumps(name)
     plain = name == name.strip() and "#" not in name and not name.startswith('"')
     return name if plain else json.dumps(name, ensure_ascii=False)
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(f'"{name}"' for name in names[:_SHOWN])
-    return shown + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from npuflow.records.events import RunStarted, Shard, Stop
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.wording import listed
+from npuflow.suites.wording import quoted_list
 
 _SAME_SPLIT = "Give every shard the same filters and the same --schedule-report, or none."
 
@@ -30,7 +30,7 @@ def difference(start: RunStarted, other: RunStarted) -> str | None:
     if start.shard.count != other.shard.count:
         return f"it is one of {start.shard.count} shards, not of {other.shard.count}"
     if apart := set(start.shard.suite_cases) ^ set(other.shard.suite_cases):
-        return f"only one of them selected {listed(sorted(apart))}"
+        return f"only one of them selected {quoted_list(sorted(apart))}"
     return None
 
 
@@ -62,13 +62,13 @@ def check_shards(records: Sequence[Record]) -> None:
     whole = shard_of(first)
     times = Counter(case for record in records for case in record.cases)
     if twice := [case for case, count in times.items() if count > 1]:
-        raise InputError(f"More than one shard ran {listed(twice)}. {_SAME_SPLIT}")
+        raise InputError(f"More than one shard ran {quoted_list(twice)}. {_SAME_SPLIT}")
     if strays := times.keys() - set(whole.suite_cases):
         raise InputError(
-            f"A shard ran {listed(sorted(strays))}, which none selected. {_SAME_SPLIT}"
+            f"A shard ran {quoted_list(sorted(strays))}, which none selected. {_SAME_SPLIT}"
         )
     if len(records) == whole.count and (left := [c for c in whole.suite_cases if c not in times]):
-        raise InputError(f"No shard ran {listed(left)}. {_SAME_SPLIT}")
+        raise InputError(f"No shard ran {quoted_list(left)}. {_SAME_SPLIT}")
 
 
 def shortfall(records: Sequence[Record], count: int) -> Stop | None:

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from npuflow.records.estimates import PartialEstimate, typical
+from npuflow.records.report_version import REPORT_VERSION
 from npuflow.records.timing_rows import (
     MAX_SECONDS,
     TimedStep,
@@ -23,7 +24,6 @@ from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 
 MAX_FILE_BYTES = 256 << 20
-REPORT_VERSION = 1
 
 # The first of these that a folder has is read.
 _IN_A_FOLDER = (

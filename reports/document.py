@@ -4,13 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from npuflow.records.record import CaseRecord, Record, StageRecord
+from npuflow.records.report_version import REPORT_VERSION
 from npuflow.reports import results
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document, rounded
 from npuflow.scheduling.course import Pool
 from npuflow.suites.case import Stage
-
-SCHEMA_VERSION = 1
 
 Document = dict[str, Any]
 
@@ -26,7 +25,7 @@ def report_document(record: Record, explanation: Explanation) -> Document:
     rows = [_result(record, case, waits_s) for case in record.cases.values()]
     modes = str(start.settings.get("modes") or "").replace(",", " ").split()
     return {
-        "schema_version": SCHEMA_VERSION,
+        "schema_version": REPORT_VERSION,
         "suite": start.suite,
         "run_id": start.run_id,
         "host": start.host,

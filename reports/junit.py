@@ -1,18 +1,17 @@
 """junit.xml, which is red whenever the run's exit code is."""
 
-from collections import Counter
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
+from xml.etree.ElementTree import Element
 
 from npuflow.records.events import Outcome
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
+from npuflow.reports.junit_elements import add, serialized
 from npuflow.reports.logs import TAIL_BYTES, log_tail
 from npuflow.reports.text import printable
 
 LOGS_BYTES = 4 * 2**20
 """For the tails of all logs together, since CI servers refuse or crawl on large files."""
 _TAIL_LINES = 200
-_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit_xml(record: Record) -> str:
@@ -24,7 +23,7 @@ def junit_xml(record: Record) -> str:
 
     def suite(name: str) -> Element:
         if name not in suites:
-            suites[name] = _add(root, "testsuite", name=name)
+            suites[name] = add(root, "testsuite", name=name)
         return suites[name]
 
     for case in record.cases.values():
@@ -32,28 +31,12 @@ def junit_xml(record: Record) -> str:
     # The cases alone can be green though the run is not, as when it is killed after the last.
     reason = results.red_without_failure(record)
     if reason and root.find(".//failure") is None and root.find(".//error") is None:
-        whole = _add(suite("npuflow"), "testcase", classname="npuflow", name="run", time="0.000")
-        _add(whole, "error", reason, message=reason, type="RunIncomplete")
+        whole = add(suite("npuflow"), "testcase", classname="npuflow", name="run", time="0.000")
+        add(whole, "error", reason, message=reason, type="RunIncomplete")
     for element in suites.values():
-        _count(element, record)
-    indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
-
-
-def _add(parent: Element, tag: str, text: str = "", /, **attributes: str) -> Element:
-    child = SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
-    child.text = printable(text)
-    return child
-
-
-def _count(suite: Element, record: Record) -> None:
-    tags = Counter(child.tag for case in suite for child in case)
-    suite.set("tests", str(len(suite)))
-    for attribute, tag in _COUNTED.items():
-        suite.set(attribute, str(tags[tag]))
-    suite.set("time", f"{sum(float(case.attrib['time']) for case in suite):.3f}")
-    suite.set("timestamp", record.start.started_at.isoformat(timespec="seconds"))
-    suite.set("hostname", printable(record.start.host))
+        element.set("timestamp", record.start.started_at.isoformat(timespec="seconds"))
+        element.set("hostname", printable(record.start.host))
+    return serialized(root)
 
 
 def _suite_name(record: Record, case: CaseRecord) -> str:
@@ -75,7 +58,7 @@ def _add_case(suite: Element, record: Record, case: CaseRecord, tail_bytes: int)
         return log_tail(results.log_path(record, stage), _TAIL_LINES, tail_bytes)
 
     time = f"{results.wall_s(case.last_attempt):.3f}"
-    element = _add(suite, "testcase", time=time, **_names(record, case))
+    element = add(suite, "testcase", time=time, **_names(record, case))
     _add_result(element, record, case)
     last = results.telling_stage(case)
     # Surefire's convention, which Jenkins and others read as flaky or as run again.
@@ -83,28 +66,28 @@ def _add_case(suite: Element, record: Record, case: CaseRecord, tail_bytes: int)
     for stage in case.own_failures:
         if earlier_tag and stage is not last:
             message = results.stage_text(stage)
-            earlier = _add(element, earlier_tag, message=message, type=stage.ending)
-            _add(earlier, "stackTrace", message)
-            _add(earlier, "system-out", tail(stage))
+            earlier = add(element, earlier_tag, message=message, type=stage.ending)
+            add(earlier, "stackTrace", message)
+            add(earlier, "system-out", tail(stage))
     out = _fields(record, case)
     if last and (last.failed or not case.ended):
         out += f"\n\nend of {results.log_path(record, last)}:\n{tail(last)}"
-    _add(element, "system-out", out)
+    add(element, "system-out", out)
 
 
 def _add_result(element: Element, record: Record, case: CaseRecord) -> None:
     if case.outcome is Outcome.NOT_RUN:
         message = f"not run: {record.stop.reason}" if record.stop else "not run"
-        _add(element, "error", message, message=message, type="NotRun")
+        add(element, "error", message, message=message, type="NotRun")
     elif case.status == "SKIP":
-        _add(element, "skipped", case.reason, message=case.reason)
+        add(element, "skipped", case.reason, message=case.reason)
     elif case.status == "FAIL":
         rc, step = results.case_rc(case), results.failing_step(results.telling_stage(case))
         text = f"reason={case.reason}\nrc={rc}\nfailing_step={step.command if step else ''}\n"
         if record.start.is_presmoke:
-            _add(element, "failure", text, message=f"{case.reason} rc={rc}", type="PresmokeFailure")
+            add(element, "failure", text, message=f"{case.reason} rc={rc}", type="PresmokeFailure")
         else:
-            _add(element, "failure", text, message=results.why(case), type=case.outcome)
+            add(element, "failure", text, message=results.why(case), type=case.outcome)
 
 
 def _fields(record: Record, case: CaseRecord) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
+from xml.etree.ElementTree import Element
 
 from npuflow.records.events import Outcome
 from npuflow.reports.document import Document
+from npuflow.reports.junit_elements import add, serialized
 from npuflow.reports.logs import log_tail
 from npuflow.reports.presmoke_logs import step_fields
-from npuflow.reports.text import one_line, printable
+from npuflow.reports.text import one_line
 
 _TAIL_BYTES = 100_000
 _SHARE_BYTES = 8 * 2**20
@@ -25,31 +26,19 @@ def presmoke_junit(cases: Sequence[Sequence[Document]], trouble: str | None) -> 
     for *earlier, row in cases:
         name = f"presmoke.{row['arch']}.{row['mode']}"
         if name not in suites:
-            suites[name] = _add(root, "testsuite", name=name)
+            suites[name] = add(root, "testsuite", name=name)
         tail_bytes = min(_TAIL_BYTES, _SHARE_BYTES // max(1, logs[row["status"] == "FAIL"]))
         _add_case(suites[name], row, earlier, tail_bytes)
     if trouble:
-        suite = _add(root, "testsuite", name="presmoke")
-        whole = _add(suite, "testcase", classname="presmoke", name="run", time="0.000")
-        _add(whole, "error", trouble, message=one_line(trouble), type="RunIncomplete")
-    for suite in root:
-        suite.set("tests", str(len(suite)))
-        for attribute, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
-            suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
-        suite.set("time", f"{sum(float(case.attrib['time']) for case in suite):.3f}")
-    indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
-
-
-def _add(parent: Element, tag: str, text: str = "", /, **attributes: str) -> Element:
-    child = SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
-    child.text = printable(text)
-    return child
+        suite = add(root, "testsuite", name="presmoke")
+        whole = add(suite, "testcase", classname="presmoke", name="run", time="0.000")
+        add(whole, "error", trouble, message=one_line(trouble), type="RunIncomplete")
+    return serialized(root)
 
 
 def _add_case(suite: Element, row: Document, earlier: list[Document], tail_bytes: int) -> None:
     parent, _, leaf = row["example"].rpartition("/")
-    case = _add(
+    case = add(
         suite,
         "testcase",
         classname=parent.replace("/", ".") or "presmoke",
@@ -57,20 +46,20 @@ def _add_case(suite: Element, row: Document, earlier: list[Document], tail_bytes
         time=f"{row['duration_s']:.3f}",
     )
     if row["outcome"] == Outcome.NOT_RUN:
-        _add(case, "error", row["reason"], message=row["reason"], type="NotRun")
+        add(case, "error", row["reason"], message=row["reason"], type="NotRun")
     elif row["status"] == "SKIP":
-        _add(case, "skipped", row["reason"], message=row["reason"])
+        add(case, "skipped", row["reason"], message=row["reason"])
     elif row["status"] == "FAIL":
         _add_failure(case, "failure", row)
     # Surefire's convention, which Jenkins and others read as flaky or as run again.
     for attempt in earlier:
         _add_failure(case, "flakyFailure" if row["status"] == "PASS" else "rerunFailure", attempt)
-    _add(case, "system-out", _output(row, tail_bytes))
+    add(case, "system-out", _output(row, tail_bytes))
 
 
 def _add_failure(case: Element, tag: str, row: Document) -> None:
     text = "".join(f"{key}={row[key]}\n" for key in ("reason", "rc", "failing_step"))
-    _add(case, tag, text, message=f"{row['reason']} rc={row['rc']}", type="PresmokeFailure")
+    add(case, tag, text, message=f"{row['reason']} rc={row['rc']}", type="PresmokeFailure")
 
 
 def _output(row: Document, tail_bytes: int) -> str:

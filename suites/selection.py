@@ -12,7 +12,7 @@ from typing import Any
 from npuflow.suites.case import Case, Step, Suite, Variant
 from npuflow.suites.errors import InputError
 from npuflow.suites.presmoke import HOST_VARIABLES
-from npuflow.suites.wording import did_you_mean, listed
+from npuflow.suites.wording import did_you_mean, quoted_list
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ def _unmatched_terms(
     known = {name: 0 for case in suite.cases for name in _exact_names(case)} if names else {}
     notices = []
     if unknown := [name for name in names if name not in known]:
-        notice = f"--exact-filter {listed(unknown)} names no case."
+        notice = f"--exact-filter {quoted_list(unknown)} names no case."
         notices.append(f"{notice} {did_you_mean(unknown[0], known)}".rstrip())
         # A presmoke caller's list is shared between archs, so it may name cases that are absent.
         if not suite.is_presmoke:
@@ -110,7 +110,7 @@ def _unmatched_terms(
     for flag, terms in (("--filter", parts), ("--exclude", unwanted)):
         if idle := [term for term in terms if not any(term in case.name for case in suite.cases)]:
             mend = did_you_mean(idle[0], (case.family or case.name for case in suite.cases))
-            notices.append(f"{flag} {listed(idle)} matches no case's name. {mend}".rstrip())
+            notices.append(f"{flag} {quoted_list(idle)} matches no case's name. {mend}".rstrip())
     return notices
 
 
@@ -120,7 +120,7 @@ def _why_empty(
     if not suite.cases:
         return "the manifest supports none on this arch in these modes. Choose others."
     if matching := _matching(suite, parts, names):
-        return f"--exclude removes {listed([case.name for case in matching])}. Narrow it."
+        return f"--exclude removes {quoted_list([case.name for case in matching])}. Narrow it."
     if _matching(suite, parts, ()) and _matching(suite, (), names):
         return "none matches both --filter and --exact-filter. Give only one of them."
     return " ".join(notices)
@@ -148,9 +148,11 @@ def _with_prerequisites(
 
     notices = []
     if pulled := [name for name in by_id if name in kept and name not in asked]:
-        notices.append(f"Also selected, because the selection needs them: {listed(pulled)}.")
+        notices.append(f"Also selected, because the selection needs them: {quoted_list(pulled)}.")
     if stranded := [name for name in _spread(suite.cases, cut_off) if name in asked]:
-        notices.append(f"Skipped, because --exclude removes what they need: {listed(stranded)}.")
+        notices.append(
+            f"Skipped, because --exclude removes what they need: {quoted_list(stranded)}."
+        )
     return [
         replace(case, skip=skips[case.id]) if case.id in skips else case
         for case in suite.cases

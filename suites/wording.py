@@ -9,7 +9,7 @@ _SHOWN = 5
 _SHORTLIST = 100
 
 
-def listed(names: Collection[str]) -> str:
+def quoted_list(names: Collection[str]) -> str:
     """The first few, quoted, and how many more there are."""
     shown = ", ".join(f'"{name}"' for name in islice(names, _SHOWN))
     return shown if len(names) <= _SHOWN else f"{shown} and {len(names) - _SHOWN:,} more"
