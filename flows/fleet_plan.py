@@ -15,7 +15,8 @@ from npuflow.flows.options import RunOptions, ShardChoice
 from npuflow.flows.planning import Notify, Setting, choose, needs_card, reported_timings
 from npuflow.flows.sharing_out import picks_of, shares
 from npuflow.records.events import RunStarted
-from npuflow.records.history import History, suite_key
+from npuflow.records.history import History
+from npuflow.records.suite_identity import suite_key
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.selection import suite_fingerprint

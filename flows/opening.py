@@ -12,7 +12,7 @@ from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.flows.options import RunOptions
 from npuflow.flows.planning import Planned, Setting
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
-from npuflow.records.history import Past
+from npuflow.records.samples import Past
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case

@@ -19,8 +19,10 @@ from npuflow.flows.presmoke_host import (
 from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.processes.commands import without_prefect
 from npuflow.records.estimates import fill_estimates
-from npuflow.records.history import History, Past, suite_key
+from npuflow.records.history import History
+from npuflow.records.samples import Past
 from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
+from npuflow.records.suite_identity import suite_key
 from npuflow.scheduling.batching import batched
 from npuflow.scheduling.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload

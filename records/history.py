@@ -12,11 +12,8 @@ from npuflow.records.estimates import PartialEstimate
 from npuflow.records.history_file import BrokenHistoryError, HistoryError, set_aside, transact
 from npuflow.records.record import Record
 from npuflow.records.samples import Past, Sample
-from npuflow.records.suite_identity import suite_key
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES
-
-__all__ = ["History", "Past", "RecordedSuite", "recorded_suites", "suite_key"]
 
 FORGET_AFTER_S = 180 * 86_400
 

@@ -22,8 +22,6 @@ from npuflow.scheduling.task_costs import (
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Batch, Plan, Pools, Workload
 
-__all__ = ["batched", "overhead_s", "task_count"]
-
 NODE_CAP = 10_000
 """Prefect's UI draws no graph of this many tasks."""
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from npuflow.devices.card import Card
 from npuflow.processes.commands import Command, Finished, Supervisor
 from npuflow.records.events import Ending, StageEnded, StageStarted, StepResult
-from npuflow.records.history import Past
+from npuflow.records.samples import Past
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Stage, Suite
 
 LOGS = "logs"

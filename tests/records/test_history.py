@@ -14,9 +14,10 @@ from npuflow.records.events import (
     Ending,
     Outcome,
 )
-from npuflow.records.history import History, recorded_suites, suite_key
+from npuflow.records.history import History, recorded_suites
 from npuflow.records.history_file import history_path
 from npuflow.records.home import home
+from npuflow.records.suite_identity import suite_key
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from planning_workloads import pools, workload_of, workloads
 
 from npuflow.scheduling import batching
-from npuflow.scheduling.batching import batched, candidates, overhead_s, short_cases, task_count
+from npuflow.scheduling.batching import batched, candidates, short_cases
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.task_costs import idle_share
+from npuflow.scheduling.task_costs import idle_share, overhead_s, task_count
 from npuflow.scheduling.workload import Batch, Plan, Pools
 
 POOLS = Pools(jobs=4, cards=2)
