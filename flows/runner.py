@@ -13,12 +13,7 @@ from npuflow.flows.options import RunOptions
 from npuflow.flows.picking_up import failures_of, rest_of
 from npuflow.flows.planning import Notify, Setting, choose, plan_cases
 from npuflow.flows.recorder import Listener
-from npuflow.flows.results import (
-    earlier_results,
-    remove_empty_work_dirs,
-    results_folder,
-    set_aside,
-)
+from npuflow.flows.results import earlier_results, remove_empty_work_dirs, results_folder, set_aside
 from npuflow.flows.sharing_out import after_earlier, share_of
 from npuflow.flows.watcher import Watcher
 from npuflow.records.journal import read_record

@@ -118,8 +118,6 @@ class Suite:
     is_presmoke: bool = False
     env_script: Path | None = None
     """Sourced once, for the environment of every command."""
-    path_prefix: tuple[Path, ...] = ()
-    """Folders that go first on every command's PATH."""
     prepare: tuple[str, ...] = ()
     device: str | None = None
     """The kind of card that the suite asks for: "ascend", "cuda" or "host"."""

@@ -21,11 +21,8 @@ _TAIL_BYTES = 2000
 
 
 def suite_environment(suite: Suite, base: Mapping[str, str]) -> dict[str, str]:
-    """`base`, as the suite's `env_script` leaves it, with its `path_prefix` first on PATH."""
-    env = _sourced(suite.env_script, suite.folder, base) if suite.env_script else dict(base)
-    if suite.path_prefix:
-        env["PATH"] = os.pathsep.join([*map(str, suite.path_prefix), env.get("PATH") or os.defpath])
-    return env
+    """`base`, as the suite's `env_script` leaves it."""
+    return _sourced(suite.env_script, suite.folder, base) if suite.env_script else dict(base)
 
 
 def _sourced(script: Path, folder: Path, base: Mapping[str, str]) -> dict[str, str]:

@@ -83,7 +83,6 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
         cases=tuple(_with_edges(case, runnable) for case in cases),
         is_presmoke=True,
         env_script=settings.env_script.absolute() if settings.env_script else None,
-        path_prefix=(root / WRAPPERS,),
         fatal_markers=FATAL_MARKERS,
         skip_marker=SKIP_MARKER,
         suggestions=tuple(suggestions),

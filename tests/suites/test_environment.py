@@ -1,6 +1,5 @@
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,11 +14,11 @@ BASE = {"PATH": os.defpath, "KEPT": "1", "GONE": "1"}
 
 @pytest.fixture
 def source(tmp_path):
-    def source(text, **more):
+    def source(text):
         script = tmp_path / "set env's.sh"
         if text is not None:
             script.write_text(text)
-        return suite_environment(Suite("s", script, tmp_path, (), env_script=script, **more), BASE)
+        return suite_environment(Suite("s", script, tmp_path, (), env_script=script), BASE)
 
     return source
 
@@ -33,14 +32,8 @@ def test_exports_come_back_whatever_else_the_script_does(source):
         export LINES_=$'a\nb=c\xff' ARGS=$# PATH=/nowhere
         unset GONE; cd /
         """,
-        path_prefix=(Path("/wrappers"),),
     )
-    assert env == {"PATH": "/wrappers:/nowhere", "KEPT": "1", "LINES_": "a\nb=c\udcff", "ARGS": "0"}
-
-
-def test_the_prefix_applies_without_a_script(tmp_path):
-    suite = Suite("s", tmp_path, tmp_path, (), path_prefix=(Path("/a"),))
-    assert suite_environment(suite, {"PATH": "/b"}) == {"PATH": "/a:/b"}
+    assert env == {"PATH": "/nowhere", "KEPT": "1", "LINES_": "a\nb=c\udcff", "ARGS": "0"}
 
 
 def test_a_daemon_of_the_script_is_not_waited_for(source):

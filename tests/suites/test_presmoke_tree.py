@@ -7,7 +7,7 @@ from npuflow.suites import presmoke_edges
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
 from npuflow.suites.loading import load_suite
-from npuflow.suites.presmoke import CASES, MANIFEST, WRAPPERS, PresmokeSettings
+from npuflow.suites.presmoke import CASES, MANIFEST, PresmokeSettings
 from npuflow.suites.selection import fingerprint, select, split_skipped
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
@@ -40,7 +40,7 @@ def test_a_case_calls_its_script_four_times_whatever_its_path(tmp_path, monkeypa
     said = [subprocess.check_output(s.command, shell=True, text=True).strip() for s in steps]
     assert said == [step.kind for step in steps] == ["clean", "build", "run", "verify", "clean"]
     assert (case.variant, case.cwd) == (Variant("dav-2201", "npu"), root / "examples/a/src")
-    assert (suite.name, suite.device, suite.path_prefix) == ("presmoke", None, (root / WRAPPERS,))
+    assert (suite.name, suite.device) == ("presmoke", None)
     assert case.env == {
         "PRESMOKE_PROJECT_ROOT": str(root),
         "PRESMOKE_ARCH": "dav-2201",
