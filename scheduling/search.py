@@ -41,7 +41,6 @@ class Search:
         return makespan(self._workload, self._pools, plan)
 
     def scored(self, plan: Plan, makespan_s: float) -> Scored:
-        # Every plan meets the same nights, so that their differences are the plans' own.
         self.simulations_left -= len(self._nights)
         off_s = sum(weight * makespan(night, self._pools, plan) for weight, night in self._nights)
         return Scored(plan, makespan_s, _PAPER_WEIGHT * makespan_s + off_s)
