@@ -153,7 +153,7 @@ class Pipeline:
             self._survived(case, slot)
         self._judge.stage_ended(case, result.event)
         if slot:
-            self._keeper.vacate(slot)
+            self._with_locks(partial(self._keeper.vacate, slot))
         self._advance()
 
     def _survived(self, case: int, slot: Slot | None) -> None:
@@ -179,7 +179,7 @@ class Pipeline:
         fault = await probe(slot, self._workplace, self._setting.environ, self._recorder.notify)
         if fault or not self._stop:  # a probe that was cut short clears no card
             self._judge.triage.probed(slot.card_number, fault)
-        self._keeper.vacate(slot)
+        self._with_locks(partial(self._keeper.vacate, slot))
         self._advance()
 
     def _show(self, slot: Slot, state: SlotState) -> None:

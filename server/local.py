@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import select
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.suites.errors import MachineError
 
+_START_S = 600.0  # room for migrating a large database
 _STOP_S = 15.0
 _LOG_BYTES = 10 * 2**20
 
@@ -68,7 +70,7 @@ class LocalServer:
     channel: Channel
 
     def wait_until_up(self) -> None:
-        if not self.channel.wait():
+        if not (select.select([self.channel.fd], [], [], _START_S)[0] and self.channel.wait()):
             raise MachineError(
                 f"The Prefect server did not start. See {server_folder() / 'server.log'}."
             )
