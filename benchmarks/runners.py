@@ -17,6 +17,7 @@ import psutil
 from workloads import STAGES, Case, Shape
 
 from npuflow.processes.commands import without_prefect
+from npuflow.reports.logs import log_tail
 from npuflow.server.local import local_server
 
 Priority = Mapping[tuple[str, int], float]
@@ -101,13 +102,17 @@ PRIORITIES: tuple[Callable[[list[Case]], Priority], ...] = (longest_path_first, 
 def timed(command: list[str], folder: Path, environ: Mapping[str, str]) -> Timed:
     started_s, peak_bytes = time.monotonic(), 0
     environ = {**environ, "LC_NUMERIC": "C"}
-    with subprocess.Popen(command, cwd=folder, env=environ, stdout=subprocess.DEVNULL) as runner:
+    with (
+        (folder / "output").open("wb") as output,
+        subprocess.Popen(command, cwd=folder, env=environ, stdout=output, stderr=output) as runner,
+    ):
         pidfd = os.pidfd_open(runner.pid)
         while not select.select([pidfd], [], [], _SAMPLE_S)[0]:
             peak_bytes = max(peak_bytes, _own_bytes(runner.pid))
         os.close(pidfd)
     if runner.returncode:
-        raise SystemExit(f"{command[0]} exited with {runner.returncode}.")
+        said = log_tail(folder / "output")
+        raise SystemExit(f"{said}\n{command[0]} exited with {runner.returncode}.")
     return Timed(time.monotonic() - started_s, peak_bytes / 1e6)
 
 
