@@ -19,6 +19,7 @@ from npuflow.devices.cpus import auto_jobs, usable_cpus, usable_memory_bytes
 from npuflow.devices.discovery import check_health, find_cards
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import Holder, holders
+from npuflow.flows.presmoke_host import cann_environment
 from npuflow.records.history import recorded_suites
 from npuflow.records.history_file import (
     BrokenHistoryError,
@@ -29,7 +30,7 @@ from npuflow.records.history_file import (
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import MachineError, NpuflowError
-from npuflow.suites.loading import load_suite
+from npuflow.suites.loading import load_suite, locate_suite
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
@@ -61,7 +62,9 @@ def doctor(
         Physical ids, such as 0,1. By default, every visible card.
     """
     environ, required = dict(os.environ), None
-    if suite:
+    if suite and (located := locate_suite(suite)).is_dir():
+        environ = cann_environment(located)
+    elif suite:
         loaded = load_suite(suite)
         environ, required = suite_environment(loaded, environ), loaded.device
     wanted = None if cards is None else cards.replace(",", " ").split()

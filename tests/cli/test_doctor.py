@@ -7,6 +7,7 @@ import sys
 import pytest
 from commands import npuflow
 from fake_smi import FakeSmi
+from presmoke_checkout import Checkout
 
 from npuflow.cli import doctor as command
 from npuflow.records.history_file import history_path
@@ -66,6 +67,13 @@ def test_a_broken_tool_does_not_hide_the_other_checks(doctor, smi):
 def test_a_suite_decides_the_kind_of_card(doctor, tmp_path):
     (tmp_path / "npuflow.yaml").write_text("name: s\ndevice: host\ncases: [{name: a, run: b}]\n")
     assert "Card 0 (host)" in doctor(tmp_path)[1]
+
+
+def test_a_presmoke_trees_cards_are_sought_in_canns_environment(doctor, tmp_path):
+    checkout = Checkout(tmp_path / "tree", {"a": {"run": "true"}})
+    (checkout.cann / "set_env.sh").write_text("export ASCEND_RT_VISIBLE_DEVICES=1\n")
+    os.environ["ASCEND_HOME_DIR"] = str(checkout.cann)
+    assert "Free cards: 5." in doctor(checkout.root)[1]
 
 
 def test_a_holder_is_named_and_is_a_problem_only_when_stopped(doctor):
