@@ -6,12 +6,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
-from npuflow.flows.checkout import remove_checkout
-from npuflow.flows.results import new_results
+from npuflow.flows.checkout import CHECKOUT, remove_checkout
+from npuflow.flows.results import PREPARE_LOG, new_results
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.suites.errors import MachineError
+from npuflow.tasks.execution import LOGS, WORK
 
 DEFAULT_KEEP = 30
 
@@ -41,7 +43,14 @@ def kept_results(root: Path, keep: int) -> Iterator[Path]:
 def _newest_first(root: Path) -> list[Path]:
     """Whatever else the user keeps there is left alone."""
     dated = (p for p in root.glob("*") if _DATED.fullmatch(p.name) and not p.is_symlink())
-    return sorted(dated, key=_last_written, reverse=True)
+    return sorted(filter(_is_a_runs, dated), key=_last_written, reverse=True)
+
+
+def _is_a_runs(folder: Path) -> bool:
+    """It has a journal, or only what a run leaves that is killed before its first case."""
+    early = {folder / name for name in (CHECKOUT, LOGS, WORK, f"{LOGS}/{PREPARE_LOG}")}
+    held = chain(folder.glob("*"), folder.glob(f"{LOGS}/*"), folder.glob(f"{WORK}/*"))
+    return folder.is_dir() and ((folder / JOURNAL_NAME).exists() or early.issuperset(held))
 
 
 def _last_written(folder: Path) -> float:
