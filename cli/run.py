@@ -1,7 +1,7 @@
 """`npuflow run`"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -36,9 +36,10 @@ def run(
 def shown_run(suite: Path, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
     """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
     console = Terminal()
-    with nullcontext(Watcher()) if no_prefect or options.dry_run else local_flow(notify) as watcher:
+    watched = nullcontext(Watcher()) if no_prefect or options.dry_run else local_flow(notify)
+    with ExitStack() as reading, watched as watcher:
         with LiveView(console) as view:
-            ran = run_suite(suite, options, watcher, view, notify)
+            ran = run_suite(suite, options, watcher, view, notify, reading)
         watcher.end(ran.record.exit_code)
         with suppress(OSError):
             print_closing(console, ran.record, ran.explanation)

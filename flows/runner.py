@@ -35,9 +35,17 @@ class Ran:
 
 
 def run_suite(
-    path: Path, options: RunOptions, watcher: Watcher, listener: Listener, notify: Notify
+    path: Path,
+    options: RunOptions,
+    watcher: Watcher,
+    listener: Listener,
+    notify: Notify,
+    reading: ExitStack | None = None,
 ) -> Ran:
-    """`notify` hears what is said before and after the journal's time; `listener`, its events."""
+    """`notify` hears what is said before and after the journal's time; `listener`, its events.
+
+    No other run gets the results folder until `reading` closes, for the flow reads it after us.
+    """
     notices: list[str] = []
 
     def notify_and_keep(message: str) -> None:
@@ -70,7 +78,7 @@ def run_suite(
         with _writing():
             folder = earlier.folder if earlier else results_folder(options.results)
             if folder.resolve() != suite.folder.resolve():
-                held_fds += locks.enter_context(_locked(folder, suite.name, notify))
+                held_fds += (reading or locks).enter_context(_locked(folder, suite.name, notify))
             if not earlier:
                 set_aside(folder)
             for name in (LOGS, WORK):

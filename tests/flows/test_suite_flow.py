@@ -1,10 +1,13 @@
 import json
 import os
 import sqlite3
+import subprocess
+from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
+import psutil
 import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
 from real_server import free_port
@@ -127,6 +130,28 @@ def test_cancel_in_prefect_stops_a_run_from_the_command_line(server, tmp_path):
     assert (flow_run["state_type"], tasks["run a"]["state_type"]) == ("CANCELLED", "CANCELLED")
     assert results_of(folder)["a"]["outcome"] == "not_run"
     assert server.limit("d")["active_slots"] == 0
+
+
+def test_a_queued_run_leaves_the_results_alone_until_the_flow_has_read_them(server, tmp_path):
+    folder = tmp_path / "queued"
+    args = write_suite(folder, [{"name": "a", "build": WAIT}])
+    with background(*args) as first:
+        eventually((folder / "a.started").exists)
+        children = psutil.Process(first.pid).children()
+        (flow,) = (child for child in children if "npuflow.flows.local_flow" in child.cmdline())
+        flow.suspend()
+        try:
+            (folder / "go").touch()
+            eventually((folder / "out" / "report.json").exists)
+            with background(*args, "--no-prefect", stderr=subprocess.STDOUT) as second:
+                assert any(str(folder / "out") in line and "ait" in line for line in second.stdout)
+                flow.resume()
+                assert (first.wait(90), second.wait(90)) == (0, 0)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                flow.resume()
+    flow_run, tasks = stored_tasks(server, "queued", 1)
+    assert (flow_run["state_type"], tasks["build a"]["state_type"]) == ("COMPLETED", "COMPLETED")
 
 
 def test_a_batch_names_its_failures_and_changes_no_verdict(server, tmp_path):
