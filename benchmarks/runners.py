@@ -23,7 +23,7 @@ from npuflow.server.local import local_server
 Priority = Mapping[tuple[str, int], float]
 """By case and stage; the highest goes first."""
 
-_SAMPLE_S = 1.0
+_SAMPLE_S = 0.5
 
 
 @dataclass(frozen=True)
