@@ -41,7 +41,7 @@ def history(
     suite
         A suite file, its folder, or a presmoke tree. Without it, list the recorded suites.
     case
-        Show the recent runs of this case.
+        Show the recent runs of this case, or of each case of this matrix.
     files
         Add the timings of these reports, timing tables or results folders.
     card_kind
@@ -105,8 +105,9 @@ def _import(store: History, file: Path, samples: Mapping[str, Sample], kind: str
 
 
 def _ids_named(name: str, past: Mapping[str, Past]) -> list[str]:
-    """A bare name stands for all of its variants."""
-    ids = [name] if name in past else [known for known in past if known.startswith(f"{name} [")]
+    """A bare name stands for all of its variants, or all cases of its matrix."""
+    starts = (f"{name} [", f"{name}[")
+    ids = [name] if name in past else [known for known in past if known.startswith(starts)]
     if not ids:
         hint = did_you_mean(name, past) or "Leave it out to see the cases that it has."
         raise InputError(f'The history has no case "{name}". {hint}')

@@ -57,6 +57,18 @@ def test_importing_a_run_that_is_already_recorded_does_not_count_it_twice(suite,
     assert stored(suite).samples("quick") == before
 
 
+def test_the_name_of_a_matrix_shows_each_of_its_cases(tmp_path, capsys):
+    cases = "[{name: mm, run: a, matrix: {n: [1, 2]}}, {name: mmx, run: b}]"
+    (tmp_path / "npuflow.yaml").write_text(f"device: host\ncases: {cases}\n")
+    rows = "".join(f"{name}\t0\t1\t0\n" for name in ("mm[n=1]", "mm[n=2]", "mmx"))
+    (tmp_path / "night.tsv").write_text(f"example\tbuild_s\trun_s\tverify_s\n{rows}")
+    history(tmp_path, files=[tmp_path / "night.tsv"])
+    capsys.readouterr()
+    history(tmp_path, "mm")
+    titles = [line for line in capsys.readouterr().out.splitlines() if " on host" in line]
+    assert sorted(titles) == ["mm[n=1] on host", "mm[n=2] on host"]
+
+
 def test_one_bad_file_imports_nothing(suite):
     with pytest.raises(InputError, match="No such file"):
         history(suite, files=[suite / "night.tsv", suite / "absent.tsv"])
