@@ -304,3 +304,11 @@ def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setattr(os, "environ", {name: "lots"})
     with pytest.raises(InputError, match=f"^{name} is 'lots': "):
         with_variables(PresmokeOptions())
+
+
+def test_a_refused_schedule_names_the_variable_that_lets_it_pass(tmp_path):
+    checkout = Checkout(tmp_path, {"listed": {}, "new": {}})
+    order = checkout.write("order.txt", "listed\n")
+    refused = checkout.presmoke(SCHEDULE_FILE=order)
+    assert (refused.returncode, "STRICT_SCHEDULE=0" in refused.stderr) == (2, True)
+    assert checkout.presmoke(SCHEDULE_FILE=order, STRICT_SCHEDULE=0).returncode == 0
