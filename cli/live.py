@@ -29,7 +29,7 @@ from npuflow.records.events import (
     StageStarted,
 )
 from npuflow.records.record import Record
-from npuflow.reports.text import duration, one_line
+from npuflow.reports.text import counted, duration, one_line
 from npuflow.suites.case import Stage
 
 STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "yellow"}
@@ -184,10 +184,12 @@ class LiveView(Listener):
             case RunStarted(cards=cards, pools=pools):
                 kind = "" if event.device == "auto" else f"{event.device} "
                 on = f" on {kind}card{'s' * (len(cards) > 1)} {', '.join(cards)}"
-                what = f"{len(event.cases)} cases{on if cards else ''}, {pools.jobs} jobs"
+                cases, jobs = counted(len(event.cases), "case"), counted(pools.jobs, "job")
+                what = f"{cases}{on if cards else ''}, {jobs}"
                 return Text(f"{one_line(event.suite)}: {what}", "bold")
             case RunResumed():
-                return Text(f"Resuming after {progress.counts.total()} finished cases", "bold")
+                finished = counted(progress.counts.total(), "finished case")
+                return Text(f"Resuming after {finished}", "bold")
             case StageEnded(ending=Ending.FAILED | Ending.TIMED_OUT):
                 what = f"{one_line(event.case)}: {event.stage}: {one_line(event.detail)}"
                 return Text(f"  !  {what}", "red")

@@ -123,7 +123,7 @@ class RunOptions(PlanOptions):
         default=None, description="The results folder. By default a new one in npuflow-results/."
     )
     timeout: TimeLimit | None = Field(
-        default=None, description="The limit of every run on a card, such as 90, 5m or auto."
+        default=None, description="The limit of every run, such as 90, 5m or auto."
     )
     retries: int = Field(
         default=0, ge=0, le=100, description="Retries for each case that does not set its own."

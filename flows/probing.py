@@ -18,7 +18,7 @@ _NOT_A_COMMAND = (126, 127)  # the shell's codes
 async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
     """A tool that hangs or cannot say does so for every card, so it convicts none."""
     health = await asyncio.to_thread(check_health, card, environ)
-    return f"its health query says: {health.detail}" if health.state == "sick" else None
+    return f"its health query found a fault: {health.detail}" if health.state == "sick" else None
 
 
 async def probe(

@@ -46,9 +46,9 @@ def select(
     runnable, reasons = split_skipped(cases)
     if not runnable:
         first, reason = next(iter(reasons.items()))
-        rest = f", and so are the other {len(reasons) - 1:,}" if len(reasons) > 1 else ""
+        rest = f" and {len(reasons) - 1:,} more" if len(reasons) > 1 else ""
         raise InputError(
-            f'Every selected case is skipped: "{first}" is ({reason}){rest}. '
+            f'Every selected case is skipped: "{first}" ({reason}){rest}. '
             "Select a case that can run."
         )
     return Selection(cases, tuple(notices))

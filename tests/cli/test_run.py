@@ -17,6 +17,13 @@ def run(folder, cases, *flags, **keys):
     return npuflow(*write_suite(folder, cases, **keys), "--no-prefect", *flags)
 
 
+def test_one_case_and_one_job_are_counted_in_the_singular(tmp_path):
+    flags = ("--jobs", "1", "--cards", "0")
+    cases = [{"name": "only", "run": "true"}]
+    assert ": 1 case on host card 0, 1 job\n" in run(tmp_path, cases, *flags).stdout
+    assert "Resuming after 1 finished case\n" in run(tmp_path, cases, "--resume").stdout
+
+
 def test_every_case_gets_one_result_and_a_failure_comes_with_its_log_and_a_way_to_repeat_it(
     tmp_path,
 ):

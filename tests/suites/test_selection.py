@@ -71,7 +71,7 @@ def test_one_idle_filter_among_others_is_noticed():
         ({"filter": ["lib"], "exact_filter": ["base"]}, "none matches both"),
         ({"filter": ["lib"], "exclude": ["li"]}, '--exclude removes "lib"'),
         ({"filter": ["tf"]}, "no TensorFlow"),
-        ({"filter": ["keras"]}, "prerequisite skipped: tf"),
+        ({"filter": ["keras"]}, 'is skipped: "keras" (prerequisite skipped: tf). Select'),
         ({"filter": ["mm"], "exclude": ["lib"]}, "prerequisite excluded: lib"),
     ],
 )
