@@ -22,7 +22,7 @@ PREPARE_LOG = "prepare~.log"
 _OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME)
 
 
-def new_results(root: Path = DEFAULT_ROOT) -> Path:
+def new_results(root: Path) -> Path:
     return new_folder(root, f"{datetime.now():%Y-%m-%d_%H-%M-%S}")
 
 
@@ -40,7 +40,10 @@ def new_folder(root: Path, stem: str) -> Path:
 def results_folder(given: Path | None) -> Path:
     try:
         if given is None:
-            return new_results()
+            folder = new_results(DEFAULT_ROOT)
+            with suppress(FileExistsError), (DEFAULT_ROOT / ".gitignore").open("x") as ignore:
+                ignore.write("*\n")
+            return folder
         given.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

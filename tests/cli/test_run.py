@@ -220,3 +220,12 @@ def test_a_reader_that_goes_away_changes_no_verdict(tmp_path):
     pipeline = f"set -o pipefail; {shlex.join(map(str, (NPUFLOW, *args)))} | true"
     done = subprocess.run(["bash", "-c", pipeline], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_git_ignores_the_default_results_folder(tmp_path):
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    verb, folder, *_ = write_suite(tmp_path, [{"name": "a", "build": "true"}])
+    npuflow(verb, folder, "--no-prefect", cwd=tmp_path)
+    assert list(tmp_path.glob("npuflow-results/*/report.json"))
+    status = subprocess.check_output(["git", "status", "--short"], cwd=tmp_path, text=True)
+    assert status == "?? npuflow.yaml\n"
