@@ -1,6 +1,6 @@
 """Race npuflow, CTest and Ninja on the same generated workloads, interleaved.
 
-    python benchmarks/race.py [--rounds 3] [--noise 0.2] [--only "eight cards"]
+    python benchmarks/race.py [--rounds 3] [--noise 0.2] [--scale 10] [--only "eight cards"]
 
 Every runner is given the same estimates. A peer first tries each way of setting its priorities,
 and races with the better one. Run it on an otherwise idle machine.
@@ -61,15 +61,17 @@ def race(
 
 
 def figure(laps: list[Lap], field: str, digits: int) -> str:
-    """The median, and half the range."""
+    """The median and, of several rounds, half the range."""
     values = [getattr(lap, field) for lap in laps]
-    return f"{statistics.median(values):.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
+    spread = f" ± {(max(values) - min(values)) / 2:.{digits}f}" if len(laps) > 1 else ""
+    return f"{statistics.median(values):.{digits}f}{spread}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--noise", type=float, default=0.2, help="sigma of actual over estimated")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every stage time")
     parser.add_argument("--only", action="append", choices=workloads.SHAPES)
     args = parser.parse_args()
     if missing := [tool for tool in ("ctest", "ninja") if not shutil.which(tool)]:
@@ -80,7 +82,7 @@ def main() -> None:
         environ = runners.scratch_home(Path(scratch))
         with runners.running_server() as api:
             for workload in args.only or workloads.SHAPES:
-                shape = workloads.SHAPES[workload]
+                shape = workloads.SHAPES[workload].scaled(args.scale)
                 for name, laps in race(shape, args.rounds, args.noise, environ | api).items():
                     fields = {"over_bound": 3, "hand_off_ms": 1, "wall_s": 1, "peak_mb": 0}
                     cells = [figure(laps, field, digits) for field, digits in fields.items()]

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -24,10 +24,13 @@ class Shape:
     cases: int
     cards: int
     jobs: int
-    mean_s: tuple[float, float, float]
+    mean_s: tuple[float, ...]
     """By stage. Times are log-normal around these."""
     with_needs: float = 0.0
     """The share of cases that need an earlier one."""
+
+    def scaled(self, factor: float) -> "Shape":
+        return replace(self, mean_s=tuple(factor * seconds for seconds in self.mean_s))
 
 
 SHAPES = {
