@@ -14,7 +14,11 @@ _ROWS = 30
 _TAILS = 5
 _TAIL_BYTES = 2000
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]|[<>&@]|(?<=\w):(?=//|\w+:)|(?<=www)\.")
-_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "@": "&#64;"}
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}  # Prefect's V1 UI decodes few others
+# Narrower than _MARKUP, so that a name such as layer_norm[rows=5] and its log's path do not match.
+_CHANGED_BY_MARKDOWN = re.compile(
+    r"[\\`*<&@\n\r]|(?<!\w)_|~.*~|\]\(|://|www\.|^[^\w/]|^\d+[.)](?!\S)", re.IGNORECASE
+)
 
 
 def summary_markdown(record: Record, explanation: Explanation) -> str:
@@ -37,8 +41,8 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def failure_rows(record: Record) -> list[dict[str, str]]:
-    """A row of plain text for each failed case."""
+def failure_rows(record: Record) -> list[dict[str, str | list[str]]]:
+    """A row for each failed case, for a table artifact of Prefect's."""
     rows = []
     for case in record.failures:
         stage = results.telling_stage(case)
@@ -53,7 +57,15 @@ def failure_rows(record: Record) -> list[dict[str, str]]:
                 "repeat": results.repeat_command(record, case),
             }
         )
-    return rows
+    return [{column: _cell(text) for column, text in row.items()} for row in rows]
+
+
+def _cell(text: str) -> str | list[str]:
+    """Prefect's V1 UI renders a string as Markdown and HTML, and its V2 UI would show escapes.
+
+    Both show a list as text: V2 as its one item, and V1 as JSON.
+    """
+    return [text] if _CHANGED_BY_MARKDOWN.search(text) else text
 
 
 def escaped(text: str, limit: int = 300) -> str:

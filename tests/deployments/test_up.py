@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 from datetime import UTC, datetime
@@ -21,9 +22,11 @@ from websockets.sync.client import connect
 from npuflow.deployments.hosting import listen
 from npuflow.suites.errors import InputError
 
+MARKUP = "*a* <b>x</b> [x](y) `c` a|b __d__ &amp; ~~e~~ @f"
 CASES = [
     {"name": "good", "run": "true"},
     {"name": "bad", "run": "echo wrong answer; false"},
+    {"name": MARKUP, "run": f"echo 'said {MARKUP}'; false"},
     {"name": "stuck", "run": "echo $$ > $NOTES/stuck; exec sleep 600", "timeout": 600},
     {"name": "urgent", "run": "echo urgent >> $NOTES/order"},
     *(
@@ -49,6 +52,7 @@ class Up:
         self.environ = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("PREFECT_", "NPUFLOW_"))},
             **SETTINGS,
+            "PREFECT_SERVER_UI_ENABLED": "true",
             "NOTES": str(folder),
             "NPUFLOW_HOME": str(folder / "home"),
             "NPUFLOW_LOCK_DIR": str(folder / "locks"),
@@ -167,6 +171,34 @@ def test_watch_exits_1_for_a_suite_that_fails_and_the_ui_says_why(up):
     repeated = npuflow(*shlex.split(failure["repeat"])[1:], cwd=up.folder)
     assert "ops: 0 passed, 1 failed" in repeated.stdout
     assert str(up.results(run)) in failure["repeat"]
+
+
+@pytest.fixture
+def page(up):
+    """In a real browser, which reaches nothing but the server."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on PATH")
+    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        page.route(lambda url: not url.startswith(up.url), lambda route: route.abort())
+        yield page
+
+
+def test_a_name_and_its_output_stay_text_in_both_of_prefects_uis(up, page):
+    run = up.submit("on-demand", exact_filter=[MARKUP])
+    assert up.ended(run)["type"] == "FAILED"
+    query = {"artifacts": {"flow_run_id": {"any_": [run]}}}
+    ids = {a["type"]: a["id"] for a in up.call("POST", "/artifacts/filter", query)}
+    for ui in ("", "/v2"):
+        for kind in ("table", "markdown"):
+            page.goto(f"{up.url}{ui}/artifacts/artifact/{ids[kind]}")
+            shown = f'[ "{MARKUP}" ]' if (ui, kind) == ("", "table") else MARKUP
+            cell = page.locator("td", has_text="a|b").first
+            assert " ".join(cell.inner_text().split()) == shown
+            assert page.locator("td :is(a, b, code, del, em, strong)").count() == 0
+        assert "\nsaid *a* <b>x</b> [x](y)" in page.locator("pre").first.inner_text()
 
 
 def test_cancel_stops_the_commands_frees_the_card_and_writes_the_reports(up):

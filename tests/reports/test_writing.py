@@ -156,6 +156,23 @@ def test_a_failure_row_says_how_to_repeat_the_case(tmp_path):
     assert Path(row["log"]).read_text() == "boom\n"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("*a*", "<b>x</b>", "[x](y)", "`a`", "a\\.b", "&lt;", "__init__", "a ~b~", "# a", "- a"),
+        *("1. a", "> a", "[a]: b", "a@example.com", "www.example.com", "http://example.com"),
+    ],
+)
+def test_a_cell_that_markdown_would_change_is_not_a_string(tmp_path, name):
+    (row,) = failure_rows(failing(tmp_path, name).record())
+    assert row["case"] == [name]
+
+
+def test_the_cells_of_an_ordinary_failure_are_strings(tmp_path):
+    (row,) = failure_rows(failing(tmp_path, "layer_norm[rows=5,cols=33]").record())
+    assert {type(cell) for cell in row.values()} == {str}
+
+
 def test_names_stay_text_in_the_picture(tmp_path):
     name = "</title><script>&"
     picture = ElementTree.fromstring(timeline_svg(failing(tmp_path, name).record()))
