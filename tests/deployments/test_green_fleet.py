@@ -3,9 +3,10 @@
 import json
 import os
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
 
@@ -28,11 +29,13 @@ def joined(folder):
     assert done.returncode == 0, done.stderr
     command = [PREFECT, "worker", "start", "--pool", f"npuflow-{folder.name}"]
     with (folder / "worker.log").open("w") as log:
-        worker = subprocess.Popen(command, env=environ, cwd=folder, stdout=log, stderr=log)
+        worker = psutil.Popen(command, env=environ, cwd=folder, stdout=log, stderr=log)
     try:
         yield
     finally:
-        worker.terminate()
+        for process in (*worker.children(recursive=True), worker):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         worker.wait()
 
 
