@@ -70,7 +70,7 @@ def run_suite(
             setting = rest_of(earlier, setting, version, commit)
         elif earlier:
             setting, earlier = failures_of(earlier, setting), None
-        setting, shard = share_of(setting, options)
+        setting, shard = share_of(setting, options, notify_and_keep)
 
         watcher.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setting.cases)})
         setting = _with_timeout(setting, options.timeout)

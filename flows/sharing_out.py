@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from npuflow.flows.options import RunOptions, parse_shard
-from npuflow.flows.planning import Setting, reported_timings
+from npuflow.flows.planning import Notify, Setting, reported_timings
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
@@ -36,7 +36,7 @@ def picks_of(share: Collection[Case], cases: Sequence[Case]) -> int:
     return int("".join("01"[name in own] for name in sorted(case.id for case in cases)), 2)
 
 
-def share_of(setting: Setting, options: RunOptions) -> tuple[Setting, Shard | None]:
+def share_of(setting: Setting, options: RunOptions, notify: Notify) -> tuple[Setting, Shard | None]:
     """The setting with this shard's cases only, and what the merge must know of the rest."""
     if options.shard is None:
         return setting, None
@@ -48,6 +48,11 @@ def share_of(setting: Setting, options: RunOptions) -> tuple[Setting, Shard | No
         ids = sorted(case.id for case in cases)
         bits = dict(zip(ids, f"{choice.picks:0{len(ids)}b}", strict=False))
         own = [case for case in cases if bits[case.id] == "1"]
+    if not own:
+        notify(
+            f"Shard {choice.number}/{choice.of} has no cases, as the suite splits into fewer "
+            "parts. Cases joined by needs, after or group stay in one shard."
+        )
     shard = Shard(choice.number, choice.of, tuple(case.id for case in cases))
     return replace(setting, cases=own), shard
 

@@ -70,7 +70,9 @@ def test_a_killed_shard_is_red_until_it_is_resumed_and_an_empty_one_is_fine(tmp_
     ]
     write_suite(tmp_path, cases)
     one, two = tmp_path / "1", tmp_path / "2"
-    assert run_shard(tmp_path, "2/2", two).returncode == 0
+    empty = run_shard(tmp_path, "2/2", two)
+    assert empty.returncode == 0
+    assert "Shard 2/2 has no cases" in empty.stdout + empty.stderr
     with background("run", tmp_path, "--no-prefect", "--shard", "1/2", "--results", one):
         eventually((tmp_path / "waiting").exists)
     assert npuflow("merge", one, two, "--results", tmp_path / "out").returncode == 3
