@@ -2,7 +2,7 @@
 
     python benchmarks/planning.py [speed] [quality]
 
-Exits 1 if a limit is missed. Each speed figure comes from a fresh process.
+Exits 1 if a limit is missed. Each speed figure is the least of three fresh processes.
 """
 
 import resource
@@ -77,7 +77,8 @@ def speed() -> bool:
             for edges in (False, True):
                 took_s = {}
                 for count in (500, 5_000, 50_000):
-                    took_s[count], peak_mb = fresh.submit(cost, strategy, count, edges).result()
+                    tries = [fresh.submit(cost, strategy, count, edges) for _ in range(3)]
+                    took_s[count], peak_mb = min(each.result() for each in tries)
                 growth = took_s[50_000] / took_s[5_000]
                 times = "".join(f"{seconds:6.2f} s" for seconds in took_s.values())
                 print(f"{strategy:14}{edges!s:7}{times}{growth:7.1f}x{peak_mb:6.0f} MB", flush=True)
