@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ import psutil
 import pytest
 from commands import NPUFLOW, eventually, npuflow
 from git_repos import clone_of, commit_suite, git
+from real_browser import chromium
 from real_server import SETTINGS, free_port
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -176,12 +176,8 @@ def test_watch_exits_1_for_a_suite_that_fails_and_the_ui_says_why(up):
 @pytest.fixture
 def page(up):
     """In a real browser, which reaches nothing but the server."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, args=quiet).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         page.route(lambda url: not url.startswith(up.url), lambda route: route.abort())
         yield page
 

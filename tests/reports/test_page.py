@@ -1,8 +1,7 @@
 """report.html, in a real browser."""
 
-import shutil
-
 import pytest
+from real_browser import chromium
 from staged_runs import StagedRun, planned, play, random_cases
 
 from npuflow.records import events as ev
@@ -11,19 +10,12 @@ from npuflow.reports.writing import write_reports
 from npuflow.scheduling.workload import Estimate
 
 MARKUP = "</script><img src=x onerror='window.injected=1'>\"&amp;<!--"
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
