@@ -31,6 +31,7 @@ from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.loading import load_suite, locate_suite
+from npuflow.suites.quantities import split_ids
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
@@ -67,7 +68,7 @@ def doctor(
     elif suite:
         loaded = load_suite(suite)
         environ, required = suite_environment(loaded, environ), loaded.device
-    wanted = None if cards is None else cards.replace(",", " ").split()
+    wanted = split_ids(cards)
     present: list[Card] = []
 
     def check_cards() -> Iterator[Finding]:

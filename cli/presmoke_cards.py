@@ -8,10 +8,10 @@ from npuflow.cli.options import notify
 from npuflow.cli.presmoke_request import CardRequest
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
 from npuflow.devices.vendor_tool import ask
-from npuflow.flows.planning import split_ids
 from npuflow.flows.presmoke_host import cann_environment
 from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.quantities import split_ids
 
 
 @dataclass(frozen=True, slots=True)

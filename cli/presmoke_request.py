@@ -11,12 +11,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from npuflow.flows.planning import split_ids
 from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.flows.results import new_folder
 from npuflow.suites.errors import InputError
 from npuflow.suites.loading import DEFAULT_ARCH
 from npuflow.suites.presmoke import CASES, is_presmoke_tree
+from npuflow.suites.quantities import split_ids
 
 _VARIABLES = {
     "arch": ("ARCH", "PRESMOKE_ARCH"),

@@ -25,7 +25,6 @@ from npuflow.flows.fleet_watch import FleetWatch, Patience
 from npuflow.flows.joining import write_merged
 from npuflow.flows.options import RunOptions
 from npuflow.flows.parameters import Parameters
-from npuflow.flows.planning import split_ids
 from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.retention import kept_results
 from npuflow.flows.watcher import CANCELLED
@@ -37,7 +36,7 @@ from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
 from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import MachineError, NpuflowError
-from npuflow.suites.quantities import parse_seconds
+from npuflow.suites.quantities import parse_seconds, split_ids
 from npuflow.tasks.execution import file_name
 from npuflow.tasks.threads import in_thread
 

@@ -1,7 +1,6 @@
 """From a suite's path and the options to a plan: load, select, find the cards, estimate, order."""
 
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +30,7 @@ from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError
 from npuflow.suites.loading import load_suite, locate_suite
 from npuflow.suites.presmoke import PresmokeSettings, read_presmoke_tree
-from npuflow.suites.quantities import parse_bytes
+from npuflow.suites.quantities import parse_bytes, split_ids
 from npuflow.suites.selection import select, split_skipped
 
 Notify = Callable[[str], None]
@@ -158,11 +157,6 @@ def reported_timings(setting: Setting, options: PlanOptions) -> dict[str, Estima
 
 def needs_card(cases: Sequence[Case]) -> bool:
     return any(case.run and case.uses_card and not case.skip for case in cases)
-
-
-def split_ids(text: str | None) -> list[str] | None:
-    """A list with commas or spaces between its items."""
-    return None if text is None else [item for item in re.split(r"[,\s]+", text) if item]
 
 
 def _open_tree(

@@ -10,6 +10,7 @@ from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document, rounded
 from npuflow.scheduling.course import Pool
 from npuflow.suites.case import Stage
+from npuflow.suites.quantities import split_ids
 
 Document = dict[str, Any]
 
@@ -23,7 +24,7 @@ def report_document(record: Record, explanation: Explanation) -> Document:
         if stage.stage is Stage.RUN
     }
     rows = [_result(record, case, waits_s) for case in record.cases.values()]
-    modes = str(start.settings.get("modes") or "").replace(",", " ").split()
+    modes = split_ids(str(start.settings.get("modes") or ""))
     return {
         "schema_version": REPORT_VERSION,
         "suite": start.suite,

@@ -1,4 +1,4 @@
-"""Sizes and durations as people type them."""
+"""Sizes, durations and lists as people type them."""
 
 import re
 
@@ -58,3 +58,8 @@ def _amounts(text: str) -> list[tuple[float, str]]:
     if len(text) > _MAX_TEXT or _AMOUNT.sub("", text):
         return []
     return [(float(number), unit) for number, unit in _AMOUNT.findall(text)]
+
+
+def split_ids(text: str | None) -> list[str] | None:
+    """A list with commas or spaces between its items."""
+    return None if text is None else [item for item in re.split(r"[,\s]+", text) if item]
