@@ -12,7 +12,8 @@ from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, tempor
 
 TIMEOUT_S = 10.0
 
-_BUSY_PAUSES_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+# Growing pauses would leave few tries, and a busier writer could win every one of them.
+_BUSY_PAUSES_S = (0.01, 0.02, 0.05, *[0.1] * 31)
 
 
 @contextmanager
