@@ -40,13 +40,13 @@ class Following:
         """The runner's last word, if it lived to say one."""
         self.tasks = Submission(client, flow_run)
         self.progress = ProgressArtifact(client, flow_run)
+        self.grants = Grants(client, flow_run, self.send)
         self._channel = channel
         self._interrupt = interrupt
         self._said_early: set[str] = set()
         self._client = client
         self._flow_run = flow_run
         self._sending = threading.Lock()
-        self._grants = Grants(client, flow_run, self.send)
         self._logger = get_run_logger()
         self._tail: JournalTail | None = None
         self._grouping: Grouping | None = None
@@ -89,7 +89,7 @@ class Following:
         finally:
             if self._grouping:
                 self._grouping.close()
-            self._grants.close(patience_s=3)
+            self.grants.close()
             self._over.set()
 
     def _obey(self, message: Message) -> None:
@@ -103,7 +103,7 @@ class Following:
             if earlier := self._tail.read(until=message["offset"]):
                 self._begin(earlier)
         elif message["type"] in ("acquire", "release"):
-            self._grants.handle(message)
+            self.grants.handle(message)
 
     def _begin(self, events: list[Event]) -> None:
         assert self._tail and isinstance(events[0], RunStarted)

@@ -9,6 +9,7 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient
 
 from npuflow.processes.channel import Message
+from npuflow.server.api import is_refusal
 from npuflow.server.leases import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.limits import CardLimit
 from npuflow.tasks.threads import start_thread
@@ -16,6 +17,7 @@ from npuflow.tasks.threads import start_thread
 _RETRY_S = 0.5
 _RENEW_S = LEASE_S / 6
 _STRANDED_S = 1.5 * LEASE_S  # a full limit whose holder has no lock, and outlasts its lease
+_RETURN_S = 20.0  # a restarted server is slow at first, but a worker kills a cancelled flow at 30 s
 
 
 class Grants:
@@ -35,11 +37,14 @@ class Grants:
             self._slots[request["slot"]] = _SlotGrant(limit, self._send)
         self._slots[request["slot"]].requests.put(request)
 
-    def close(self, patience_s: float) -> None:
-        """Give back whatever is still held."""
+    def close(self) -> None:
+        """Start to give back whatever is still held."""
         for slot in self._slots.values():
             slot.requests.put({"type": "close"})
-        give_up_at = time.monotonic() + patience_s
+
+    def await_returned(self) -> None:
+        """Call it before the client closes, or a slot stays taken until the card's next run."""
+        give_up_at = time.monotonic() + _RETURN_S
         for slot in self._slots.values():
             slot.thread.join(max(0.0, give_up_at - time.monotonic()))
 
@@ -65,7 +70,9 @@ class _SlotGrant:
                 pass
             try:
                 answer = self._step(request["type"] == "acquire")
-            except httpx.HTTPError:
+            except httpx.HTTPError as error:
+                if request["type"] == "close" and is_refusal(error):
+                    return
                 answer = "unreachable"
             wait_s = {"held": _RENEW_S, "released": None}.get(answer, _RETRY_S)
             if "slot" in request:

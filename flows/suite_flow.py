@@ -60,6 +60,7 @@ def follow_runner(
                 announce(name, record, end["exit_code"], state)
             # An embedded server ends with us, and would drop what it has not stored by then.
             _publish(following, verify_recorded=embedded)
+            following.grants.await_returned()
     return state, end["exit_code"], record
 
 

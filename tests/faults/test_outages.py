@@ -1,6 +1,7 @@
 """A Prefect server that goes away, or that was never there."""
 
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager
 
 from bad_nights import case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, write_suite
@@ -45,6 +46,33 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
     assert not any("full" in notice for notice in report_of(tmp_path / "next")["notices"])
     for name in ("during", "after"):
         assert list(outcomes(tmp_path / name).values()) == ["passed"] * 11
+
+
+@contextmanager
+def failing_writes(server, limit):
+    """The server answers 500 to each change of this limit, and serves all else."""
+    with closing(sqlite3.connect(server.home / "prefect.db", timeout=60)) as database:
+        database.execute(
+            f"CREATE TRIGGER failing BEFORE UPDATE ON concurrency_limit_v2 "
+            f"WHEN old.name = '{limit['name']}' BEGIN SELECT json('not json'); END"
+        )
+        try:
+            yield
+        finally:
+            database.execute("DROP TRIGGER failing")
+
+
+def test_a_flow_outstays_a_server_that_is_slow_to_take_its_slot_back(tmp_path, server):
+    suite = write_suite(tmp_path / "slow-return", [case("only", until("end"))])
+    last_artifact = {"artifacts": {"key": {"any_": ["npuflow-slow-return-timeline"]}}}
+    with background(*suite, "--cards", "slow-return") as run:
+        eventually(lambda: (server.limit("slow-return") or {}).get("active_slots"))
+        with failing_writes(server, server.limit("slow-return")):
+            (tmp_path / "slow-return" / "end").touch()
+            eventually(lambda: server.call("POST", "/artifacts/count", last_artifact))
+            assert server.limit("slow-return")["active_slots"] == 1
+        assert run.wait() == 0
+    assert server.limit("slow-return")["active_slots"] == 0
 
 
 def test_two_runs_at_once_with_one_home_and_no_server_are_both_clean(tmp_path):
