@@ -53,6 +53,8 @@ class Up:
             **{k: v for k, v in os.environ.items() if not k.startswith(("PREFECT_", "NPUFLOW_"))},
             **SETTINGS,
             "PREFECT_SERVER_UI_ENABLED": "true",
+            # On a slow host this service would cancel a missed night before our flow can skip it.
+            "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
             "NOTES": str(folder),
             "NPUFLOW_HOME": str(folder / "home"),
             "NPUFLOW_LOCK_DIR": str(folder / "locks"),
