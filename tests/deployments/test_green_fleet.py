@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
 
 PREFECT = Path(NPUFLOW).with_name("prefect")
@@ -39,7 +38,6 @@ def joined(folder):
         worker.wait()
 
 
-@pytest.mark.timeout(300)  # two workers and three flow runs, each of which starts Prefect anew
 def test_watch_exits_0_for_a_fleet_that_passes_and_the_report_has_both_hosts(server, tmp_path):
     east, west = tmp_path / "east", tmp_path / "west"
     with ExitStack() as stack:

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import pytest
 from commands import eventually, npuflow, write_suite
 
 from npuflow.records.history import History
@@ -95,7 +94,6 @@ def latest_results(home):
     return max((home / "results" / "two-fleet").iterdir())
 
 
-@pytest.mark.timeout(600)  # six flow runs, each of which starts Prefect anew
 def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path):
     origin, home = tmp_path / "origin", Path(os.environ["NPUFLOW_HOME"])
     git(tmp_path, "init", "-q", "-b", "main", origin)
