@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.deployments.options import DeployOptions
-from npuflow.flows.options import RunOptions
+from npuflow.runner.options import RunOptions
 
 if TYPE_CHECKING:
     from npuflow.deployments.standard import Standard

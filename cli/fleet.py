@@ -11,8 +11,8 @@ from cyclopts.validators import Number
 from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
 from npuflow.flows.fleet_options import FleetOptions, HostOptions, Timeouts
-from npuflow.flows.options import RunOptions
-from npuflow.flows.retention import DEFAULT_KEEP
+from npuflow.runner.options import RunOptions
+from npuflow.runner.retention import DEFAULT_KEEP
 
 fleet = App(name="fleet", help="Split a suite between several hosts, through Prefect.")
 

@@ -13,7 +13,6 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from npuflow.flows.recorder import Listener
 from npuflow.records.events import (
     CardBenched,
     CaseEnded,
@@ -30,6 +29,7 @@ from npuflow.records.events import (
 )
 from npuflow.records.record import Record
 from npuflow.reports.text import counted, duration, one_line
+from npuflow.runner.recorder import Listener
 from npuflow.suites.case import Stage
 
 STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "yellow"}

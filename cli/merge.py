@@ -7,7 +7,7 @@ from rich.console import Console
 
 from npuflow.cli.closing import print_closing
 from npuflow.cli.options import notify
-from npuflow.flows.joining import merge_folders
+from npuflow.runner.merge import merge_folders
 
 
 def merge(*folders: Path, results: Path | None = None) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from npuflow.flows.options import PlanOptions, RunOptions
+from npuflow.runner.options import PlanOptions, RunOptions
 
 SuitePath = Annotated[
     Path, Parameter(help="A suite file, its folder, or the root of a presmoke tree.")

@@ -9,8 +9,8 @@ from cyclopts import Parameter
 from npuflow.cli.options import PlanFlags, SuitePath, notify
 from npuflow.cli.plan_document import plan_document
 from npuflow.cli.plan_view import print_plan
-from npuflow.flows.options import PlanOptions
-from npuflow.flows.planning import choose, plan_cases
+from npuflow.runner.options import PlanOptions
+from npuflow.runner.plan import choose, plan_cases
 from npuflow.scheduling.forecast import Alternatives, Forecast
 
 

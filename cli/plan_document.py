@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from npuflow.flows.planning import Planned, Setting
+from npuflow.runner.plan import Planned, Setting
 from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.forecast import Alternatives, Forecast
 from npuflow.scheduling.task_costs import overhead_s, task_count, tasks_saved

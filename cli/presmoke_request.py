@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from npuflow.flows.presmoke_options import PresmokeOptions
-from npuflow.flows.results import new_folder
+from npuflow.runner.results_folder import new_folder
 from npuflow.suites.errors import InputError
 from npuflow.suites.loading import DEFAULT_ARCH
 from npuflow.suites.presmoke import CASES, is_presmoke_tree

@@ -10,11 +10,11 @@ from cyclopts import Parameter
 from npuflow.cli.closing import print_closing
 from npuflow.cli.live import LiveView, Terminal
 from npuflow.cli.options import RunFlags, SuitePath, notify
-from npuflow.flows.launching import local_flow
-from npuflow.flows.options import RunOptions
-from npuflow.flows.runner import run_suite
-from npuflow.flows.watcher import Watcher
 from npuflow.records.record import Record
+from npuflow.runner.flow_link import Watcher
+from npuflow.runner.flow_process import local_flow
+from npuflow.runner.options import RunOptions
+from npuflow.runner.run import run_suite
 
 
 def run(

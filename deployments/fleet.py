@@ -8,10 +8,10 @@ from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.standard import Standard, standard_deployments
 from npuflow.flows import fleet_flow, shard_flow
 from npuflow.flows.fleet_options import Host, Timeouts, fleet_tag
-from npuflow.flows.options import RunOptions
-from npuflow.flows.planning import Notify, choose
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import counted, one_line
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Notify, choose
 from npuflow.suites.errors import InputError
 
 

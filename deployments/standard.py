@@ -21,13 +21,13 @@ from npuflow.deployments.registration import (
     register_limits,
 )
 from npuflow.devices.card import Card
-from npuflow.flows.checkout import check_ref, repository_of
 from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
-from npuflow.flows.options import RunOptions
 from npuflow.flows.parameters import NOT_DEPLOYED
-from npuflow.flows.planning import Notify, choose
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import one_line
+from npuflow.runner.checkout import check_ref, repository_of
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Notify, choose
 from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.wording import did_you_mean

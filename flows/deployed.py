@@ -7,18 +7,18 @@ from typing import Any
 
 from prefect import State, get_run_logger
 
-from npuflow.flows.checkout import remove_checkout
-from npuflow.flows.options import RunOptions
 from npuflow.flows.publishing import announce, final_state
-from npuflow.flows.retention import DEFAULT_KEEP, kept_results
 from npuflow.flows.suite_flow import follow_runner
 from npuflow.processes.children import end_child, start_child
 from npuflow.records.home import home
 from npuflow.records.record import Record
 from npuflow.reports.logs import log_tail
 from npuflow.reports.text import one_line
+from npuflow.runner.checkout import remove_checkout
+from npuflow.runner.options import RunOptions
+from npuflow.runner.retention import DEFAULT_KEEP, kept_results
+from npuflow.runner.stage import file_name
 from npuflow.suites.errors import NpuflowError
-from npuflow.tasks.execution import file_name
 
 _EXIT_S = 10.0
 
@@ -71,7 +71,7 @@ def refused(suite: Path, error: NpuflowError, announced: bool = True) -> Deploye
 
 def _run_child(suite: Path, options: RunOptions, ref: str | None, announced: bool) -> Deployed:
     with tempfile.NamedTemporaryFile(prefix="npuflow-runner-") as output:
-        runner, channel = start_child("npuflow.flows.deployed_runner", output=output.file)
+        runner, channel = start_child("npuflow.runner.child", output=output.file)
         try:
             channel.send(
                 {"suite": str(suite), "ref": ref, "options": options.model_dump(mode="json")}

@@ -15,29 +15,29 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
-from npuflow.flows.checkout import check_out, remove_checkout
 from npuflow.flows.deployed import refused
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet_hosts import Member, PrefectHosts, find_members
 from npuflow.flows.fleet_options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
 from npuflow.flows.fleet_watch import FleetWatch, Patience
-from npuflow.flows.joining import write_merged
-from npuflow.flows.options import RunOptions
 from npuflow.flows.parameters import Parameters
 from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
-from npuflow.flows.retention import kept_results
-from npuflow.flows.watcher import CANCELLED
 from npuflow.records.events import Stop
 from npuflow.records.home import home
 from npuflow.records.record import Record
 from npuflow.records.samples import samples_of
 from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
+from npuflow.runner.checkout import check_out, remove_checkout
+from npuflow.runner.flow_link import CANCELLED
+from npuflow.runner.merge import write_merged
+from npuflow.runner.options import RunOptions
+from npuflow.runner.retention import kept_results
+from npuflow.runner.stage import file_name
 from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.quantities import parse_seconds, split_ids
-from npuflow.tasks.execution import file_name
 from npuflow.tasks.threads import in_thread
 
 ENTRYPOINT = f"{__name__}.fleet_run"

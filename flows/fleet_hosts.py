@@ -20,11 +20,11 @@ from npuflow.flows import parcel_post
 from npuflow.flows.fleet_options import Host
 from npuflow.flows.fleet_watch import HostError, Sign
 from npuflow.flows.parcels import unpack
-from npuflow.flows.planning import Notify
 from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
 from npuflow.reports.text import one_line
+from npuflow.runner.plan import Notify
 from npuflow.server.api import is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.wording import did_you_mean

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, create_model
 
-from npuflow.flows.options import RunOptions
+from npuflow.runner.options import RunOptions
 from npuflow.scheduling.workload import Pools
 from npuflow.suites.quantities import parse_seconds
 

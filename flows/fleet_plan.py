@@ -10,13 +10,13 @@ from typing import Any
 
 from npuflow.flows.fleet_options import PASSED_ON, Host
 from npuflow.flows.fleet_watch import Errand
-from npuflow.flows.opening import commit_of, planned_case
-from npuflow.flows.options import RunOptions, ShardChoice
-from npuflow.flows.planning import Notify, Setting, choose, needs_card, reported_timings
-from npuflow.flows.sharing_out import picks_of, shares
 from npuflow.records.events import RunStarted
 from npuflow.records.history import History
 from npuflow.records.suite_identity import suite_key
+from npuflow.runner.options import RunOptions, ShardChoice
+from npuflow.runner.plan import Notify, Setting, choose, needs_card, reported_timings
+from npuflow.runner.shards import picks_of, shares
+from npuflow.runner.start_event import commit_of, planned_case
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.selection import suite_fingerprint

@@ -9,8 +9,8 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient
 
 from npuflow.processes.channel import Message
+from npuflow.runner.leases import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.api import is_refusal
-from npuflow.server.leases import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.limits import CardLimit
 from npuflow.tasks.threads import start_thread
 

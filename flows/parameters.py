@@ -10,10 +10,10 @@ from prefect import Flow, State
 from prefect.utilities.callables import ParameterSchema
 from pydantic import Field, ValidationError, WithJsonSchema
 
-from npuflow.flows.options import RunOptions
-from npuflow.flows.retention import DEFAULT_KEEP
 from npuflow.flows.suite_flow import FLOW_NAME
 from npuflow.reports.text import one_line
+from npuflow.runner.options import RunOptions
+from npuflow.runner.retention import DEFAULT_KEEP
 from npuflow.suites.errors import InputError
 from npuflow.suites.wording import did_you_mean
 

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from npuflow.records.events import Outcome
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.record import Record
+from npuflow.runner.stage import LOGS
 from npuflow.suites.errors import InputError
-from npuflow.tasks.execution import LOGS
 
 TAIL_BYTES = 64 * 2**10
 ALL_TAILS_BYTES = 8 * 2**20

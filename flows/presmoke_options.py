@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from npuflow.flows.options import RunOptions
+from npuflow.runner.options import RunOptions
 
 
 class PresmokeOptions(RunOptions):

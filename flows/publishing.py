@@ -13,11 +13,11 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.events import emit_event
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from npuflow.flows.watcher import CANCELLED
 from npuflow.records.record import Record
 from npuflow.reports.markdown import escaped, failure_rows
 from npuflow.reports.results import headline
 from npuflow.reports.text import listed, one_line
+from npuflow.runner.flow_link import CANCELLED
 
 
 class ProgressArtifact:

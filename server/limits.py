@@ -13,7 +13,7 @@ from uuid import UUID
 import httpx
 from prefect.client.orchestration import SyncPrefectClient
 
-from npuflow.server.leases import LEASE_S, UNKNOWN_LEASE
+from npuflow.runner.leases import LEASE_S, UNKNOWN_LEASE
 
 _one_at_a_time = threading.Lock()  # on SQLite, our own writes would collide with each other
 

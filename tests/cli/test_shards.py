@@ -8,8 +8,8 @@ import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
 from pydantic import ValidationError
 
-from npuflow.flows.options import RunOptions
 from npuflow.records.journal import read_record
+from npuflow.runner.options import RunOptions
 from npuflow.suites.presmoke import CASES
 
 

@@ -6,7 +6,7 @@ from commands import NPUFLOW, npuflow, write_suite
 
 from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.standard import standard_deployments
-from npuflow.flows.options import RunOptions
+from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
 
 CASES = [{"name": "a", "run": "true"}]

@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
 
-from npuflow.flows.joining import merge_folders
 from npuflow.records.events import (
     CardBenched,
     Ending,
@@ -18,6 +17,7 @@ from npuflow.records.events import (
     Stop,
 )
 from npuflow.records.journal import read_record
+from npuflow.runner.merge import merge_folders
 from npuflow.suites.errors import InputError
 
 

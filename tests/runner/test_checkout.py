@@ -1,10 +1,10 @@
 import pytest
 from git_repos import clone_of, commit_suite, git
 
-from npuflow.flows.checkout import check_out
-from npuflow.flows.retention import kept_results
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.suite_identity import suite_key
+from npuflow.runner.checkout import check_out
+from npuflow.runner.retention import kept_results
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.loading import load_suite
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npuflow.flows.planning import Setting
 from npuflow.records.events import Outcome
 from npuflow.records.record import CaseRecord, Record
+from npuflow.runner.plan import Setting
 from npuflow.suites.errors import InputError
 from npuflow.suites.selection import without_outside_edges
 

@@ -7,25 +7,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
-from npuflow.flows.conduct import Conduct
-from npuflow.flows.opening import commit_of, opening_event
-from npuflow.flows.options import RunOptions
-from npuflow.flows.picking_up import failures_of, rest_of
-from npuflow.flows.planning import Notify, Setting, choose, plan_cases
-from npuflow.flows.recorder import Listener
-from npuflow.flows.results import earlier_results, remove_empty_work_dirs, results_folder, set_aside
-from npuflow.flows.sharing_out import after_earlier, share_of
-from npuflow.flows.watcher import Watcher
 from npuflow.records.journal import read_record
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, explain
 from npuflow.reports.writing import write_reports
+from npuflow.runner.case_runner import Conduct
+from npuflow.runner.flow_link import Watcher
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Notify, Setting, choose, plan_cases
+from npuflow.runner.recorder import Listener
+from npuflow.runner.results_folder import (
+    earlier_results,
+    remove_empty_work_dirs,
+    results_folder,
+    set_aside,
+)
+from npuflow.runner.resume import failures_of, rest_of
+from npuflow.runner.shards import after_earlier, share_of
+from npuflow.runner.stage import LOGS, WORK
+from npuflow.runner.start_event import commit_of, opening_event
 from npuflow.suites.case import Timeout
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.loading import locate_suite
 from npuflow.suites.quantities import parse_seconds
 from npuflow.suites.selection import suite_fingerprint
-from npuflow.tasks.execution import LOGS, WORK
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from npuflow.flows.planning import Notify
-from npuflow.flows.watcher import FlowWatcher, Watcher
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import start_child
 from npuflow.reports.logs import log_tail
+from npuflow.runner.flow_link import FlowWatcher, Watcher
+from npuflow.runner.plan import Notify
 from npuflow.suites.errors import NpuflowError
 
 _SILENCE_S = 60.0  # the flow speaks every few seconds for as long as it makes progress

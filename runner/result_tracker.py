@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from npuflow.flows.cleanup import Cleanup
-from npuflow.flows.options import RunOptions
-from npuflow.flows.planning import Planned, Setting
-from npuflow.flows.recorder import Recorder
 from npuflow.records.events import CardBenched, CaseEnded, Ending, Outcome, StageEnded, Stop
+from npuflow.runner.cleanup import Cleanup
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.recorder import Recorder
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.triage import Benched, Failed, Probe, Triage
 from npuflow.suites.errors import MachineError

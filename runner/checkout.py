@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
-from npuflow.flows.planning import Notify
 from npuflow.processes.commands import without_prefect
 from npuflow.reports.text import one_line
+from npuflow.runner.plan import Notify
 from npuflow.suites.errors import InputError, MachineError
 
 CHECKOUT = "checkout"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuflow.records.schedule_file import MAX_BYTES, check_schedule, read_schedule, write_schedule
+from npuflow.runner.schedule_file import MAX_BYTES, check_schedule, read_schedule, write_schedule
 from npuflow.suites.errors import InputError
 
 

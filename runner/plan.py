@@ -8,7 +8,6 @@ from pathlib import Path
 from npuflow.devices.card import Card
 from npuflow.devices.cpus import auto_jobs, auto_make_jobs, usable_cpus
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
-from npuflow.flows.options import PlanOptions
 from npuflow.flows.presmoke_host import (
     cann_environment,
     cann_script,
@@ -20,8 +19,9 @@ from npuflow.processes.commands import without_prefect
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.history import History
 from npuflow.records.samples import Past
-from npuflow.records.schedule_file import check_schedule, read_schedule, write_schedule
 from npuflow.records.suite_identity import suite_key
+from npuflow.runner.options import PlanOptions
+from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
 from npuflow.scheduling.batching import batched
 from npuflow.scheduling.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
-from npuflow.flows.checkout import CHECKOUT, remove_checkout
-from npuflow.flows.results import PREPARE_LOG, new_results
 from npuflow.records.journal import JOURNAL_NAME
+from npuflow.runner.checkout import CHECKOUT, remove_checkout
+from npuflow.runner.results_folder import PREPARE_LOG, new_results
+from npuflow.runner.stage import LOGS, WORK
 from npuflow.suites.errors import MachineError
-from npuflow.tasks.execution import LOGS, WORK
 
 DEFAULT_KEEP = 30
 

@@ -5,22 +5,22 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 
-from npuflow.flows.cleanup import Cleanup
-from npuflow.flows.judge import Judge
-from npuflow.flows.options import RunOptions
-from npuflow.flows.picking_up import pins_of
-from npuflow.flows.planning import Planned, Setting
-from npuflow.flows.probing import probe, reported_fault
-from npuflow.flows.recorder import Recorder
-from npuflow.flows.slots import POLL_S, Slot, SlotKeeper
-from npuflow.flows.watcher import Watcher
 from npuflow.processes.commands import Supervisor
 from npuflow.processes.supervised import KILL_S
 from npuflow.records.events import SlotChanged, SlotState, Spilled, StageStarted, Stop
+from npuflow.runner.card_probe import probe, reported_fault
+from npuflow.runner.cleanup import Cleanup
+from npuflow.runner.flow_link import Watcher
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.recorder import Recorder
+from npuflow.runner.result_tracker import Judge
+from npuflow.runner.resume import pins_of
+from npuflow.runner.slots import POLL_S, Slot, SlotKeeper
+from npuflow.runner.stage import Execution, StageResult, Workplace, log_name
 from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
 from npuflow.suites.case import STAGES
 from npuflow.suites.errors import MachineError
-from npuflow.tasks.execution import Execution, StageResult, Workplace, log_name
 
 
 class Pipeline:

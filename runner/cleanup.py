@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npuflow.processes.commands import Command, Supervisor
+from npuflow.runner.stage import LOGS, Workplace, file_name
 from npuflow.suites.case import Case
-from npuflow.tasks.execution import LOGS, Workplace, file_name
 
 CLEANUP_TIMEOUT_S = 60.0
 

@@ -9,10 +9,10 @@ import pytest
 from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import NPUFLOW, results_of
 
-from npuflow.flows.results import set_aside
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
+from npuflow.runner.results_folder import set_aside
+from npuflow.runner.stage import file_name
 from npuflow.suites.errors import InputError
-from npuflow.tasks.execution import file_name
 
 # The disk exists for these commands alone, and goes with them.
 ON_A_SMALL_DISK = """

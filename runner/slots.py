@@ -8,9 +8,9 @@ from functools import partial
 
 from npuflow.devices.card import Card
 from npuflow.devices.locks import CardLock
-from npuflow.flows.watcher import Watcher
 from npuflow.processes.commands import Supervisor
 from npuflow.records.events import SlotState
+from npuflow.runner.flow_link import Watcher
 from npuflow.scheduling.card_queue import CardQueue
 
 POLL_S = 0.02  # for locks that others hold or want; our own hand-offs never wait for it

@@ -10,19 +10,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from npuflow.flows.options import RunOptions
-from npuflow.flows.pipeline import Pipeline
-from npuflow.flows.planning import Notify, Planned, Setting
-from npuflow.flows.recorder import Listener, Recorder
-from npuflow.flows.results import PREPARE_LOG
-from npuflow.flows.slots import Slot, make_slots
-from npuflow.flows.watcher import Watcher
 from npuflow.processes.commands import Command, Supervisor
 from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import CaseEnded, Notice, Outcome, RunEnded, RunResumed, Stop
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.record import Record
-from npuflow.tasks.execution import LOGS
+from npuflow.runner.flow_link import Watcher
+from npuflow.runner.options import RunOptions
+from npuflow.runner.pipeline import Pipeline
+from npuflow.runner.plan import Notify, Planned, Setting
+from npuflow.runner.recorder import Listener, Recorder
+from npuflow.runner.results_folder import PREPARE_LOG
+from npuflow.runner.slots import Slot, make_slots
+from npuflow.runner.stage import LOGS
 
 
 class Conduct:

@@ -13,8 +13,8 @@ from process_marks import STRAYS, is_alive, pid_in, planted
 
 from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, StageStarted
+from npuflow.runner.stage import WORK, Execution, Workplace
 from npuflow.suites.case import Case, Stage, Step, Suite
-from npuflow.tasks.execution import WORK, Execution, Workplace
 
 STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
 
@@ -105,7 +105,7 @@ def test_a_process_that_survives_kill_benches_its_card_and_keeps_it_locked(tmp_p
 NO_POLLS = """
 import sys
 if "run" in sys.orig_argv:
-    from npuflow.flows import slots
+    from npuflow.runner import slots
     slots.POLL_S, sleep = 3600, slots.asyncio.sleep
     slots.asyncio.sleep = lambda seconds: sleep(0)
 """

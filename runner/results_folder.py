@@ -10,8 +10,8 @@ from pathlib import Path
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.reports.removal import remove
 from npuflow.reports.writing import REPORT_FILES
+from npuflow.runner.stage import LOGS, WORK
 from npuflow.suites.errors import InputError
-from npuflow.tasks.execution import LOGS, WORK
 
 DEFAULT_ROOT = Path("npuflow-results")
 PREVIOUS = "previous"

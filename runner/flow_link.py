@@ -14,7 +14,7 @@ from npuflow.devices.card import Card
 from npuflow.devices.locks import CardLock
 from npuflow.processes.channel import Channel, Message
 from npuflow.records.events import Stop
-from npuflow.server.leases import UNKNOWN_LEASE
+from npuflow.runner.leases import UNKNOWN_LEASE
 from npuflow.suites.errors import MachineError
 
 CANCELLED = Stop("cancelled in Prefect", 128 + 15)

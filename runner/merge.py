@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from npuflow.flows.planning import Notify
-from npuflow.flows.results import PREVIOUS, results_folder, set_aside
-from npuflow.flows.runner import Ran
 from npuflow.records.events import RunStarted, Stop
 from npuflow.records.journal import JOURNAL_NAME, Journal, read_record
 from npuflow.records.merging import logs_of_shard, merged_events, whole_run
@@ -15,8 +12,11 @@ from npuflow.records.record import Record
 from npuflow.records.shard_checks import check_shards, shard_of, shortfall
 from npuflow.reports.explanation import explain
 from npuflow.reports.writing import write_reports
+from npuflow.runner.plan import Notify
+from npuflow.runner.results_folder import PREVIOUS, results_folder, set_aside
+from npuflow.runner.run import Ran
+from npuflow.runner.stage import LOGS
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.tasks.execution import LOGS
 
 
 def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -> Ran:

@@ -7,12 +7,12 @@ import sys
 import threading
 from pathlib import Path
 
-from npuflow.flows.checkout import check_out
-from npuflow.flows.options import RunOptions
-from npuflow.flows.recorder import Listener
-from npuflow.flows.runner import run_suite
-from npuflow.flows.watcher import CANCELLED, FlowWatcher
 from npuflow.processes.channel import Channel, Message
+from npuflow.runner.checkout import check_out
+from npuflow.runner.flow_link import CANCELLED, FlowWatcher
+from npuflow.runner.options import RunOptions
+from npuflow.runner.recorder import Listener
+from npuflow.runner.run import run_suite
 from npuflow.suites.errors import NpuflowError
 
 

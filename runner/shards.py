@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from npuflow.flows.options import RunOptions, parse_shard
-from npuflow.flows.planning import Notify, Setting, reported_timings
 from npuflow.records.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
+from npuflow.runner.options import RunOptions, parse_shard
+from npuflow.runner.plan import Notify, Setting, reported_timings
 from npuflow.scheduling.sharding import split
 from npuflow.scheduling.workload import Estimate, Pools, Workload
 from npuflow.suites.case import Case

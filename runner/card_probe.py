@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from npuflow.devices.card import Card
 from npuflow.devices.discovery import check_health
-from npuflow.flows.planning import Notify
-from npuflow.flows.slots import Slot
 from npuflow.processes.commands import Command
-from npuflow.tasks.execution import LOGS, Workplace, card_env, file_name
+from npuflow.runner.plan import Notify
+from npuflow.runner.slots import Slot
+from npuflow.runner.stage import LOGS, Workplace, card_env, file_name
 
 PROBE_TIMEOUT_S = 60.0
 

@@ -9,10 +9,10 @@ from datetime import datetime
 from pathlib import Path
 
 from npuflow.devices.cpus import usable_memory_bytes
-from npuflow.flows.options import RunOptions
-from npuflow.flows.planning import Planned, Setting
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
 from npuflow.records.samples import Past
+from npuflow.runner.options import RunOptions
+from npuflow.runner.plan import Planned, Setting
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case

@@ -1,0 +1,1 @@
+"""Carry out one run: options, planning, cards, commands, retries and resume."""
