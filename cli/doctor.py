@@ -20,13 +20,13 @@ from npuflow.devices.discovery import check_health, find_cards
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import Holder, holders
 from npuflow.flows.presmoke_host import cann_environment
-from npuflow.records.history import recorded_suites
-from npuflow.records.history_file import (
+from npuflow.history.database import (
     BrokenHistoryError,
     HistoryError,
     check_integrity,
     history_path,
 )
+from npuflow.history.store import recorded_suites
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import MachineError, NpuflowError

@@ -13,11 +13,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from npuflow.devices.discovery import find_cards
-from npuflow.records.history import History, recorded_suites
-from npuflow.records.history_file import HistoryError
-from npuflow.records.importing import read_import
-from npuflow.records.samples import Past, Sample
-from npuflow.records.suite_identity import suite_key
+from npuflow.history.database import HistoryError
+from npuflow.history.samples import Past, Sample
+from npuflow.history.store import History, recorded_suites
+from npuflow.history.suite_identity import suite_key
+from npuflow.history.timing_import import read_import
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Suite

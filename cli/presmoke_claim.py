@@ -44,7 +44,7 @@ class Claim:
         """The timings may be those of the last run in the very folder that is to be cleared."""
         if not (named := flags.schedule_report or variable("SCHEDULE_REPORT")):
             return flags
-        from npuflow.records.timing_files import timing_files  # off the path to the first case
+        from npuflow.history.timing_files import timing_files  # off the path to the first case
 
         source = Path(named)
         folders = [Path(f).resolve() for f in (variable("OUT_ROOT"), flags.results) if f]

@@ -21,7 +21,7 @@ from prefect.settings import PREFECT_API_URL
 from prefect.workers.process import ProcessWorker
 
 from npuflow.devices.card import Card
-from npuflow.records.suite_identity import suite_key
+from npuflow.history.suite_identity import suite_key
 from npuflow.server.api import api_problem
 from npuflow.server.limits import limit_name
 from npuflow.suites.case import Suite

@@ -23,10 +23,10 @@ from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
 from npuflow.flows.fleet_watch import FleetWatch, Patience
 from npuflow.flows.parameters import Parameters
 from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
+from npuflow.history.samples import samples_of
 from npuflow.records.events import Stop
 from npuflow.records.home import home
 from npuflow.records.record import Record
-from npuflow.records.samples import samples_of
 from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
 from npuflow.runner.checkout import check_out, remove_checkout

@@ -10,9 +10,9 @@ from typing import Any
 
 from npuflow.flows.fleet_options import PASSED_ON, Host
 from npuflow.flows.fleet_watch import Errand
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
-from npuflow.records.history import History
-from npuflow.records.suite_identity import suite_key
 from npuflow.runner.options import RunOptions, ShardChoice
 from npuflow.runner.plan import Notify, Setting, choose, needs_card, reported_timings
 from npuflow.runner.shards import picks_of, shares

@@ -1,1 +1,1 @@
-"""What runs leave behind: the journal, the timing history and timing files."""
+"""The journal of one run, and the record folded from it."""

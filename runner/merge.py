@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npuflow.records.events import RunStarted, Stop
 from npuflow.records.journal import JOURNAL_NAME, Journal, read_record
-from npuflow.records.merging import logs_of_shard, merged_events, whole_run
+from npuflow.records.merge import logs_of_shard, merged_events, whole_run
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import check_shards, shard_of, shortfall
 from npuflow.reports.explanation import explain

@@ -15,11 +15,11 @@ from npuflow.flows.presmoke_host import (
     with_make_cap,
 )
 from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.history.estimates import fill_estimates
+from npuflow.history.samples import Past
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 from npuflow.processes.commands import without_prefect
-from npuflow.records.estimates import fill_estimates
-from npuflow.records.history import History
-from npuflow.records.samples import Past
-from npuflow.records.suite_identity import suite_key
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
 from npuflow.scheduling.batching import batched
@@ -150,7 +150,7 @@ def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planne
 def reported_timings(setting: Setting, options: PlanOptions) -> dict[str, Estimate]:
     if not options.schedule_report:
         return {}
-    from npuflow.records.timing_files import read_timings  # off the path to the first case
+    from npuflow.history.timing_files import read_timings  # off the path to the first case
 
     return read_timings(options.schedule_report, setting.suite.cases)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from npuflow.records.estimates import fill_estimates
+from npuflow.history.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
 from npuflow.runner.options import RunOptions, parse_shard

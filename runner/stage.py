@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.devices.card import Card
+from npuflow.history.samples import Past
 from npuflow.processes.commands import Command, Finished, Supervisor
 from npuflow.records.events import Ending, StageEnded, StageStarted, StepResult
-from npuflow.records.samples import Past
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Stage, Suite
 
 LOGS = "logs"

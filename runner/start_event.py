@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 
 from npuflow.devices.cpus import usable_memory_bytes
+from npuflow.history.samples import Past
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
-from npuflow.records.samples import Past
 from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import Planned, Setting
 from npuflow.scheduling.simulator import simulate

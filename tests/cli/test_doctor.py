@@ -10,7 +10,7 @@ from fake_smi import FakeSmi
 from presmoke_checkout import Checkout
 
 from npuflow.cli import doctor as command
-from npuflow.records.history_file import history_path
+from npuflow.history.database import history_path
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from commands import npuflow
 from staged_runs import StagedRun, planned
 
 from npuflow.cli.history import history
-from npuflow.records.history import History
-from npuflow.records.suite_identity import suite_key
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 from npuflow.reports.explanation import explain
 from npuflow.reports.writing import write_reports
 from npuflow.suites.errors import InputError

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 from commands import eventually, npuflow, write_suite
 
-from npuflow.records.history import History
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import read_record
-from npuflow.records.suite_identity import suite_key
 
 # A case waits for as long as its host has a file named "hold", and says that it does.
 HOLD = 'while test -e "$HOST_DIR/hold"; do echo $$ > "$HOST_DIR/held"; sleep 0.1; done'

@@ -12,9 +12,9 @@ import pytest
 from commands import npuflow
 from staged_runs import StagedRun, planned, play, random_cases
 
+from npuflow.history.timing_files import read_timings
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, Stop
-from npuflow.records.timing_files import read_timings
 from npuflow.reports.explanation import explain
 from npuflow.reports.logs import log_tail
 from npuflow.reports.markdown import failure_rows, summary_markdown

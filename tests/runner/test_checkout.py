@@ -1,8 +1,8 @@
 import pytest
 from git_repos import clone_of, commit_suite, git
 
+from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import JOURNAL_NAME
-from npuflow.records.suite_identity import suite_key
 from npuflow.runner.checkout import check_out
 from npuflow.runner.retention import kept_results
 from npuflow.suites.errors import InputError, MachineError

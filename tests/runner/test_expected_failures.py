@@ -5,9 +5,9 @@ import time
 from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import results_of
 
-from npuflow.records.history import History
-from npuflow.records.samples import Sample
-from npuflow.records.suite_identity import suite_key
+from npuflow.history.samples import Sample
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 
 
 def second_time(name):

@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 from staged_runs import STARTED_AT, StagedRun, planned
 
-from npuflow.records import history_file
+from npuflow.history import database as history_file
+from npuflow.history.database import history_path
+from npuflow.history.store import History, recorded_suites
+from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import (
     Ending,
     Outcome,
 )
-from npuflow.records.history import History, recorded_suites
-from npuflow.records.history_file import history_path
 from npuflow.records.home import home
-from npuflow.records.suite_identity import suite_key
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 

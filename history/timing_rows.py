@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from npuflow.history.samples import Seconds
 from npuflow.records.events import Outcome
-from npuflow.records.samples import Seconds
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 from npuflow.suites.case import Variant
 

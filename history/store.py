@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
-from npuflow.records import samples as learn
-from npuflow.records.estimates import PartialEstimate
-from npuflow.records.history_file import BrokenHistoryError, HistoryError, set_aside, transact
+from npuflow.history import samples as learn
+from npuflow.history.database import BrokenHistoryError, HistoryError, set_aside, transact
+from npuflow.history.estimates import PartialEstimate
+from npuflow.history.samples import Past, Sample
 from npuflow.records.record import Record
-from npuflow.records.samples import Past, Sample
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES
 

@@ -7,9 +7,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from npuflow.records.estimates import PartialEstimate, typical
-from npuflow.records.report_version import REPORT_VERSION
-from npuflow.records.timing_rows import (
+from npuflow.history.estimates import PartialEstimate, typical
+from npuflow.history.timing_rows import (
     MAX_SECONDS,
     TimedStep,
     TimingRow,
@@ -18,7 +17,8 @@ from npuflow.records.timing_rows import (
     stage_seconds,
     variant_of,
 )
-from npuflow.records.timing_table import parse_table
+from npuflow.history.timing_table import parse_table
+from npuflow.records.report_version import REPORT_VERSION
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.records.timing_rows import (
+from npuflow.history.timing_rows import (
     MAX_SECONDS,
     TimedStep,
     TimingRow,

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from npuflow.history.samples import Sample, passes_s, samples_of, usual_s
+from npuflow.history.timing_files import read_rows, timing_files
 from npuflow.records.journal import JOURNAL_NAME, read_record
-from npuflow.records.samples import Sample, passes_s, samples_of, usual_s
-from npuflow.records.timing_files import read_rows, timing_files
 from npuflow.suites.case import STAGES, Case
 
 

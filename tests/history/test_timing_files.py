@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.records import timing_files
-from npuflow.records.estimates import PartialEstimate, fill_estimates
+from npuflow.history import timing_files
+from npuflow.history.estimates import PartialEstimate, fill_estimates
+from npuflow.history.timing_files import read_timings
 from npuflow.records.events import Ending, Outcome
-from npuflow.records.timing_files import read_timings
 from npuflow.reports.explanation import explain
 from npuflow.reports.writing import write_reports
 from npuflow.scheduling.workload import Estimate

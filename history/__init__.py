@@ -1,0 +1,1 @@
+"""What earlier runs teach: timings, trends and baselines."""
