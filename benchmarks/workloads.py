@@ -8,7 +8,7 @@ from random import Random
 
 from npuflow.scheduling.bounds import lower_bound
 from npuflow.scheduling.workload import Estimate, Pools, Workload
-from npuflow.suites.loading import load_suite
+from npuflow.sources.registry import load_suite
 
 STAGES = ("build", "run", "verify")
 

@@ -19,7 +19,6 @@ from npuflow.devices.cpus import auto_jobs, usable_cpus, usable_memory_bytes
 from npuflow.devices.discovery import check_health, find_cards
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import Holder, holders
-from npuflow.flows.presmoke_host import cann_environment
 from npuflow.history.database import (
     BrokenHistoryError,
     HistoryError,
@@ -28,9 +27,10 @@ from npuflow.history.database import (
 )
 from npuflow.history.store import recorded_suites
 from npuflow.reports.text import counted, duration, one_line, size
-from npuflow.suites.environment import suite_environment
+from npuflow.sources.environment import suite_environment
+from npuflow.sources.presmoke.host import cann_environment
+from npuflow.sources.registry import load_suite, locate_suite
 from npuflow.suites.errors import MachineError, NpuflowError
-from npuflow.suites.loading import load_suite, locate_suite
 from npuflow.suites.quantities import split_ids
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}

@@ -11,9 +11,12 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 from npuflow.cli.options import notify
-from npuflow.cli.presmoke_cards import Cards, choose_cards
-from npuflow.cli.presmoke_claim import Claim, folder_named, set_up_state
-from npuflow.cli.presmoke_request import (
+from npuflow.presmoke.cards import Cards, choose_cards
+from npuflow.presmoke.options import PresmokeOptions
+from npuflow.presmoke.output.writer import Circumstances, write_outputs, write_refusal
+from npuflow.presmoke.output_lock import Claim, folder_named, set_up_state
+from npuflow.presmoke.retries import run_with_retries
+from npuflow.presmoke.variables import (
     card_request,
     complaint,
     find_root,
@@ -23,11 +26,8 @@ from npuflow.cli.presmoke_request import (
     variable,
     with_variables,
 )
-from npuflow.cli.presmoke_retries import run_with_retries
-from npuflow.flows.presmoke_host import cann_home, cann_script
-from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
-from npuflow.reports.presmoke_writing import Circumstances, write_outputs, write_refusal
+from npuflow.sources.presmoke.host import cann_home, cann_script
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
 
 

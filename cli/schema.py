@@ -2,7 +2,7 @@
 
 import json
 
-from npuflow.suites.file_model import json_schema
+from npuflow.sources.suite_file.model import json_schema
 
 
 def schema() -> None:

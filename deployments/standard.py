@@ -30,7 +30,7 @@ from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import Notify, choose
 from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 # `npuflow run` has priority 0, like on-demand.
 _KINDS = {

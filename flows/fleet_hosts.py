@@ -27,7 +27,7 @@ from npuflow.reports.text import one_line
 from npuflow.runner.plan import Notify
 from npuflow.server.api import is_refusal
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from npuflow.reports.text import one_line
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
 from npuflow.suites.errors import InputError
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 NOT_DEPLOYED = ("resume", "rerun_failed")
 """They continue from an earlier results folder, and each deployed run has a new one."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from npuflow.records.events import RunStarted, Shard, Stop
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.wording import quoted_list
+from npuflow.suites.messages import quoted_list
 
 _SAME_SPLIT = "Give every shard the same filters and the same --schedule-report, or none."
 

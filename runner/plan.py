@@ -8,28 +8,28 @@ from pathlib import Path
 from npuflow.devices.card import Card
 from npuflow.devices.cpus import auto_jobs, auto_make_jobs, usable_cpus
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
-from npuflow.flows.presmoke_host import (
-    cann_environment,
-    cann_script,
-    emptying_vendors,
-    with_make_cap,
-)
-from npuflow.flows.presmoke_options import PresmokeOptions
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
+from npuflow.presmoke.options import PresmokeOptions
 from npuflow.processes.commands import without_prefect
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
 from npuflow.scheduling.batching import batched
 from npuflow.scheduling.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
+from npuflow.sources.environment import suite_environment
+from npuflow.sources.presmoke.host import (
+    cann_environment,
+    cann_script,
+    emptying_vendors,
+    with_make_cap,
+)
+from npuflow.sources.presmoke.tree import PresmokeSettings, read_presmoke_tree
+from npuflow.sources.registry import load_suite, locate_suite
 from npuflow.suites.case import Case, Suite
-from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import load_suite, locate_suite
-from npuflow.suites.presmoke import PresmokeSettings, read_presmoke_tree
 from npuflow.suites.quantities import parse_bytes, split_ids
 from npuflow.suites.selection import select, split_skipped
 

@@ -26,9 +26,9 @@ from npuflow.runner.resume import failures_of, rest_of
 from npuflow.runner.shards import after_earlier, share_of
 from npuflow.runner.stage import LOGS, WORK
 from npuflow.runner.start_event import commit_of, opening_event
+from npuflow.sources.registry import locate_suite
 from npuflow.suites.case import Timeout
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.loading import locate_suite
 from npuflow.suites.quantities import parse_seconds
 from npuflow.suites.selection import suite_fingerprint
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from npuflow.suites.errors import InputError
-from npuflow.suites.wording import quoted_list
+from npuflow.suites.messages import quoted_list
 
 MAX_BYTES = 32 * 2**20
 

@@ -1,1 +1,1 @@
-"""What to run: cases, the suite file, presmoke trees and selection."""
+"""The case model, and the selection of cases."""

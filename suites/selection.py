@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from npuflow.sources.presmoke.tree import HOST_VARIABLES
 from npuflow.suites.case import Case, Step, Suite, Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.presmoke import HOST_VARIABLES
-from npuflow.suites.wording import did_you_mean, quoted_list
+from npuflow.suites.messages import did_you_mean, quoted_list
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from commands import npuflow
 
-from npuflow.suites.loading import load_suite
+from npuflow.sources.registry import load_suite
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/kernels"
 NAMES = {case.name for case in load_suite(EXAMPLE).cases}

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from commands import npuflow
 
+from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import load_suite
 
 REPO = Path(__file__).resolve().parents[2]
 MANUAL = (REPO / "docs/suite-file.md").read_text()

@@ -5,8 +5,8 @@ from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.runner.checkout import check_out
 from npuflow.runner.retention import kept_results
+from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.loading import load_suite
 
 CASES = [{"name": "a", "run": "true"}]
 

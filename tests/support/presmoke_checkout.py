@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 from commands import npuflow
 from fake_smi import FakeSmi
 
-from npuflow.suites import presmoke_edges
-from npuflow.suites.presmoke import CASES, MANIFEST
+from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke.tree import CASES, MANIFEST
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
 

@@ -4,8 +4,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from npuflow.presmoke.output.attempts import Attempt
 from npuflow.reports.document import Document
-from npuflow.reports.presmoke_attempts import Attempt
 from npuflow.reports.results import log_path
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.reports.atomic import write_atomically
+from npuflow.sources.environment import suite_environment
+from npuflow.sources.presmoke.tree import WRAPPERS
 from npuflow.suites.case import Suite
-from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.presmoke import WRAPPERS
 
 _CANN_HOME = "/usr/local/Ascend/ascend-toolkit/latest"
 

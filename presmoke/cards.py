@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.cli.options import notify
-from npuflow.cli.presmoke_request import CardRequest
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
 from npuflow.devices.vendor_tool import ask
-from npuflow.flows.presmoke_host import cann_environment
-from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.presmoke.options import PresmokeOptions
+from npuflow.presmoke.variables import CardRequest
+from npuflow.sources.presmoke.host import cann_environment
 from npuflow.suites.errors import NpuflowError
 from npuflow.suites.quantities import split_ids
 

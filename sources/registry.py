@@ -3,10 +3,15 @@
 import os
 from pathlib import Path
 
+from npuflow.sources.presmoke.tree import (
+    CASES,
+    PresmokeSettings,
+    is_presmoke_tree,
+    read_presmoke_tree,
+)
+from npuflow.sources.suite_file.expansion import read_suite_file
 from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError
-from npuflow.suites.presmoke import CASES, PresmokeSettings, is_presmoke_tree, read_presmoke_tree
-from npuflow.suites.suite_file import read_suite_file
 
 SUITE_FILES = ("npuflow.yaml", "npuflow.yml", "npuflow.json")
 DEFAULT_ARCH = "dav-2201"

@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from npuflow.cli.options import notify
-from npuflow.cli.presmoke_request import variable
 from npuflow.devices.locks import FolderLock
-from npuflow.flows.presmoke_options import PresmokeOptions
-from npuflow.reports.presmoke_folders import Places, clear, clear_state, write_status
+from npuflow.presmoke.options import PresmokeOptions
+from npuflow.presmoke.output.folders import Places, clear, clear_state, write_status
+from npuflow.presmoke.variables import variable
 from npuflow.suites.errors import InputError
 
 

@@ -5,11 +5,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from npuflow.suites import field_types as kinds
+from npuflow.sources.suite_file import field_types as kinds
+from npuflow.sources.suite_file.document import Document, Null, Place
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Nightly
-from npuflow.suites.document import Document, Null, Place
 from npuflow.suites.errors import InputError
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 _ANCHOR_PREFIX = "x-"
 _ERRORS_SHOWN = 5

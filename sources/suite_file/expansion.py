@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from npuflow.sources.suite_file.document import Document, read_document
+from npuflow.sources.suite_file.model import Defaults, Entry, SuiteFile, validate
 from npuflow.suites.case import Case, Nightly, Step, Suite
-from npuflow.suites.document import Document, read_document
 from npuflow.suites.errors import InputError
-from npuflow.suites.file_model import Defaults, Entry, SuiteFile, validate
 from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_EDGES, MAX_VALUES
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 _EDGE_KEYS = ("needs", "after")
 _CYCLE_SHOWN = 12

@@ -4,9 +4,9 @@ import signal
 import psutil
 import pytest
 
-from npuflow.suites import environment
+from npuflow.sources import environment
+from npuflow.sources.environment import suite_environment
 from npuflow.suites.case import Suite
-from npuflow.suites.environment import suite_environment
 from npuflow.suites.errors import InputError
 
 BASE = {"PATH": os.defpath, "KEPT": "1", "GONE": "1"}

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from npuflow.suites import presmoke_edges
+from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke.manifest import Rules, read_manifest
 from npuflow.suites.case import Case, Step, Suggestion, Suite, Variant, case_id
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES
-from npuflow.suites.presmoke_manifest import Rules, read_manifest
-from npuflow.suites.wording import did_you_mean
+from npuflow.suites.messages import did_you_mean
 
 CASES = Path("scripts/presmoke/cases")
 MANIFEST = Path("scripts/presmoke/reports/case_runner_manifest.json")

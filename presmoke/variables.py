@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.presmoke.options import PresmokeOptions
 from npuflow.runner.results_folder import new_folder
+from npuflow.sources.presmoke.tree import CASES, is_presmoke_tree
+from npuflow.sources.registry import DEFAULT_ARCH
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import DEFAULT_ARCH
-from npuflow.suites.presmoke import CASES, is_presmoke_tree
 from npuflow.suites.quantities import split_ids
 
 _VARIABLES = {

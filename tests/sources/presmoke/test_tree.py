@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
-from npuflow.suites import presmoke_edges
+from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke.tree import CASES, MANIFEST, PresmokeSettings
+from npuflow.sources.registry import load_suite
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import load_suite
-from npuflow.suites.presmoke import CASES, MANIFEST, PresmokeSettings
 from npuflow.suites.selection import fingerprint, select, split_skipped
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}

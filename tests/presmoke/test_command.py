@@ -11,12 +11,12 @@ import pytest
 from commands import background, eventually, npuflow
 from presmoke_checkout import CUSTOM_OPS, Checkout, assert_closing_line, last_line
 
-from npuflow.cli.presmoke_request import with_variables
-from npuflow.flows.presmoke_host import with_make_cap
-from npuflow.flows.presmoke_options import PresmokeOptions
-from npuflow.suites import presmoke_edges
+from npuflow.presmoke.options import PresmokeOptions
+from npuflow.presmoke.variables import with_variables
+from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke.host import with_make_cap
+from npuflow.sources.presmoke.tree import WRAPPERS
 from npuflow.suites.errors import InputError
-from npuflow.suites.presmoke import WRAPPERS
 
 HANGS_ON_CARD_0 = {"run": '[ "$ASCEND_RT_VISIBLE_DEVICES" != 0 ] || sleep 60'}
 SCHEDULES = Path("scripts/presmoke/schedules")

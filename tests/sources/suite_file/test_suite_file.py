@@ -7,10 +7,10 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from npuflow.suites import document
+from npuflow.sources.registry import load_suite, locate_suite
+from npuflow.sources.suite_file import document
 from npuflow.suites.case import Nightly, Step
 from npuflow.suites.errors import InputError
-from npuflow.suites.loading import load_suite, locate_suite
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from npuflow.cli.options import notify
-from npuflow.cli.presmoke_cards import Cards
 from npuflow.cli.run import shown_run
-from npuflow.flows.presmoke_options import PresmokeOptions
+from npuflow.presmoke.cards import Cards
+from npuflow.presmoke.options import PresmokeOptions
+from npuflow.presmoke.output.attempts import Attempts
+from npuflow.presmoke.output.folders import Places
 from npuflow.processes.signals import Stopped
-from npuflow.reports.presmoke_attempts import Attempts
-from npuflow.reports.presmoke_folders import Places
 from npuflow.suites.errors import NpuflowError
 
 _AS_A_RETRY = {

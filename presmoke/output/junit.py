@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from npuflow.presmoke.output.logs import step_fields
 from npuflow.records.events import Outcome
 from npuflow.reports.document import Document
 from npuflow.reports.junit_elements import add, serialized
 from npuflow.reports.logs import log_tail
-from npuflow.reports.presmoke_logs import step_fields
 from npuflow.reports.text import one_line
 
 _TAIL_BYTES = 100_000

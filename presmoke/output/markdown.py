@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from npuflow.presmoke.output.tables import cells
 from npuflow.reports.document import Document
 from npuflow.reports.markdown import escaped
-from npuflow.reports.presmoke_tables import cells
 from npuflow.reports.text import one_line
 
 _LIMIT = 5000

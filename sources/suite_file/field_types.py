@@ -11,11 +11,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from npuflow.sources.suite_file.document import Null
 from npuflow.suites.case import Timeout
-from npuflow.suites.document import Null
 from npuflow.suites.limits import MAX_NAME_CHARS
+from npuflow.suites.messages import did_you_mean
 from npuflow.suites.quantities import parse_bytes, parse_seconds
-from npuflow.suites.wording import did_you_mean
 
 _T = TypeVar("_T")
 

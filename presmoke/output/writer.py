@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npuflow.reports import presmoke_tables
+from npuflow.presmoke.output import tables as presmoke_tables
+from npuflow.presmoke.output.attempts import Attempt, Attempts
+from npuflow.presmoke.output.folders import Names, Places, write_status
+from npuflow.presmoke.output.junit import presmoke_junit
+from npuflow.presmoke.output.logs import place_logs
+from npuflow.presmoke.output.markdown import final_report, report_page, suggestions_page, summary
 from npuflow.reports.atomic import write_atomically
 from npuflow.reports.document import Document
-from npuflow.reports.presmoke_attempts import Attempt, Attempts
-from npuflow.reports.presmoke_folders import Names, Places, write_status
-from npuflow.reports.presmoke_junit import presmoke_junit
-from npuflow.reports.presmoke_logs import place_logs
-from npuflow.reports.presmoke_markdown import final_report, report_page, suggestions_page, summary
 from npuflow.reports.results import red_without_failure
 from npuflow.reports.text import one_line
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S

@@ -1,0 +1,1 @@
+"""Turn a suite file, a presmoke tree, a pytest suite or a CTest tree into cases."""

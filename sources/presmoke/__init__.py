@@ -1,0 +1,1 @@
+"""An asc-devkit checkout as a source of cases."""

@@ -1,0 +1,1 @@
+"""npuflow.yaml as a source of cases."""
