@@ -11,10 +11,10 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
-from npuflow.scheduling.batching import batched, candidates, short_cases
+from npuflow.scheduling.batching.batches import batched, candidates, short_cases
+from npuflow.scheduling.batching.task_costs import idle_share, task_count
+from npuflow.scheduling.ordering.strategies import make_plan
 from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.strategies import make_plan
-from npuflow.scheduling.task_costs import idle_share, task_count
 from npuflow.scheduling.workload import Batch, Pools, Workload
 
 POOLS = Pools(jobs=4, cards=2)

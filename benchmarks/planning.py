@@ -14,8 +14,8 @@ from random import Random
 from statistics import geometric_mean
 
 from npuflow.scheduling.bounds import lower_bound
+from npuflow.scheduling.ordering.strategies import Strategy, make_plan
 from npuflow.scheduling.simulator import makespan
-from npuflow.scheduling.strategies import Strategy, make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
 
 AUTO_LIMITS_S = {500: 2.0, 5_000: 10.0}

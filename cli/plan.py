@@ -11,7 +11,7 @@ from npuflow.cli.plan_document import plan_document
 from npuflow.cli.plan_view import print_plan
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.plan import choose, plan_cases
-from npuflow.scheduling.forecast import Alternatives, Forecast
+from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 
 
 def plan(

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from npuflow.runner.plan import Planned, Setting
+from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
+from npuflow.scheduling.batching.task_costs import overhead_s, task_count, tasks_saved
 from npuflow.scheduling.dispatcher import NO_SLOT
-from npuflow.scheduling.forecast import Alternatives, Forecast
-from npuflow.scheduling.task_costs import overhead_s, task_count, tasks_saved
 from npuflow.scheduling.timeline import Span
 from npuflow.suites.case import STAGES
 

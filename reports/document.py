@@ -8,7 +8,7 @@ from npuflow.records.report_version import REPORT_VERSION
 from npuflow.reports import results
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document, rounded
-from npuflow.scheduling.course import Pool
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import Stage
 from npuflow.suites.quantities import split_ids
 

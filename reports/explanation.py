@@ -6,10 +6,10 @@ from npuflow.records.record import Record
 from npuflow.reports.changes import Changes, changes_against_history
 from npuflow.reports.observation import Observation, observe
 from npuflow.reports.text import counted, duration, listed, one_line, size
-from npuflow.scheduling.advice import Advice, Change, advise
-from npuflow.scheduling.circumstances import Cause, Loss
-from npuflow.scheduling.course import Pool
-from npuflow.scheduling.health import Health, assess
+from npuflow.scheduling.analysis.advice import Advice, Change, advise
+from npuflow.scheduling.analysis.health import Health, assess
+from npuflow.scheduling.analysis.run_conditions import Cause, Loss
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import STAGES
 
 CAUSE_WORDS = {

@@ -4,10 +4,10 @@ from typing import Any
 
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, advice_text, bound_text
-from npuflow.scheduling.course import Pool
-from npuflow.scheduling.graph_shape import Fan
-from npuflow.scheduling.health import Use
-from npuflow.scheduling.memory_use import MemoryUse
+from npuflow.scheduling.analysis.graph_shape import Fan
+from npuflow.scheduling.analysis.health import Use
+from npuflow.scheduling.analysis.memory_use import MemoryUse
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import STAGES
 
 

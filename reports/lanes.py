@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from npuflow.records.events import Ending
 from npuflow.reports.observation import Observation
-from npuflow.scheduling.circumstances import Stretch
-from npuflow.scheduling.course import Pool
-from npuflow.scheduling.health import Health
+from npuflow.scheduling.analysis.health import Health
+from npuflow.scheduling.analysis.run_conditions import Stretch
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.scheduling.workload import RUN
 from npuflow.suites.case import STAGES
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from npuflow.records.events import Ending, SlotState
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
-from npuflow.scheduling.circumstances import Cause, Circumstances, Loss, Stretch
-from npuflow.scheduling.course import Pool, assign_lanes, pool_of
+from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
+from npuflow.scheduling.analysis.timeline_index import Pool, assign_lanes, pool_of
 from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.timeline import Span, Spill, Timeline
 from npuflow.scheduling.workload import Batch, Plan, Pools, Workload, numbered

@@ -13,7 +13,7 @@ from npuflow.reports.logs import log_tail
 from npuflow.reports.page_data import log_href, page_data
 from npuflow.reports.plan_comparison import largest_misses, planned_health, progress
 from npuflow.reports.timeline_svg import COLOURS, IDLE_COLOURS
-from npuflow.scheduling.critical_path import Wait
+from npuflow.scheduling.analysis.critical_path import Wait
 from npuflow.suites.case import STAGES
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from npuflow.reports.explanation import CAUSE_WORDS, Explanation
 from npuflow.reports.lanes import Lane, lanes_of
 from npuflow.reports.observation import command_times
 from npuflow.reports.text import TICK_STEPS_S, printable
-from npuflow.scheduling.health import Health
+from npuflow.scheduling.analysis.health import Health
 from npuflow.suites.case import STAGES
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.lanes import uses_cards
-from npuflow.scheduling.health import Health, assess
+from npuflow.scheduling.analysis.health import Health, assess
 from npuflow.scheduling.simulator import simulate
 from npuflow.suites.case import STAGES, Stage
 

@@ -10,8 +10,8 @@ from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, Explanation, measure
 from npuflow.reports.lanes import Lane, Look, lanes_of
 from npuflow.reports.text import clock, one_line, ticks
-from npuflow.scheduling.circumstances import Cause
-from npuflow.scheduling.course import Pool
+from npuflow.scheduling.analysis.run_conditions import Cause
+from npuflow.scheduling.analysis.timeline_index import Pool
 
 # Middle tones on no background, since the picture cannot know whether its page is light or dark.
 COLOURS = {

@@ -7,7 +7,7 @@ from typing import Any
 from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, POOL_WORDS, Explanation
 from npuflow.reports.lanes import lanes_of
-from npuflow.scheduling.course import Pool
+from npuflow.scheduling.analysis.timeline_index import Pool
 
 _PROCESSES = {pool: number for number, pool in enumerate(Pool, 1)}
 

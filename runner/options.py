@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from npuflow.scheduling.strategies import Strategy
+from npuflow.scheduling.ordering.strategies import Strategy
 from npuflow.suites.quantities import parse_bytes, parse_seconds
 
 MAX_WORKERS = 4096

@@ -16,8 +16,8 @@ from npuflow.presmoke.options import PresmokeOptions
 from npuflow.processes.commands import without_prefect
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
-from npuflow.scheduling.batching import batched
-from npuflow.scheduling.strategies import make_plan
+from npuflow.scheduling.batching.batches import batched
+from npuflow.scheduling.ordering.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.presmoke.host import (

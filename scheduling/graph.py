@@ -8,7 +8,7 @@ from operator import and_, or_
 from typing import NamedTuple
 
 from npuflow.scheduling.paths import remaining, waits_for_after
-from npuflow.scheduling.precedence import prerequisites_of
+from npuflow.scheduling.topological_order import prerequisites_of
 from npuflow.scheduling.workload import BUILD, RUN, Edges, Workload
 
 

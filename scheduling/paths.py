@@ -1,6 +1,6 @@
 """The longest paths before and after each stage, if workers and cards were without limit."""
 
-from npuflow.scheduling.precedence import topological_order
+from npuflow.scheduling.topological_order import topological_order
 from npuflow.scheduling.workload import RUN, VERIFY, Workload
 
 ByStage = tuple[float, float, float]

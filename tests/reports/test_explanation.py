@@ -11,7 +11,7 @@ from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, SlotState
 from npuflow.reports.explanation import closing_lines, explain
 from npuflow.reports.plan_comparison import planned_health
-from npuflow.scheduling.circumstances import Cause, Loss
+from npuflow.scheduling.analysis.run_conditions import Cause, Loss
 from npuflow.scheduling.workload import Estimate
 
 

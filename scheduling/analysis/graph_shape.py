@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from npuflow.scheduling.task_costs import task_count
+from npuflow.scheduling.batching.task_costs import task_count
 from npuflow.scheduling.workload import Batch, Workload
 
 

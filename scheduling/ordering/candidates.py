@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 
 from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.paths import remaining
-from npuflow.scheduling.precedence import required_order
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
 
 _LONGEST, _FEEDER, _SHORTEST = range(3)

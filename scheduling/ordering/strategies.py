@@ -23,8 +23,8 @@ def make_plan(
     `timings` are those really known, by case id, unselected cases included: the classic strategies
     fill the gaps by rules of their own. `listed` are the ids in the schedule file.
     """
-    from npuflow.scheduling.auto import auto_plan
-    from npuflow.scheduling.classic import ClassicOrders
+    from npuflow.scheduling.ordering.auto import auto_plan
+    from npuflow.scheduling.ordering.classic import ClassicOrders
 
     classic = ClassicOrders(workload, pools.jobs, timings, listed, frontload_count)
     if strategy == "auto":

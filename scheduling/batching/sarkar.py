@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 from itertools import islice
 from math import ceil, log2
 
+from npuflow.scheduling.batching.packing import batch_of
+from npuflow.scheduling.batching.task_costs import TASK_CPU_S
 from npuflow.scheduling.coarsening.dag import Dag
 from npuflow.scheduling.coarsening.driver import steps
 from npuflow.scheduling.coarsening.maps import composed, expansion_map
 from npuflow.scheduling.coarsening.params import BufferMode, Mode, MultilevelParams
-from npuflow.scheduling.packing import batch_of
-from npuflow.scheduling.task_costs import TASK_CPU_S
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Batch, Workload
 

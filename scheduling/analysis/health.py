@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from npuflow.scheduling.analysis.critical_path import Link, critical_path
+from npuflow.scheduling.analysis.graph_shape import Shape, graph_shape
+from npuflow.scheduling.analysis.idle import idle_stretches
+from npuflow.scheduling.analysis.memory_use import MemoryUse, memory_use
+from npuflow.scheduling.analysis.run_conditions import (
+    AS_PLANNED,
+    Cause,
+    Circumstances,
+    Loss,
+    Stretch,
+)
+from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
 from npuflow.scheduling.bounds import Bound, lower_bound
-from npuflow.scheduling.circumstances import AS_PLANNED, Cause, Circumstances, Loss, Stretch
-from npuflow.scheduling.course import Course, Pool, pool_of
-from npuflow.scheduling.critical_path import Link, critical_path
-from npuflow.scheduling.graph_shape import Shape, graph_shape
-from npuflow.scheduling.idle import idle_stretches
-from npuflow.scheduling.memory_use import MemoryUse, memory_use
 from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import BUILD, Batch, Pools, Workload
 

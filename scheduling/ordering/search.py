@@ -7,7 +7,7 @@ from math import exp
 from random import Random
 from typing import NamedTuple
 
-from npuflow.scheduling.moves import deciding_spans, neighbour
+from npuflow.scheduling.ordering.moves import deciding_spans, neighbour
 from npuflow.scheduling.simulator import makespan, simulate
 from npuflow.scheduling.workload import Plan, Pools, Workload
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.timeline import Timeline
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import Batch, Workload
 
 PACKING = "PACKING"

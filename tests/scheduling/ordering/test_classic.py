@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planning_workloads import names, timings_of, workload_of, workloads
 
-from npuflow.scheduling.classic import ClassicOrders
-from npuflow.scheduling.delaying import delay_dependents
-from npuflow.scheduling.precedence import prerequisites_of, required_order
-from npuflow.scheduling.strategies import STRATEGIES, make_plan
+from npuflow.scheduling.ordering.classic import ClassicOrders
+from npuflow.scheduling.ordering.dependency_violations import delay_dependents
+from npuflow.scheduling.ordering.strategies import STRATEGIES, make_plan
+from npuflow.scheduling.topological_order import prerequisites_of, required_order
 from npuflow.scheduling.workload import Estimate, Pools
 
 CLASSIC = [strategy for strategy in STRATEGIES if strategy != "auto"]

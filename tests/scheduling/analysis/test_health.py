@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from staged_runs import StagedRun, planned, random_cases
 
 from npuflow.reports.observation import observe
-from npuflow.scheduling.advice import Change, advise
-from npuflow.scheduling.circumstances import Cause
-from npuflow.scheduling.course import Pool
-from npuflow.scheduling.critical_path import Wait
-from npuflow.scheduling.graph_shape import Fan, Shape, graph_shape
-from npuflow.scheduling.health import assess
-from npuflow.scheduling.memory_use import MemoryUse
+from npuflow.scheduling.analysis.advice import Change, advise
+from npuflow.scheduling.analysis.critical_path import Wait
+from npuflow.scheduling.analysis.graph_shape import Fan, Shape, graph_shape
+from npuflow.scheduling.analysis.health import assess
+from npuflow.scheduling.analysis.memory_use import MemoryUse
+from npuflow.scheduling.analysis.run_conditions import Cause
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Batch, Estimate, Plan, Pools
 
@@ -155,8 +155,8 @@ def test_the_simulations_for_advice_are_bounded_by_work(monkeypatch):
         sizes.append(len(workload))
         return simulate(workload, pools, plan)
 
-    monkeypatch.setattr("npuflow.scheduling.advice.simulate", counting)
-    monkeypatch.setattr("npuflow.scheduling.advice.WORK_LIMIT", 100)
+    monkeypatch.setattr("npuflow.scheduling.analysis.advice.simulate", counting)
+    monkeypatch.setattr("npuflow.scheduling.analysis.advice.WORK_LIMIT", 100)
     advice_for(random_cases(30, seed=1), Pools(2, 4))
     assert 30 < sum(sizes) <= 100
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
-from npuflow.scheduling.precedence import required_order
 from npuflow.scheduling.timeline import Span, Timeline
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import BUILD, RUN, Edges, Plan
 
 # How often a move changes the runs, takes any case at all, takes a deciding build, or goes forward.

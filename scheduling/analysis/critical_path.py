@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from npuflow.scheduling.course import Course, Pool, pool_of
+from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
 
 
 class Wait(StrEnum):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from npuflow.scheduling.bounds import Bound, lower_bound
-from npuflow.scheduling.classic import ClassicOrders
 from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.ordering.classic import ClassicOrders
+from npuflow.scheduling.ordering.strategies import STRATEGIES, Strategy, make_plan
 from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.strategies import STRATEGIES, Strategy, make_plan
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import median
 
-from npuflow.scheduling.classic_model import ClassicModel, Score, microseconds
-from npuflow.scheduling.delaying import delay_dependents
-from npuflow.scheduling.precedence import prerequisites_of, required_order
+from npuflow.scheduling.ordering.classic_model import ClassicModel, Score, microseconds
+from npuflow.scheduling.ordering.dependency_violations import delay_dependents
+from npuflow.scheduling.topological_order import prerequisites_of, required_order
 from npuflow.scheduling.workload import Estimate, Workload
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from planning_workloads import names, pools, timings_of, workload_of, workloads
 
 from npuflow.scheduling.bounds import lower_bound
-from npuflow.scheduling.recipes import Drafter, Recipe
+from npuflow.scheduling.ordering.candidates import Drafter, Recipe
+from npuflow.scheduling.ordering.strategies import STRATEGIES, make_plan
 from npuflow.scheduling.simulator import makespan
-from npuflow.scheduling.strategies import STRATEGIES, make_plan
 from npuflow.scheduling.workload import Pools
 
 
@@ -87,7 +87,7 @@ def test_a_fan_of_needs_is_planned_and_reduced_without_loading_networkx():
     script = """
 import sys
 from npuflow.scheduling.graph import reduced
-from npuflow.scheduling.strategies import make_plan
+from npuflow.scheduling.ordering.strategies import make_plan
 from npuflow.scheduling.workload import Pools, Workload
 fan = Workload(
     "abc", [(1, 2, 3)] * 3, [(True,) * 3] * 3, [(), (0,), (0,)], [()] * 3, [None] * 3,

@@ -9,16 +9,16 @@ from dataclasses import replace
 from itertools import compress
 from math import inf
 
-from npuflow.scheduling.lining_up import lined_up
-from npuflow.scheduling.packing import Packer, merged
-from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.task_costs import (
+from npuflow.scheduling.batching.packing import Packer, merged
+from npuflow.scheduling.batching.stage_alignment import lined_up
+from npuflow.scheduling.batching.task_costs import (
     TASK_CPU_S,
     idle_share,
     overhead_s,
     task_count,
     tasks_saved,
 )
+from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Batch, Plan, Pools, Workload
 
@@ -62,7 +62,7 @@ def candidates(
     coarsened = []
     if coarsen:
         # Most suites never get here, and need not wait for the coarsener's import.
-        from npuflow.scheduling.case_coarsening import sarkar_batches
+        from npuflow.scheduling.batching.sarkar import sarkar_batches
 
         coarsened = sarkar_batches(workload, timeline, short, min(_LIMITS_S)[0])
     packer = Packer(workload, timeline, short, coarsened)

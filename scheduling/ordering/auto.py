@@ -8,10 +8,10 @@ from math import isqrt
 from random import Random
 
 from npuflow.scheduling.bounds import lower_bound
-from npuflow.scheduling.classic import ClassicOrders
 from npuflow.scheduling.graph import priorities
-from npuflow.scheduling.recipes import Drafter, Recipe, descending
-from npuflow.scheduling.search import Search
+from npuflow.scheduling.ordering.candidates import Drafter, Recipe, descending
+from npuflow.scheduling.ordering.classic import ClassicOrders
+from npuflow.scheduling.ordering.search import Search
 from npuflow.scheduling.workload import Plan, Pools, Workload
 
 MAX_SIMULATED_CASES = 100_000

@@ -9,7 +9,7 @@ from fractions import Fraction
 from heapq import heapreplace
 from math import floor
 
-from npuflow.scheduling.precedence import required_order
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import Edges, Workload
 
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
-from npuflow.scheduling.circumstances import Cause, Stretch
-from npuflow.scheduling.course import Course, Pool, pool_of
+from npuflow.scheduling.analysis.run_conditions import Cause, Stretch
+from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
 from npuflow.scheduling.workload import BUILD, RUN, Pools
 
 _Interval = tuple[float, float]

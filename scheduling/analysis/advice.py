@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import ceil, inf
 
-from npuflow.scheduling.circumstances import Loss
-from npuflow.scheduling.course import Pool
+from npuflow.scheduling.analysis.health import Health
+from npuflow.scheduling.analysis.run_conditions import Loss
+from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.scheduling.graph import priorities
-from npuflow.scheduling.health import Health
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.timeline import Span
 from npuflow.scheduling.workload import BUILD, Plan, Pools, Workload

@@ -12,11 +12,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from planning_workloads import pools, workload_of, workloads
 
-from npuflow.scheduling import batching
-from npuflow.scheduling.batching import batched, candidates, short_cases
+from npuflow.scheduling.batching import batches as batching
+from npuflow.scheduling.batching.batches import batched, candidates, short_cases
+from npuflow.scheduling.batching.task_costs import idle_share, overhead_s, task_count
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.task_costs import idle_share, overhead_s, task_count
 from npuflow.scheduling.workload import Batch, Plan, Pools
 
 POOLS = Pools(jobs=4, cards=2)
@@ -203,7 +203,7 @@ def test_tasks_cost_more_when_the_run_is_too_short_to_record_them():
 
 
 def test_importing_batching_loads_neither_networkx_nor_the_coarsener():
-    code = "import sys, npuflow.scheduling.batching; print(*sys.modules)"
+    code = "import sys, npuflow.scheduling.batching.batches; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "npuflow.scheduling.packing" in loaded
+    assert "npuflow.scheduling.batching.packing" in loaded
     assert {"networkx", "npuflow.scheduling.coarsening"}.isdisjoint(loaded)

@@ -1,0 +1,1 @@
+"""Explain a plan or a run: where the time went, and what would shorten it."""

@@ -1,0 +1,1 @@
+"""Decide which short cases share a Prefect task."""

@@ -1,0 +1,1 @@
+"""Choose an order: generate candidates, and minimise dependency violations and idle cards."""
