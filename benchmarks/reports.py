@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from staged_runs import StagedRun, play, random_cases
 
 from npuflow.records.journal import read_record
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 
 
 def measure(cases: int, folder: Path) -> str:

@@ -10,7 +10,7 @@ from cyclopts.validators import Number
 
 from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
-from npuflow.flows.fleet_options import FleetOptions, HostOptions, Timeouts
+from npuflow.flows.fleet.options import FleetOptions, HostOptions, Timeouts
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from npuflow.cli.closing import print_closing
 from npuflow.cli.options import notify
+from npuflow.cli.summary import print_closing
 from npuflow.runner.merge import merge_folders
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.reports.explanation import closing_lines, explain
 from npuflow.reports.results import headline
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.suites.errors import MachineError
 
 

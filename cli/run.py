@@ -7,9 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from npuflow.cli.closing import print_closing
 from npuflow.cli.live import LiveView, Terminal
 from npuflow.cli.options import RunFlags, SuitePath, notify
+from npuflow.cli.summary import print_closing
 from npuflow.records.record import Record
 from npuflow.runner.flow_link import Watcher
 from npuflow.runner.flow_process import local_flow

@@ -9,8 +9,8 @@ from cyclopts import Parameter, validators
 
 from npuflow.cli.deploy import DeployFlags, guide
 from npuflow.cli.options import RunFlags, SuitePath, notify
-from npuflow.deployments.hosting import PASSWORD_VARIABLE, configured_password, hosted, listen
 from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.up import PASSWORD_VARIABLE, configured_password, hosted, listen
 from npuflow.processes.signals import on_stop_signals
 from npuflow.runner.options import RunOptions
 

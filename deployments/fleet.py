@@ -7,7 +7,7 @@ from pathlib import Path
 from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.standard import Standard, standard_deployments
 from npuflow.flows import fleet_flow, shard_flow
-from npuflow.flows.fleet_options import Host, Timeouts, fleet_tag
+from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import counted, one_line
 from npuflow.runner.options import RunOptions

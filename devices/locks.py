@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npuflow.devices.lock_file import TO_THE_END, LockFile, text_of
 from npuflow.devices.settings import seconds_from
-from npuflow.devices.waiting_room import Waiter, WaitingRoom
+from npuflow.devices.wait_queue import Waiter, WaitingRoom
 
 TURN_S = 30.0
 PATIENCE_S = 480.0

@@ -9,8 +9,8 @@ from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled
 
-from npuflow.flows.deployed import refused, run_deployed
 from npuflow.flows.parameters import Parameters
+from npuflow.flows.runner_process import refused, run_deployed
 from npuflow.flows.suite_flow import FLOW_NAME
 from npuflow.reports.text import one_line
 from npuflow.suites.errors import InputError

@@ -15,14 +15,14 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
-from npuflow.flows.deployed import refused
+from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
-from npuflow.flows.fleet_hosts import Member, PrefectHosts, find_members
-from npuflow.flows.fleet_options import OF_THE_FLEET, Timeouts, fleet_tag
-from npuflow.flows.fleet_plan import FleetPlan, plan_fleet
-from npuflow.flows.fleet_watch import FleetWatch, Patience
+from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
+from npuflow.flows.fleet.monitor import FleetWatch, Patience
+from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
+from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters
-from npuflow.flows.publishing import ProgressArtifact, announce, final_state, publish_reports
+from npuflow.flows.runner_process import refused
 from npuflow.history.samples import samples_of
 from npuflow.records.events import Stop
 from npuflow.records.home import home

@@ -17,11 +17,11 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelling
 from pydantic import Field
 
-from npuflow.flows import parcel_post
-from npuflow.flows.deployed import refused, run_deployed
-from npuflow.flows.fleet_options import BEAT_S, Host
+from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet.options import BEAT_S, Host
+from npuflow.flows.fleet.result_archive import pack
 from npuflow.flows.parameters import Parameters
-from npuflow.flows.parcels import pack
+from npuflow.flows.runner_process import refused, run_deployed
 from npuflow.records.record import Record
 from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import InputError, MachineError, NpuflowError

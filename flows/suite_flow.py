@@ -13,8 +13,8 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_UI_URL
 
-from npuflow.flows.following import Following
-from npuflow.flows.publishing import announce, final_state, publish_reports
+from npuflow.flows.artifacts import announce, final_state, publish_reports
+from npuflow.flows.journal_follower import Following
 from npuflow.processes.channel import Channel, Message
 from npuflow.records.record import KILLED, Record
 from npuflow.reports.text import one_line

@@ -11,7 +11,7 @@ from npuflow.records.merge import logs_of_shard, merged_events, whole_run
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import check_shards, shard_of, shortfall
 from npuflow.reports.explanation import explain
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.runner.plan import Notify
 from npuflow.runner.results_folder import PREVIOUS, results_folder, set_aside
 from npuflow.runner.run import Ran

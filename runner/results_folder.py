@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.reports.removal import remove
-from npuflow.reports.writing import REPORT_FILES
+from npuflow.reports.writer import REPORT_FILES
 from npuflow.runner.stage import LOGS, WORK
 from npuflow.suites.errors import InputError
 

@@ -10,7 +10,7 @@ from npuflow.devices.locks import FolderLock
 from npuflow.records.journal import read_record
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, explain
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.runner.case_runner import Conduct
 from npuflow.runner.flow_link import Watcher
 from npuflow.runner.options import RunOptions

@@ -88,7 +88,7 @@ def local_server(
     try:
         with open_log("server.log") as log:
             process, channel = start_child(
-                "npuflow.server.serving", environ=environ, fds=[listener.fileno()], output=log
+                "npuflow.server.process", environ=environ, fds=[listener.fileno()], output=log
             )
     except OSError as error:
         raise MachineError(

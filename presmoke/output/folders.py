@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npuflow.reports.atomic import write_atomically
 from npuflow.reports.removal import remove
-from npuflow.reports.writing import REPORT_FILES
+from npuflow.reports.writer import REPORT_FILES
 from npuflow.sources.presmoke.tree import MODES
 
 _OWN = "npuflow-run"

@@ -6,7 +6,7 @@ from npuflow.cli.history import history
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.reports.explanation import explain
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.suites.errors import InputError
 
 

@@ -19,7 +19,7 @@ from real_server import SETTINGS, free_port
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from npuflow.deployments.hosting import listen
+from npuflow.deployments.up import listen
 from npuflow.suites.errors import InputError
 
 MARKUP = "*a* <b>x</b> [x](y) `c` a|b __d__ &amp; ~~e~~ @f"

@@ -9,7 +9,7 @@ from npuflow.history.estimates import PartialEstimate, fill_estimates
 from npuflow.history.timing_files import read_timings
 from npuflow.records.events import Ending, Outcome
 from npuflow.reports.explanation import explain
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case, Variant
 from npuflow.suites.errors import InputError

@@ -6,7 +6,7 @@ from staged_runs import StagedRun, planned, play, random_cases
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
-from npuflow.reports.writing import write_reports
+from npuflow.reports.writer import write_reports
 from npuflow.scheduling.workload import Estimate
 
 MARKUP = "</script><img src=x onerror='window.injected=1'>\"&amp;<!--"

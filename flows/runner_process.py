@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect import State, get_run_logger
 
-from npuflow.flows.publishing import announce, final_state
+from npuflow.flows.artifacts import announce, final_state
 from npuflow.flows.suite_flow import follow_runner
 from npuflow.processes.children import end_child, start_child
 from npuflow.records.home import home

@@ -19,7 +19,7 @@ from npuflow.reports.explanation import explain
 from npuflow.reports.logs import log_tail
 from npuflow.reports.markdown import failure_rows, summary_markdown
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg
-from npuflow.reports.writing import REPORT_FILES, write_reports
+from npuflow.reports.writer import REPORT_FILES, write_reports
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
 

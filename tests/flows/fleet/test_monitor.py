@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows.fleet_watch import Errand, FleetWatch, HostError, Patience, Sign
+from npuflow.flows.fleet.monitor import Errand, FleetWatch, HostError, Patience, Sign
 from npuflow.records.events import Outcome, Shard, Stop
 
 PICKUP_S, SILENCE_S = 100, 10

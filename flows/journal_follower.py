@@ -11,8 +11,8 @@ import httpx
 from prefect import get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 
-from npuflow.flows.granting import Grants
-from npuflow.flows.publishing import ProgressArtifact
+from npuflow.flows.artifacts import ProgressArtifact
+from npuflow.flows.limit_keeper import Grants
 from npuflow.processes.channel import Channel, Message
 from npuflow.records.events import CardBenched, Event, Notice, RunStarted
 from npuflow.records.journal import JournalTail

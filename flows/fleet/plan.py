@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from npuflow.flows.fleet_options import PASSED_ON, Host
-from npuflow.flows.fleet_watch import Errand
+from npuflow.flows.fleet.monitor import Errand
+from npuflow.flows.fleet.options import PASSED_ON, Host
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted

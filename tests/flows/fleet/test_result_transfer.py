@@ -4,8 +4,9 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows import parcel_post, parcels
-from npuflow.flows.parcels import pack, unpack
+from npuflow.flows.fleet import result_archive as parcels
+from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet.result_archive import pack, unpack
 from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import read_record
 from npuflow.suites.errors import InputError

@@ -16,10 +16,10 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 from pydantic import ValidationError
 
-from npuflow.flows import parcel_post
-from npuflow.flows.fleet_options import Host
-from npuflow.flows.fleet_watch import HostError, Sign
-from npuflow.flows.parcels import unpack
+from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet.monitor import HostError, Sign
+from npuflow.flows.fleet.options import Host
+from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
