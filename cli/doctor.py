@@ -40,7 +40,7 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 class Finding:
     level: Literal["ok", "note", "problem"]
     text: str
-    """For a problem, with its mend."""
+    """For a problem, with its fix."""
 
 
 def doctor(
@@ -117,10 +117,10 @@ def _health(card: Card, health: Health) -> Finding:
     if health.state == "ok":
         return Finding("ok", f"{name}: {detail or 'a slot on the CPU'}.")
     if health.state == "sick":
-        mend = "Have it reset, and leave it out with --cards until then."
-        return Finding("problem", f"{name} is sick: {detail}. {mend}")
-    mend = "Check that the vendor's tool works for this user."
-    return Finding("problem", f"{name} is of unknown health: {detail}. {mend}")
+        fix = "Have it reset, and leave it out with --cards until then."
+        return Finding("problem", f"{name} is sick: {detail}. {fix}")
+    fix = "Check that the vendor's tool works for this user."
+    return Finding("problem", f"{name} is of unknown health: {detail}. {fix}")
 
 
 def _locks(cards: list[Card]) -> Iterator[Finding]:
@@ -172,7 +172,7 @@ def _prefect() -> Iterator[Finding]:
     try:
         url = httpx.URL(PREFECT_API_URL.value()).copy_with(userinfo=b"")
     except httpx.InvalidURL as error:
-        raise MachineError(f"PREFECT_API_URL is not a URL ({error}). Mend or unset it.") from None
+        raise MachineError(f"PREFECT_API_URL is not a URL ({error}). Fix or unset it.") from None
     problem = api_problem()
     yield Finding("problem", f"{problem}.") if problem else Finding("ok", f"{url} answers.")
 
@@ -184,8 +184,8 @@ def _history() -> Iterator[Finding]:
     folder = next(parent for parent in path.parents if parent.exists())
     writable = folder.is_dir() and all(os.access(p, os.W_OK) for p in (folder, path) if p.exists())
     if not writable:
-        mend = "Check its permissions, or set NPUFLOW_HOME to another folder."
-        yield Finding("problem", f"{path} cannot be written. {mend}")
+        fix = "Check its permissions, or set NPUFLOW_HOME to another folder."
+        yield Finding("problem", f"{path} cannot be written. {fix}")
     else:
         cases = counted(sum(suite.cases for suite in suites), "case")
         keys = counted(len({suite.key for suite in suites}), "suite")

@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from npuflow.records.events import (
-    CardBenched,
+    CardQuarantined,
     CaseEnded,
     Ending,
     Event,
@@ -41,7 +41,7 @@ _IDLE_TEXT = {
     SlotState.QUEUED: "waiting for another flow",
     SlotState.STARTING: "waiting for Prefect or a health query",
     SlotState.SUSPENDED: "under test",
-    SlotState.BENCHED: "benched",
+    SlotState.QUARANTINED: "quarantined",
 }
 
 
@@ -199,8 +199,12 @@ class LiveView(Listener):
                 note = one_line(event.reason) or duration(progress.spent_s[event.case])
                 status = (outcome.status, STYLES[outcome.status])
                 return Text.assemble(status, f" {one_line(event.case)} ", (f"({note})", "dim"))
-            case CardBenched() if progress.states.get((event.card, 0)) is not SlotState.BENCHED:
-                return Text(f"Card {event.card} is benched: {one_line(event.reason)}", "bold red")
+            case CardQuarantined() if (
+                progress.states.get((event.card, 0)) is not SlotState.QUARANTINED
+            ):
+                return Text(
+                    f"Card {event.card} is quarantined: {one_line(event.reason)}", "bold red"
+                )
             case Notice():
                 return Text(f"note: {one_line(event.message)}")
         return None

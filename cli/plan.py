@@ -10,7 +10,7 @@ from npuflow.cli.options import PlanFlags, SuitePath, notify
 from npuflow.cli.plan_document import plan_document
 from npuflow.cli.plan_view import print_plan
 from npuflow.runner.options import PlanOptions
-from npuflow.runner.plan import choose, plan_cases
+from npuflow.runner.plan import plan_cases, set_up
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 
 
@@ -30,13 +30,13 @@ def plan(
     Shows when the run would end, the lower bound, and the resource that sets it.
     """
     options = options or PlanOptions()
-    setting = choose(suite, options, notify, count_only=True)
-    planned = plan_cases(setting, options, notify)
-    chosen = Forecast.of(options.schedule, planned.workload, setting.pools, planned.plan)
+    setup = set_up(suite, options, notify, count_only=True)
+    planned = plan_cases(setup, options, notify)
+    chosen = Forecast.of(options.schedule, planned.workload, setup.pools, planned.plan)
     others = Alternatives(
         chosen, planned.workload, planned.timings, planned.listed, options.schedule_frontload_count
     )
-    document = plan_document(setting, planned, others, compare=compare, what_if=what_if)
+    document = plan_document(setup, planned, others, compare=compare, what_if=what_if)
     if as_json:
         print(json.dumps(document))
     else:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.plan import RunPlan, RunSetup
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 from npuflow.scheduling.batching.task_costs import overhead_s, task_count, tasks_saved
 from npuflow.scheduling.dispatcher import NO_SLOT
@@ -16,19 +16,19 @@ Document = dict[str, Any]
 
 
 def plan_document(
-    setting: Setting, planned: Planned, others: Alternatives, *, compare: bool, what_if: bool
+    setup: RunSetup, planned: RunPlan, others: Alternatives, *, compare: bool, what_if: bool
 ) -> Document:
     chosen, cases = others.chosen, planned.cases
     document = {
         "schema_version": SCHEMA_VERSION,
-        "suite": setting.suite.name,
+        "suite": setup.suite.name,
         **_figures(chosen),
         "bound_chain": [cases[case].name for case in chosen.bound.chain],
         **_tasks(planned, chosen),
         "timed_cases": sum(case.id in planned.timings for case in cases),
         "skipped": dict(planned.skipped),
         "order": [cases[case].name for case in planned.plan.order],
-        "timeline": [_row(span, setting, planned) for span in chosen.timeline.spans],
+        "timeline": [_row(span, setup, planned) for span in chosen.timeline.spans],
     }
     if compare:
         document["compare"] = [
@@ -53,7 +53,7 @@ def _figures(forecast: Forecast) -> Document:
     }
 
 
-def _tasks(planned: Planned, chosen: Forecast) -> Document:
+def _tasks(planned: RunPlan, chosen: Forecast) -> Document:
     batches = planned.plan.batches
     tasks = task_count(planned.workload, batches)
     saved: Counter[str] = Counter()
@@ -68,9 +68,9 @@ def _tasks(planned: Planned, chosen: Forecast) -> Document:
     }
 
 
-def _row(span: Span, setting: Setting, planned: Planned) -> Document:
+def _row(span: Span, setup: RunSetup, planned: RunPlan) -> Document:
     case = planned.cases[span.case]
-    card = None if span.slot == NO_SLOT else setting.card_ids[span.slot // setting.pools.slots]
+    card = None if span.slot == NO_SLOT else setup.card_ids[span.slot // setup.pools.slots]
     return {
         "case": case.name,
         **({"arch": case.variant.arch, "mode": case.variant.mode} if case.variant else {}),

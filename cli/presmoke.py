@@ -84,7 +84,7 @@ def _verdict(claim: Claim, parser: App, arguments: tuple[str, ...]) -> int:
     except (NpuflowError, Stopped) as error:
         reason, exit_code = str(error), error.exit_code
     except OSError as error:
-        reason = f"{error.filename or 'The results'}: {error.strerror}. Mend that, and rerun."
+        reason = f"{error.filename or 'The results'}: {error.strerror}. Fix that, and rerun."
         exit_code = MachineError.exit_code
     except Exception:
         reason, exit_code = traceback.format_exc(), 1

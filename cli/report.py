@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME, read_record
-from npuflow.reports.explanation import closing_lines, explain
+from npuflow.reports.explanation import explain, summary_lines
 from npuflow.reports.results import headline
 from npuflow.reports.writer import write_reports
 from npuflow.suites.errors import MachineError
@@ -30,5 +30,5 @@ def report(folder: Path, /) -> None:
             f"{folder}: the reports could not be written: {error.strerror}. "
             "Free some space, or copy the folder to a place where you may write."
         ) from None
-    print(headline(record), *closing_lines(explanation), sep="\n")
+    print(headline(record), *summary_lines(explanation), sep="\n")
     print(f"Report: {record.folder / 'report.html'}")

@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 from npuflow.cli.live import LiveView, Terminal
 from npuflow.cli.options import RunFlags, SuitePath, notify
-from npuflow.cli.summary import print_closing
+from npuflow.cli.summary import print_summary
 from npuflow.records.record import Record
-from npuflow.runner.flow_link import Watcher
+from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.flow_process import local_flow
 from npuflow.runner.options import RunOptions
 from npuflow.runner.run import run_suite
@@ -36,11 +36,11 @@ def run(
 def shown_run(suite: Path, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
     """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
     console = Terminal()
-    watched = nullcontext(Watcher()) if no_prefect or options.dry_run else local_flow(notify)
-    with ExitStack() as reading, watched as watcher:
+    watched = nullcontext(FlowLink()) if no_prefect or options.dry_run else local_flow(notify)
+    with ExitStack() as reading, watched as flow:
         with LiveView(console) as view:
-            ran = run_suite(suite, options, watcher, view, notify, reading)
-        watcher.end(ran.record.exit_code)
+            ran = run_suite(suite, options, flow, view, notify, reading)
+        flow.end(ran.record.exit_code)
         with suppress(OSError):
-            print_closing(console, ran.record, ran.explanation)
+            print_summary(console, ran.record, ran.explanation)
         yield ran.record

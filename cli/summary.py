@@ -7,7 +7,7 @@ from rich.text import Text
 
 from npuflow.records.events import Outcome
 from npuflow.records.record import Record
-from npuflow.reports.explanation import Explanation, closing_lines
+from npuflow.reports.explanation import Explanation, summary_lines
 from npuflow.reports.logs import log_tail
 from npuflow.reports.results import (
     log_path,
@@ -21,7 +21,7 @@ from npuflow.reports.text import one_line
 _FAILURES_IN_FULL = 25
 
 
-def print_closing(console: Console, record: Record, explanation: Explanation) -> None:
+def print_summary(console: Console, record: Record, explanation: Explanation) -> None:
     def say(text: str = "", style: str = "") -> None:
         console.print(Text(text, style), soft_wrap=True)
 
@@ -35,9 +35,9 @@ def print_closing(console: Console, record: Record, explanation: Explanation) ->
             say(f"  log:    {log}")
         say(f"  repeat: {repeat_command(record, case)}")
     say()
-    for benched in record.benched.values():
-        say(one_line(f"Card {benched.card} was benched: {benched.reason}"), "red")
-    for line in closing_lines(explanation):
+    for quarantined in record.quarantined.values():
+        say(one_line(f"Card {quarantined.card} was quarantined: {quarantined.reason}"), "red")
+    for line in summary_lines(explanation):
         say(line)
     say(f"Report: {record.folder / 'report.html'}")
     if reason := red_without_failure(record):

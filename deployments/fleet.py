@@ -11,7 +11,7 @@ from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import counted, one_line
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, choose
+from npuflow.runner.plan import Notify, set_up
 from npuflow.suites.errors import InputError
 
 
@@ -19,12 +19,12 @@ def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host
     """What this host has for the suite."""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise InputError(f'--host: "{one_line(name)}" may hold letters, digits, _ . and - only.')
-    setting = choose(path, options, notify, count_only=False)
+    setup = set_up(path, options, notify, count_only=False)
     return Host(
         name=name,
-        pools=setting.pools,
-        card_kind=setting.card_kind or setting.device,
-        arch=setting.presmoke.arch if setting.presmoke else None,
+        pools=setup.pools,
+        card_kind=setup.card_kind or setup.device,
+        arch=setup.presmoke.arch if setup.presmoke else None,
     )
 
 

@@ -27,7 +27,7 @@ from npuflow.reports.markdown import escaped
 from npuflow.reports.text import one_line
 from npuflow.runner.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, choose
+from npuflow.runner.plan import Notify, set_up
 from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import did_you_mean
@@ -67,12 +67,12 @@ def standard_deployments(
 ) -> Standard:
     _check(options, deploying)
     try:
-        setting = choose(path, options, notify, count_only=False)
+        setup = set_up(path, options, notify, count_only=False)
     except MachineError as error:
         # The worker may be on another host, and a flow creates any limit that it misses.
-        setting = choose(path, options.model_copy(update=_NO_CARDS), notify, count_only=True)
+        setup = set_up(path, options.model_copy(update=_NO_CARDS), notify, count_only=True)
         notify(f"No limits are registered, and a run on this host would fail: {error}")
-    suite = setting.suite
+    suite = setup.suite
     if deploying.ref:
         check_ref(deploying.ref)
         repository_of(suite.path)
@@ -96,7 +96,7 @@ def standard_deployments(
         )
         for kind, (rank, description) in _KINDS.items()
     }
-    return Standard(deployments, setting.cards, options.npu_slots, deploying.pool)
+    return Standard(deployments, setup.cards, options.npu_slots, deploying.pool)
 
 
 def _check(options: RunOptions, deploying: DeployOptions) -> None:

@@ -67,11 +67,11 @@ def listen(host: str, port: int, password: str | None) -> socket.socket:
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
-        mend = "Choose another --host or --port."
+        fix = "Choose another --host or --port."
         if error.errno == errno.EADDRINUSE:
-            mend = "Choose another --port, or add the suite to that server with `npuflow deploy`."
+            fix = "Choose another --port, or add the suite to that server with `npuflow deploy`."
         why = os.strerror(error.errno or 0)
-        raise InputError(f"Cannot listen on {host} port {port}: {why}. {mend}") from None
+        raise InputError(f"Cannot listen on {host} port {port}: {why}. {fix}") from None
 
 
 @contextmanager

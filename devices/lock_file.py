@@ -92,7 +92,7 @@ class LockFile:
         except OSError as error:
             raise MachineError(
                 f"{self.path}: cannot use this lock file: "
-                f"{_CAUSES.get(error.errno or 0, error.strerror)}. Mend that, or set "
+                f"{_CAUSES.get(error.errno or 0, error.strerror)}. Fix that, or set "
                 "NPUFLOW_LOCK_DIR to a folder that all who share these cards can write to."
             ) from None
 

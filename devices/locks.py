@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npuflow.devices.lock_file import TO_THE_END, LockFile, text_of
 from npuflow.devices.settings import seconds_from
-from npuflow.devices.wait_queue import Waiter, WaitingRoom
+from npuflow.devices.wait_queue import Waiter, WaitQueue
 
 TURN_S = 30.0
 PATIENCE_S = 480.0
@@ -64,7 +64,7 @@ class CardLock:
         )
         self._patience_s, self._clock = patience_s, clock
         self._file = LockFile(f"{card_key}.lock")
-        self._room = WaitingRoom(card_key)
+        self._room = WaitQueue(card_key)
         self.fds: tuple[int, ...] = (self._file.fd,)
         self._waiter: Waiter | None = None
         """Our claim, from the first try until we withdraw or release."""

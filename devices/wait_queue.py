@@ -36,7 +36,7 @@ class Waiter:
         return (0, self.due_s) if now_s >= self.due_s else (1, -self.priority, self.since_s)
 
 
-class WaitingRoom:
+class WaitQueue:
     def __init__(self, card_key: str) -> None:
         self._file = LockFile(f"{card_key}.queue")
         self._seat: int | None = None

@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field
 from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
-from npuflow.flows.fleet.monitor import FleetWatch, Patience
+from npuflow.flows.fleet.monitor import FleetMonitor, Patience
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters
@@ -111,7 +111,7 @@ class _FleetRun:
         given = self._parameters
         waits_s = map(parse_seconds, (given.pickup_timeout, given.silence_timeout))
         with tempfile.TemporaryDirectory(prefix=".inbox-", dir=folder) as inbox:
-            watch = FleetWatch(
+            watch = FleetMonitor(
                 plan.whole,
                 plan.errands,
                 {host.name: host.pools.cards > 0 for host in plan.hosts},
@@ -134,7 +134,7 @@ class _FleetRun:
             publish_reports(record)
         return state
 
-    def _watch(self, watch: FleetWatch, so_far: Record) -> None:
+    def _watch(self, watch: FleetMonitor, so_far: Record) -> None:
         """The clock stops while the server is down, for then no shard can show life."""
         now_s, give_up_at = 0.0, None
         while not watch.over:
@@ -162,7 +162,7 @@ class _FleetRun:
         found = self._client.request("POST", "/flow_runs/filter", json=query).json()
         return not found or found[0]["state_type"] in ("CANCELLING", "CANCELLED")
 
-    def _show(self, watch: FleetWatch, so_far: Record) -> None:
+    def _show(self, watch: FleetMonitor, so_far: Record) -> None:
         for errand in watch.errands:
             if errand.settled and errand.record:
                 so_far.cases |= errand.record.cases

@@ -12,9 +12,9 @@ from prefect import get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 
 from npuflow.flows.artifacts import ProgressArtifact
-from npuflow.flows.limit_keeper import Grants
+from npuflow.flows.limit_keeper import LimitKeeper
 from npuflow.processes.channel import Channel, Message
-from npuflow.records.events import CardBenched, Event, Notice, RunStarted
+from npuflow.records.events import CardQuarantined, Event, Notice, RunStarted
 from npuflow.records.journal import JournalTail
 from npuflow.records.record import Record
 from npuflow.tasks.grouping import Grouping
@@ -25,7 +25,7 @@ _TAIL_EVERY_S = 0.05
 _LOOK_UP_EVERY_S = 2.0
 
 
-class Following:
+class JournalFollower:
     def __init__(
         self,
         channel: Channel,
@@ -40,7 +40,7 @@ class Following:
         """The runner's last word, if it lived to say one."""
         self.tasks = Submission(client, flow_run)
         self.progress = ProgressArtifact(client, flow_run)
-        self.grants = Grants(client, flow_run, self.send)
+        self.grants = LimitKeeper(client, flow_run, self.send)
         self._channel = channel
         self._interrupt = interrupt
         self._said_early: set[str] = set()
@@ -119,8 +119,8 @@ class Following:
         self._grouping.hear(event)
         if isinstance(event, Notice) and event.message not in self._said_early:
             self._logger.info("%s", event.message)
-        elif isinstance(event, CardBenched):
-            self._logger.warning("Card %s is benched: %s", event.card, event.reason)
+        elif isinstance(event, CardQuarantined):
+            self._logger.warning("Card %s is quarantined: %s", event.card, event.reason)
 
     def _look_up(self) -> None:
         """Show our progress, and see whether someone has pressed Cancel."""

@@ -20,7 +20,7 @@ _STRANDED_S = 1.5 * LEASE_S  # a full limit whose holder has no lock, and outlas
 _RETURN_S = 20.0  # a restarted server is slow at first, but a worker kills a cancelled flow at 30 s
 
 
-class Grants:
+class LimitKeeper:
     """One thread a slot, which brings the server in line with the slot's latest request."""
 
     def __init__(

@@ -17,7 +17,7 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelling
 from pydantic import Field
 
-from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet import result_transfer as result_transfer
 from npuflow.flows.fleet.options import BEAT_S, Host
 from npuflow.flows.fleet.result_archive import pack
 from npuflow.flows.parameters import Parameters
@@ -105,7 +105,7 @@ def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
         try:
             state = client.read_flow_run(run).state
             if not (state and state.is_final()):  # or else the fleet has given up on us
-                parcel_post.send(client, run, parcel, str(record.folder))
+                result_transfer.send(client, run, parcel, str(record.folder))
             return
         except httpx.HTTPError as error:
             if is_refusal(error) or time.monotonic() > give_up_at:

@@ -14,7 +14,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_UI_URL
 
 from npuflow.flows.artifacts import announce, final_state, publish_reports
-from npuflow.flows.journal_follower import Following
+from npuflow.flows.journal_follower import JournalFollower
 from npuflow.processes.channel import Channel, Message
 from npuflow.records.record import KILLED, Record
 from npuflow.reports.text import one_line
@@ -45,7 +45,7 @@ def follow_runner(
     context = FlowRunContext.get()
     assert context and context.flow_run
     with brief_client() as client:
-        following = Following(channel, client, context.flow_run.id, interrupt)
+        following = JournalFollower(channel, client, context.flow_run.id, interrupt)
         try:
             following.follow()
         finally:
@@ -64,7 +64,7 @@ def follow_runner(
     return state, end["exit_code"], record
 
 
-def _publish(following: Following, verify_recorded: bool) -> None:
+def _publish(following: JournalFollower, verify_recorded: bool) -> None:
     with suppress(httpx.HTTPError):
         if following.record:
             following.progress.show(following.record)
@@ -73,7 +73,7 @@ def _publish(following: Following, verify_recorded: bool) -> None:
         following.send({"type": "notice", "message": "Prefect has not stored every task's state."})
 
 
-def _watch_the_end(following: Following) -> None:
+def _watch_the_end(following: JournalFollower) -> None:
     """Tell the runner while we make progress, and leave once the server has gone for good."""
     done, seen_at = 0, time.monotonic()
     while time.monotonic() - seen_at < _OUTAGE_PATIENCE_S:

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class HistoryError(Exception):
-    """The message names the file, the cause and the mend."""
+    """The message names the file, the cause and the fix."""
 
 
 class BrokenHistoryError(HistoryError):

@@ -146,7 +146,7 @@ def _parse_report(path: Path, text: str) -> list[TimingRow]:
         negative = ", which is negative" if first["type"] == "greater_than_equal" else ""
         raise InputError(
             f"{path}: {f'{place}{shown}{negative}: ' if place else ''}{first['msg']}. "
-            "Mend that, or name a report.json as npuflow or presmoke wrote it."
+            "Fix that, or name a report.json as npuflow or presmoke wrote it."
         ) from None
     if report.schema_version > REPORT_VERSION:
         raise InputError(

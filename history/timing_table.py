@@ -126,7 +126,7 @@ def _seconds(text: str, mark: str, place: str, what: str) -> float:
         ) from None
     if not 0 <= seconds < MAX_SECONDS:
         fault = "negative" if seconds < 0 else "not a finite time"
-        raise InputError(f"{place}: {what} is {text[:40]!r}, which is {fault}. Mend or drop it.")
+        raise InputError(f"{place}: {what} is {text[:40]!r}, which is {fault}. Fix or drop it.")
     return seconds
 
 

@@ -69,7 +69,7 @@ class SlotState(StrEnum):
     HELD = "held"
     SUSPENDED = "suspended"
     """It is being probed, or its suspects are being tried elsewhere."""
-    BENCHED = "benched"
+    QUARANTINED = "benched"
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,7 +224,7 @@ class SlotChanged:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CardBenched:
+class CardQuarantined:
     event: Literal["card_benched"] = "card_benched"
     at_s: float
     card: str
@@ -279,7 +279,7 @@ Event = (
     | StageEnded
     | CaseEnded
     | SlotChanged
-    | CardBenched
+    | CardQuarantined
     | Spilled
     | Notice
     | RunEnded

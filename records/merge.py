@@ -167,9 +167,9 @@ def _events(shard: _Placed) -> Iterator[tuple[float, Event]]:
     record = shard.record
     own: list[Event] = [event for case in record.cases.values() for event in _of_case(shard, case)]
     own += (replace(change, card=shard.card(change.card)) for change in _slot_changes(record))
-    for card, benched in record.benched.items():
+    for card, quarantined in record.quarantined.items():
         victims = tuple(name for name, case in record.cases.items() if card in case.blamed_cards)
-        own.append(replace(benched, card=shard.card(card), victims=victims))
+        own.append(replace(quarantined, card=shard.card(card), victims=victims))
     own += (replace(spill, start_s=spill.start_s + shard.offset_s) for spill in record.spills)
     who = f"Shard {shard.number} on {record.start.host}"
     own += (replace(notice, message=f"{who}: {notice.message}") for notice in record.notices)

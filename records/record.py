@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
-    CardBenched,
+    CardQuarantined,
     CaseEnded,
     Ending,
     Event,
@@ -116,7 +116,7 @@ class Record:
         self.start = start
         self.cases = {case.id: CaseRecord(case) for case in start.cases}
         self.slot_changes: list[SlotChanged] = []
-        self.benched: dict[str, CardBenched] = {}
+        self.quarantined: dict[str, CardQuarantined] = {}
         self.spills: list[Spilled] = []
         self.notices: list[Notice] = []
         self.resumes: list[RunResumed] = []
@@ -147,8 +147,8 @@ class Record:
                 self.cases[event.case].ended = event
             case SlotChanged():
                 self.slot_changes.append(event)
-            case CardBenched():
-                self.benched.setdefault(event.card, event)
+            case CardQuarantined():
+                self.quarantined.setdefault(event.card, event)
                 for victim in event.victims:
                     self.cases[victim].blamed_cards.add(event.card)
             case Spilled():

@@ -51,7 +51,7 @@ def report_document(record: Record, explanation: Explanation) -> Document:
                 "reason": event.reason,
                 "victims": results.victims(record, card),
             }
-            for card, event in record.benched.items()
+            for card, event in record.quarantined.items()
         ],
         "notices": [notice.message for notice in record.notices],
         "results": sorted(rows, key=lambda row: (row["example"], row["mode"])),

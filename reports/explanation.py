@@ -19,7 +19,7 @@ CAUSE_WORDS = {
     Cause.STARTING: "waiting for Prefect or a health query",
     Cause.HAND_OFF: "hand-off",
     Cause.SUSPENDED: "under suspicion",
-    Cause.BENCHED: "benched",
+    Cause.QUARANTINED: "quarantined",
     Cause.NOTHING_LEFT: "nothing left",
 }
 LOSS_WORDS = {
@@ -58,13 +58,13 @@ def explain(record: Record) -> Explanation:
             run.pools,
             run.plan,
             run.circumstances.losses,
-            benched=len(record.benched),
+            quarantined=len(record.quarantined),
             may_reorder=start.schedule != "auto" or start.predicted_s is None,
         )
     return Explanation(run, health, advice, changes_against_history(record), start.predicted_s)
 
 
-def closing_lines(explanation: Explanation) -> list[str]:
+def summary_lines(explanation: Explanation) -> list[str]:
     """A few lines of plain text; none if no stage ran."""
     if not explanation.run.timeline.spans:
         return []
@@ -142,15 +142,15 @@ def advice_text(explanation: Explanation, advice: Advice) -> str:
     cases = listed(list(dict.fromkeys(ids[span.case] for span in advice.spans)))
     match advice.change:
         case Change.TIMEOUTS:
-            return f"Mending the hang in {cases} {saves}."
+            return f"Fixing the hang in {cases} {saves}."
         case Change.RETRIES:
             return f"Not having to repeat {cases} {saves}."
         case Change.STAGE:
             _, stage, _, start_s, end_s = advice.spans[0]
             took = duration(end_s - start_s)
             return f"Halving the {took} {STAGES[stage]} of {cases} {saves}."
-        case Change.MEND_CARDS:
-            return f"Mending the {counted(new - old, 'benched card')} {saves}."
+        case Change.FIX_CARDS:
+            return f"Fixing the {counted(new - old, 'quarantined card')} {saves}."
         case Change.JOBS:
             return f"--jobs {new} instead of {old} {saves}, if there are CPUs to spare."
         case Change.CARDS:

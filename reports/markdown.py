@@ -31,7 +31,7 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
         f"**{escaped(results.headline(record), 600)}**",
         escaped(" · ".join(facts)),
         *_failures(record),
-        *_section("Benched cards", _benched(record)),
+        *_section("Quarantined cards", _quarantined(record)),
         *_section("Flaky and leaky", _shaky(record)),
         *_schedule(explanation),
         *_section("Advice", [advice_text(explanation, item) for item in explanation.advice]),
@@ -121,9 +121,9 @@ def _evidence(record: Record, case: CaseRecord) -> Iterator[str]:
         yield f"Repeat it with:\n\n{_fenced(repeat)}"
 
 
-def _benched(record: Record) -> list[str]:
+def _quarantined(record: Record) -> list[str]:
     lines = []
-    for card, event in record.benched.items():
+    for card, event in record.quarantined.items():
         victims = results.victims(record, card)
         blame = f" It is blamed for {listed(victims, 5)}." if victims else ""
         lines.append(f"Card {card}, after {duration(event.at_s)}: {event.reason}.{blame}")

@@ -17,7 +17,7 @@ _OUTAGES = {
     SlotState.QUEUED: Cause.OTHER_FLOW,
     SlotState.STARTING: Cause.STARTING,
     SlotState.SUSPENDED: Cause.SUSPENDED,
-    SlotState.BENCHED: Cause.BENCHED,
+    SlotState.QUARANTINED: Cause.QUARANTINED,
 }
 
 
@@ -151,6 +151,6 @@ def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Itera
             if cause := _OUTAGES.get(change.state):
                 yield Stretch(slot, cause, change.at_s, end_s)
     for card, first in first_slot.items():
-        if benched := record.benched.get(card):
+        if quarantined := record.quarantined.get(card):
             for slot in range(first, first + slots):
-                yield Stretch(slot, Cause.BENCHED, benched.at_s, lapses_s(benched.at_s))
+                yield Stretch(slot, Cause.QUARANTINED, quarantined.at_s, lapses_s(quarantined.at_s))

@@ -133,5 +133,5 @@ def repeat_command(record: Record, case: CaseRecord) -> str:
 
 
 def victims(record: Record, card: str) -> list[str]:
-    """The cases whose failures are blamed on a benched card."""
+    """The cases whose failures are blamed on a quarantined card."""
     return [id for id, case in record.cases.items() if card in case.blamed_cards]

@@ -29,7 +29,7 @@ IDLE_COLOURS = {
     Cause.STARTING: "#4fb3bf",
     Cause.HAND_OFF: "#ee7f42",
     Cause.SUSPENDED: "#b0705a",
-    Cause.BENCHED: "#e5484d",
+    Cause.QUARANTINED: "#e5484d",
     Cause.NOTHING_LEFT: "#8b949e",
 }
 _INK = "#7a838f"

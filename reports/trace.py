@@ -46,8 +46,8 @@ def _events(record: Record, explanation: Explanation) -> Iterator[dict[str, Any]
     moments = [
         *((notice.at_s, notice.message) for notice in record.notices),
         *(
-            (item.at_s, f"card {card} benched: {item.reason}")
-            for card, item in record.benched.items()
+            (item.at_s, f"card {card} quarantined: {item.reason}")
+            for card, item in record.quarantined.items()
         ),
         *((resume.at_s, "resumed") for resume in record.resumes),
     ]

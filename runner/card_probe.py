@@ -8,7 +8,7 @@ from npuflow.devices.discovery import check_health
 from npuflow.processes.commands import Command
 from npuflow.runner.plan import Notify
 from npuflow.runner.slots import Slot
-from npuflow.runner.stage import LOGS, Workplace, card_env, file_name
+from npuflow.runner.stage import LOGS, RunContext, card_env, file_name
 
 PROBE_TIMEOUT_S = 60.0
 
@@ -22,13 +22,13 @@ async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
 
 
 async def probe(
-    slot: Slot, workplace: Workplace, environ: Mapping[str, str], notify: Notify
+    slot: Slot, context: RunContext, environ: Mapping[str, str], notify: Notify
 ) -> str | None:
     """What is wrong with the slot's card, if anything."""
-    suite = workplace.suite
+    suite = context.suite
     if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
         return fault
-    log = workplace.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
+    log = context.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
     finished = await slot.supervisor.run(
         Command(
             suite.probe,

@@ -15,30 +15,30 @@ from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import CaseEnded, Notice, Outcome, RunEnded, RunResumed, Stop
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.record import Record
-from npuflow.runner.flow_link import Watcher
+from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.pipeline import Pipeline
-from npuflow.runner.plan import Notify, Planned, Setting
+from npuflow.runner.plan import Notify, RunPlan, RunSetup
 from npuflow.runner.recorder import Listener, Recorder
 from npuflow.runner.results_folder import PREPARE_LOG
 from npuflow.runner.slots import Slot, make_slots
 from npuflow.runner.stage import LOGS
 
 
-class Conduct:
+class CaseRunner:
     def __init__(
         self,
-        setting: Setting,
-        planned: Planned,
+        setup: RunSetup,
+        planned: RunPlan,
         options: RunOptions,
-        watcher: Watcher,
+        flow: FlowLink,
         held_fds: Sequence[int],
         notify: Notify,
     ) -> None:
-        self._setting = setting
+        self._setup = setup
         self._planned = planned
         self._options = options
-        self._watcher = watcher
+        self._flow = flow
         self._held_fds = held_fds
         self._notify_early = notify
         self._recorder: Recorder | None = None
@@ -85,14 +85,14 @@ class Conduct:
     async def _run(
         self, record: Record, resumed: bool, listener: Listener, notices: Sequence[str]
     ) -> Record:
-        setting, options = self._setting, self._options
-        self._cpu = Supervisor(setting.environ, exclusive=False, held_fds=self._held_fds)
+        setup, options = self._setup, self._options
+        self._cpu = Supervisor(setup.environ, exclusive=False, held_fds=self._held_fds)
         slots = make_slots(
-            () if options.dry_run else setting.cards,
-            setting.pools.slots,
+            () if options.dry_run else setup.cards,
+            setup.pools.slots,
             options.priority,
-            f"npuflow run {setting.suite.name}",
-            setting.environ,
+            f"npuflow run {setup.suite.name}",
+            setup.environ,
             self._held_fds,
         )
         supervisors = [self._cpu, *(slot.supervisor for slot in slots)]
@@ -103,7 +103,7 @@ class Conduct:
                 await self._prepare(record.folder)
             if self._stop:
                 self._stopped.set()
-            attached = asyncio.create_task(self._watcher.attach(self._halt, self._notify))
+            attached = asyncio.create_task(self._flow.attach(self._halt, self._notify))
             stopped = asyncio.create_task(self._stopped.wait())
             await asyncio.wait((attached, stopped), return_when=asyncio.FIRST_COMPLETED)
             return await self._record(self._open(record, resumed, listener, notices), slots)
@@ -117,7 +117,7 @@ class Conduct:
                 slot.lock.close()
 
     async def _prepare(self, results: Path) -> None:
-        suite, log = self._setting.suite, results / LOGS / PREPARE_LOG
+        suite, log = self._setup.suite, results / LOGS / PREPARE_LOG
         for shell in suite.prepare:
             if self._stop:
                 return
@@ -144,20 +144,20 @@ class Conduct:
             outcome = Outcome.BLOCKED if reason.startswith("prerequisite ") else Outcome.SKIPPED
             recorder.add(CaseEnded(at_s=at_s, case=case, outcome=outcome, reason=reason))
         recorder.flush()
-        self._watcher.follow(record.folder, offset)
+        self._flow.follow(record.folder, offset)
         return recorder
 
     async def _record(self, recorder: Recorder, slots: Sequence[Slot]) -> Record:
         stop = self._stop
         if not stop and not self._options.dry_run:
             self._pipeline = Pipeline(
-                self._setting,
+                self._setup,
                 self._planned,
                 self._options,
                 recorder,
                 slots,
                 self._cpu,
-                self._watcher,
+                self._flow,
             )
             stop = await self._pipeline.run()
         finished_at = datetime.now().astimezone()

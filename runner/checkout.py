@@ -93,7 +93,7 @@ def _fetch(top: Path, ref: str, notify: Notify) -> str:
             own = _own_commit(top, ref)
     if not own:
         raise InputError(
-            f'"{ref}" is no branch, tag or commit of {top} or its remote. Push it, or mend the ref.'
+            f'"{ref}" is no branch, tag or commit of {top} or its remote. Push it, or fix the ref.'
         )
     return own
 

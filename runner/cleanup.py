@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npuflow.processes.commands import Command, Supervisor
-from npuflow.runner.stage import LOGS, Workplace, file_name
+from npuflow.runner.stage import LOGS, RunContext, file_name
 from npuflow.suites.case import Case
 
 CLEANUP_TIMEOUT_S = 60.0
@@ -16,10 +16,10 @@ class Cleanup:
     """Cases that share a folder wait for each other; cases with edges to them, for the end."""
 
     def __init__(
-        self, cases: Sequence[Case], workplace: Workplace, supervisor: Supervisor, jobs: int
+        self, cases: Sequence[Case], context: RunContext, supervisor: Supervisor, jobs: int
     ) -> None:
         self.stopping = False
-        self._workplace = workplace
+        self._context = context
         self._supervisor = supervisor
         self._turns = asyncio.Semaphore(jobs)
         self._wanted = {other for case in cases for other in (*case.needs, *case.after)}
@@ -43,8 +43,8 @@ class Cleanup:
             self._tasks.append(asyncio.create_task(self._clean(case)))
 
     async def _clean(self, case: Case) -> None:
-        log = self._workplace.results / LOGS / f"{file_name(case.id)}.cleanup.log"
-        env = self._workplace.case_env(case)
+        log = self._context.results / LOGS / f"{file_name(case.id)}.cleanup.log"
+        env = self._context.case_env(case)
         async with self._turns:
             for step in case.cleanup:
                 if not self.stopping:

@@ -2,7 +2,7 @@
 
 The Prefect flow lives in another process, where it cannot delay a hand-off, and follows the
 journal. Over a channel it says when it is running, grants each card's concurrency limit and passes
-on a cancellation. `--no-prefect` is the plain `Watcher`, which grants everything at once.
+on a cancellation. `--no-prefect` is the plain `FlowLink`, which grants everything at once.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ CANCELLED = Stop("cancelled in Prefect", 128 + 15)
 _ANSWER_S = 5.0  # a card waits no longer than this for the server; the lock is what excludes
 
 
-class Watcher:
+class FlowLink:
     grants_limits = True
     """Whether cards can be taken yet."""
 
@@ -47,7 +47,7 @@ class Watcher:
         """The reports are written."""
 
 
-class FlowWatcher(Watcher):
+class ChannelFlowLink(FlowLink):
     """If the flow or its server stops answering, the run goes on under the locks alone."""
 
     def __init__(self, channel: Channel, orphan_stops: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import start_child
 from npuflow.reports.logs import log_tail
-from npuflow.runner.flow_link import FlowWatcher, Watcher
+from npuflow.runner.flow_link import ChannelFlowLink, FlowLink
 from npuflow.runner.plan import Notify
 from npuflow.suites.errors import NpuflowError
 
@@ -17,19 +17,19 @@ _SILENCE_S = 60.0  # the flow speaks every few seconds for as long as it makes p
 
 
 @contextmanager
-def local_flow(notify: Notify) -> Iterator[Watcher]:
+def local_flow(notify: Notify) -> Iterator[FlowLink]:
     """It starts first, so that importing Prefect overlaps with reading and planning the suite."""
     with tempfile.NamedTemporaryFile(prefix="npuflow-prefect-") as output:
         process, channel = start_child("npuflow.flows.local_flow", output=output.file)
-        watcher = FlowWatcher(channel, orphan_stops=False)
+        flow = ChannelFlowLink(channel, orphan_stops=False)
         try:
-            yield watcher
+            yield flow
         except NpuflowError as error:
-            watcher.end(error.exit_code, str(error))
+            flow.end(error.exit_code, str(error))
             raise
         finally:
             try:
-                if watcher.worth_waiting_for:
+                if flow.worth_waiting_for:
                     _hear_out(channel, notify)
             finally:
                 process.kill()

@@ -14,12 +14,12 @@ from npuflow.reports.explanation import explain
 from npuflow.reports.writer import write_reports
 from npuflow.runner.plan import Notify
 from npuflow.runner.results_folder import PREVIOUS, results_folder, set_aside
-from npuflow.runner.run import Ran
+from npuflow.runner.run import RunResult
 from npuflow.runner.stage import LOGS
 from npuflow.suites.errors import InputError, MachineError
 
 
-def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -> Ran:
+def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -> RunResult:
     """A folder that cannot be read stands for a missing shard, if one is missing."""
     records, unread = [], []
     for folder in _folders(paths):
@@ -66,7 +66,7 @@ def write_merged(
     stop: Stop | None,
     notices: Sequence[str],
     results: Path | None,
-) -> Ran:
+) -> RunResult:
     start, *events = merged_events(whole, records, stop, notices)
     assert isinstance(start, RunStarted)
     try:
@@ -83,9 +83,9 @@ def write_merged(
     except OSError as error:
         raise MachineError(
             f"{error.filename or 'The merged results'}: {error.strerror}. "
-            "Once that is mended, merge again."
+            "Once that is fixed, merge again."
         ) from error
-    return Ran(record, explanation)
+    return RunResult(record, explanation)
 
 
 def _copy_logs(source: Path, target: Path) -> None:

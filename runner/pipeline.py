@@ -10,14 +10,14 @@ from npuflow.processes.supervised import KILL_S
 from npuflow.records.events import SlotChanged, SlotState, Spilled, StageStarted, Stop
 from npuflow.runner.card_probe import probe, reported_fault
 from npuflow.runner.cleanup import Cleanup
-from npuflow.runner.flow_link import Watcher
+from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.plan import RunPlan, RunSetup
 from npuflow.runner.recorder import Recorder
-from npuflow.runner.result_tracker import Judge
+from npuflow.runner.result_tracker import ResultTracker
 from npuflow.runner.resume import pins_of
 from npuflow.runner.slots import POLL_S, Slot, SlotKeeper
-from npuflow.runner.stage import Execution, StageResult, Workplace, log_name
+from npuflow.runner.stage import RunContext, StageExecution, StageResult, log_name
 from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
 from npuflow.suites.case import STAGES
 from npuflow.suites.errors import MachineError
@@ -28,31 +28,31 @@ class Pipeline:
 
     def __init__(
         self,
-        setting: Setting,
-        planned: Planned,
+        setup: RunSetup,
+        planned: RunPlan,
         options: RunOptions,
         recorder: Recorder,
         slots: Sequence[Slot],
         cpu: Supervisor,
-        watcher: Watcher,
+        flow: FlowLink,
     ) -> None:
-        self._setting = setting
+        self._setup = setup
         self._cases = planned.cases
         self._memory_bytes = planned.workload.memory_bytes
         self._recorder = recorder
         self._cpu = cpu
         self._loop = asyncio.get_running_loop()
         record = recorder.record
-        self._workplace = Workplace(setting.suite, record.folder, planned.past, recorder.origin)
+        self._context = RunContext(setup.suite, record.folder, planned.past, recorder.origin)
         self._attempts = [len(record.cases[case.id].attempts) for case in planned.cases]
-        pins = pins_of(record, setting.card_ids)
-        self._dispatcher = Dispatcher(planned.workload, setting.pools, planned.plan, pins)
-        self._cleanup = Cleanup(planned.cases, self._workplace, cpu, setting.pools.jobs)
-        self._judge = Judge(
-            setting, planned, options, self._dispatcher, recorder, self._cleanup, pins
+        pins = pins_of(record, setup.card_ids)
+        self._dispatcher = Dispatcher(planned.workload, setup.pools, planned.plan, pins)
+        self._cleanup = Cleanup(planned.cases, self._context, cpu, setup.pools.jobs)
+        self._results = ResultTracker(
+            setup, planned, options, self._dispatcher, recorder, self._cleanup, pins
         )
-        self._keeper = SlotKeeper(slots, self._dispatcher.cards, watcher, self._show, self._wake)
-        self._running: dict[int, Execution] = {}
+        self._keeper = SlotKeeper(slots, self._dispatcher.cards, flow, self._show, self._wake)
+        self._running: dict[int, StageExecution] = {}
         self._errands: set[asyncio.Task[None]] = set()
         self._spill: tuple[int, float, int] | None = None
         self._stop: Stop | None = None
@@ -60,14 +60,14 @@ class Pipeline:
 
     async def run(self) -> Stop | None:
         """Return why the run stopped early, if it did."""
-        if self._setting.device != "host":
-            for number in range(len(self._setting.cards)):
+        if self._setup.device != "host":
+            for number in range(len(self._setup.cards)):
                 self._keeper.unchecked.add(number)
                 self._errand(self._check_at_start(number))
         self._poll()
         await self._over.wait()
         await self._keeper.release_all()
-        self._judge.close()
+        self._results.close()
         self._recorder.flush()
         await self._cleanup.finish()
         return self._stop
@@ -103,15 +103,15 @@ class Pipeline:
     def _advance(self) -> None:
         if self._over.is_set():
             return
-        for card in self._judge.pass_verdicts():
+        for card in self._results.pass_verdicts():
             self._keeper.borrow(card, lambda slot: self._errand(self._probe(slot)))
-        if not self._stop and (why := self._judge.reason_to_stop() or self._recorder.fault):
+        if not self._stop and (why := self._results.reason_to_stop() or self._recorder.fault):
             self.stop(why)
         if not self._stop:
             for case, stage, slot in self._dispatcher.starts():
                 self._start(case, stage, None if slot == NO_SLOT else self._keeper.slots[slot])
             self._with_locks(self._keeper.tend)
-            if not self._running and not self._keeper.has_work() and self._judge.settle():
+            if not self._running and not self._keeper.has_work() and self._results.settle():
                 self._wake()
         self._note_spill()
         self._recorder.flush()
@@ -129,14 +129,14 @@ class Pipeline:
             attempt=self._attempts[number],
             log=log_name(case.id, stage, self._attempts[number]),
             card=slot.card.id if slot else None,
-            slot=slot.number % self._setting.pools.slots if slot else 0,
+            slot=slot.number % self._setup.pools.slots if slot else 0,
         )
         self._recorder.add(started)
         if slot:
             slot.busy = True
-            self._judge.triage.run_started(number, slot.card_number)
-        self._running[number] = Execution(
-            self._workplace,
+            self._results.triage.run_started(number, slot.card_number)
+        self._running[number] = StageExecution(
+            self._context,
             case,
             started,
             slot.supervisor if slot else self._cpu,
@@ -151,7 +151,7 @@ class Pipeline:
             self.stop(Stop(f"cannot write to {result.machine_fault}", MachineError.exit_code))
         if result.survivors:
             self._survived(case, slot)
-        self._judge.stage_ended(case, result.event)
+        self._results.stage_ended(case, result.event)
         if slot:
             self._with_locks(partial(self._keeper.vacate, slot))
         self._advance()
@@ -160,7 +160,7 @@ class Pipeline:
         what = f'a process of "{self._cases[case].id}" survived KILL for {KILL_S:g} s'
         if slot:
             slot.wedged = True
-            self._judge.triage.bench(slot.card_number, what)
+            self._results.triage.quarantine(slot.card_number, what)
         else:
             self._recorder.notify(f"On the CPU, {what}.")
 
@@ -170,20 +170,20 @@ class Pipeline:
         task.add_done_callback(lambda done: done.cancelled() or done.result())
 
     async def _check_at_start(self, card: int) -> None:
-        if fault := await reported_fault(self._setting.cards[card], self._setting.environ):
-            self._judge.triage.bench(card, fault)
+        if fault := await reported_fault(self._setup.cards[card], self._setup.environ):
+            self._results.triage.quarantine(card, fault)
         self._keeper.unchecked.discard(card)
         self._advance()
 
     async def _probe(self, slot: Slot) -> None:
-        fault = await probe(slot, self._workplace, self._setting.environ, self._recorder.notify)
+        fault = await probe(slot, self._context, self._setup.environ, self._recorder.notify)
         if fault or not self._stop:  # a probe that was cut short clears no card
-            self._judge.triage.probed(slot.card_number, fault)
+            self._results.triage.probed(slot.card_number, fault)
         self._with_locks(partial(self._keeper.vacate, slot))
         self._advance()
 
     def _show(self, slot: Slot, state: SlotState) -> None:
-        index = slot.number % self._setting.pools.slots
+        index = slot.number % self._setup.pools.slots
         at_s = self._recorder.now_s()
         self._recorder.add(SlotChanged(at_s=at_s, card=slot.card.id, slot=index, state=state))
 

@@ -37,7 +37,7 @@ Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class RunSetup:
     """What to run and on what."""
 
     suite: Suite
@@ -54,7 +54,7 @@ class Setting:
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
+class RunPlan:
     cases: Sequence[Case]
     """The cases to dispatch, numbered as in `workload`."""
     skipped: Mapping[str, str]
@@ -69,7 +69,7 @@ class Planned:
     past: Mapping[str, Past]
 
 
-def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool) -> Setting:
+def set_up(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool) -> RunSetup:
     """With `count_only`, cards that are named need not exist on this machine."""
     jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
     wanted = split_ids(options.cards)
@@ -103,7 +103,7 @@ def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool
 
     cpu_slots = usable_cpus() if options.cpu_run_slots == "auto" else int(options.cpu_run_slots)
     budget = parse_bytes(options.memory) if options.memory else None
-    return Setting(
+    return RunSetup(
         suite=suite,
         cases=selection.cases,
         environ=environ,
@@ -116,43 +116,43 @@ def choose(path: Path, options: PlanOptions, notify: Notify, *, count_only: bool
     )
 
 
-def plan_cases(setting: Setting, options: PlanOptions, notify: Notify) -> Planned:
-    suite = setting.suite
-    cases, skipped = split_skipped(setting.cases)
+def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
+    suite = setup.suite
+    cases, skipped = split_skipped(setup.cases)
     history = None
     if not options.no_history:
-        history = History(suite_key(suite.name, suite.path), setting.card_kind, notify)
+        history = History(suite_key(suite.name, suite.path), setup.card_kind, notify)
     past = history.past() if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
-    for case, timing in reported_timings(setting, options).items():
+    for case, timing in reported_timings(setup, options).items():
         learned_bytes = timings.get(case, timing).memory_bytes
         timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
 
     workload = Workload.of(cases, fill_estimates(cases, timings))
-    listed = _listed(setting, cases, options, notify)
+    listed = _listed(setup, cases, options, notify)
     plan = make_plan(
         options.schedule,
         workload,
-        setting.pools,
+        setup.pools,
         timings=timings,
         listed=listed,
         frontload_count=options.schedule_frontload_count,
     )
     if options.batch == "auto":
-        plan = batched(workload, setting.pools, plan, [case.batch for case in cases])
+        plan = batched(workload, setup.pools, plan, [case.batch for case in cases])
     if options.export_schedule:
         write_schedule(
             options.export_schedule, list(dict.fromkeys(cases[i].name for i in plan.order))
         )
-    return Planned(cases, skipped, workload, plan, timings, listed, history, past)
+    return RunPlan(cases, skipped, workload, plan, timings, listed, history, past)
 
 
-def reported_timings(setting: Setting, options: PlanOptions) -> dict[str, Estimate]:
+def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimate]:
     if not options.schedule_report:
         return {}
     from npuflow.history.timing_files import read_timings  # off the path to the first case
 
-    return read_timings(options.schedule_report, setting.suite.cases)
+    return read_timings(options.schedule_report, setup.suite.cases)
 
 
 def needs_card(cases: Sequence[Case]) -> bool:
@@ -194,13 +194,13 @@ def _open_tree(
 
 
 def _listed(
-    setting: Setting, cases: Sequence[Case], options: PlanOptions, notify: Notify
+    setup: RunSetup, cases: Sequence[Case], options: PlanOptions, notify: Notify
 ) -> list[str]:
     """The schedule file names cases, and each name stands for all of its variants."""
     path = options.schedule_file
-    if path is None and options.schedule == "fixed" and (presmoke := setting.presmoke):
+    if path is None and options.schedule == "fixed" and (presmoke := setup.presmoke):
         name = f"{presmoke.arch}_{presmoke.modes[0]}.txt"
-        path = setting.suite.folder / "scripts" / "presmoke" / "schedules" / name
+        path = setup.suite.folder / "scripts" / "presmoke" / "schedules" / name
     if path is None:
         if options.schedule == "fixed":
             raise InputError("--schedule fixed needs an order. Pass --schedule-file FILE.")
@@ -214,7 +214,7 @@ def _listed(
     for case in cases:
         ids.setdefault(case.name, []).append(case.id)
     if options.strict_schedule:
-        check_schedule(path, names, ids, {case.name for case in setting.suite.cases})
+        check_schedule(path, names, ids, {case.name for case in setup.suite.cases})
     listed = [case for name in names for case in ids.get(name, ())]
     if cases and not listed and options.schedule == "fixed":
         notify(f"{path} names none of the cases to run, so they keep the suite's order.")

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable
 
-from npuflow.records.events import CardBenched, CaseEnded, Ending, Outcome, StageEnded, Stop
+from npuflow.records.events import CardQuarantined, CaseEnded, Ending, Outcome, StageEnded, Stop
 from npuflow.runner.cleanup import Cleanup
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.plan import RunPlan, RunSetup
 from npuflow.runner.recorder import Recorder
 from npuflow.scheduling.dispatcher import Dispatcher
-from npuflow.scheduling.triage import Benched, Failed, Probe, Triage
+from npuflow.scheduling.triage import Failed, Probe, Quarantined, Triage
 from npuflow.suites.errors import MachineError
 
 
-class Judge:
+class ResultTracker:
     def __init__(
         self,
-        setting: Setting,
-        planned: Planned,
+        setup: RunSetup,
+        planned: RunPlan,
         options: RunOptions,
         dispatcher: Dispatcher,
         recorder: Recorder,
@@ -24,13 +24,13 @@ class Judge:
         rooted_groups: Iterable[str],
     ) -> None:
         self._cases = planned.cases
-        self._card_ids = setting.card_ids
+        self._card_ids = setup.card_ids
         self._max_failures = options.max_failures
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._cleanup = cleanup
         retries = [options.retries if c.retries is None else c.retries for c in planned.cases]
-        can_probe = setting.device != "host" or setting.suite.probe is not None
+        can_probe = setup.device != "host" or setup.suite.probe is not None
         self.triage = Triage(planned.workload, dispatcher, retries, can_probe, rooted_groups)
         self._last_failure: dict[int, StageEnded] = {}
         self._failures = 0
@@ -66,9 +66,9 @@ class Judge:
         for verdict in verdicts:
             if isinstance(verdict, Failed):
                 self._fail(verdict.case)
-            elif isinstance(verdict, Benched):
+            elif isinstance(verdict, Quarantined):
                 self._recorder.add(
-                    CardBenched(
+                    CardQuarantined(
                         at_s=self._recorder.now_s(),
                         card=self._card_ids[verdict.card],
                         reason=verdict.reason,

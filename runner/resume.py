@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from npuflow.records.events import Outcome
 from npuflow.records.record import CaseRecord, Record
-from npuflow.runner.plan import Setting
+from npuflow.runner.plan import RunSetup
 from npuflow.suites.errors import InputError
 from npuflow.suites.selection import without_outside_edges
 
 
-def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | None) -> Setting:
+def rest_of(earlier: Record, setup: RunSetup, fingerprint: str, commit: str | None) -> RunSetup:
     """The cases that have no result yet, on the same pools, so that the whole run adds up."""
     start = earlier.start
     if start.dry_run:
@@ -22,8 +22,8 @@ def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | N
             "would not be this suite's. Start a new run."
         )
     if not start.cards:
-        setting = replace(setting, cards=(), card_ids=())
-    elif setting.card_ids != start.cards:
+        setup = replace(setup, cards=(), card_ids=())
+    elif setup.card_ids != start.cards:
         raise InputError(
             f"{earlier.folder}: --resume keeps that run's cases. Leave the filters out."
         )
@@ -31,10 +31,10 @@ def rest_of(earlier: Record, setting: Setting, fingerprint: str, commit: str | N
     blocked = _blocked(earlier)
     cases = [
         replace(case, skip=case.skip or blocked.get(case.id))
-        for case in setting.suite.cases
+        for case in setup.suite.cases
         if case.id in unfinished
     ]
-    return replace(setting, cases=without_outside_edges(cases), pools=start.pools)
+    return replace(setup, cases=without_outside_edges(cases), pools=start.pools)
 
 
 def _blocked(earlier: Record) -> dict[str, str]:
@@ -58,7 +58,7 @@ def _blocked(earlier: Record) -> dict[str, str]:
 
 
 def pins_of(earlier: Record, card_ids: Sequence[str]) -> dict[str, int]:
-    """A resumed group goes back to the card of its last passed run, unless that was benched."""
+    """A resumed group goes back to the card of its last passed run, unless that was quarantined."""
     runs = [
         (stage.start_s, case.case.group, stage.card)
         for case in earlier.cases.values()
@@ -70,13 +70,13 @@ def pins_of(earlier: Record, card_ids: Sequence[str]) -> dict[str, int]:
     return {
         group: card_ids.index(card)
         for group, (card, start_s) in latest.items()
-        if card not in earlier.benched or earlier.benched[card].at_s < start_s
+        if card not in earlier.quarantined or earlier.quarantined[card].at_s < start_s
     }
 
 
-def failures_of(earlier: Record, setting: Setting) -> Setting:
+def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     """What failed, was blocked by a failure or was not run, and all that those need."""
-    selected = {case.id: case for case in setting.cases}
+    selected = {case.id: case for case in setup.cases}
     again = [
         name
         for name, case in earlier.cases.items()
@@ -89,8 +89,8 @@ def failures_of(earlier: Record, setting: Setting) -> Setting:
         needed = [other for other in selected[name].needs if other not in chosen]
         chosen.update(needed)
         again += needed
-    cases = [case for case in setting.cases if case.id in chosen]
-    return replace(setting, cases=without_outside_edges(cases))
+    cases = [case for case in setup.cases if case.id in chosen]
+    return replace(setup, cases=without_outside_edges(cases))
 
 
 def _went_wrong(case: CaseRecord) -> bool:

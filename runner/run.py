@@ -11,10 +11,10 @@ from npuflow.records.journal import read_record
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, explain
 from npuflow.reports.writer import write_reports
-from npuflow.runner.case_runner import Conduct
-from npuflow.runner.flow_link import Watcher
+from npuflow.runner.case_runner import CaseRunner
+from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, Setting, choose, plan_cases
+from npuflow.runner.plan import Notify, RunSetup, plan_cases, set_up
 from npuflow.runner.recorder import Listener
 from npuflow.runner.results_folder import (
     earlier_results,
@@ -25,7 +25,7 @@ from npuflow.runner.results_folder import (
 from npuflow.runner.resume import failures_of, rest_of
 from npuflow.runner.shards import after_earlier, share_of
 from npuflow.runner.stage import LOGS, WORK
-from npuflow.runner.start_event import commit_of, opening_event
+from npuflow.runner.start_event import commit_of, start_event
 from npuflow.sources.registry import locate_suite
 from npuflow.suites.case import Timeout
 from npuflow.suites.errors import InputError, MachineError
@@ -34,7 +34,7 @@ from npuflow.suites.selection import suite_fingerprint
 
 
 @dataclass(frozen=True, slots=True)
-class Ran:
+class RunResult:
     record: Record
     explanation: Explanation
 
@@ -42,11 +42,11 @@ class Ran:
 def run_suite(
     path: Path,
     options: RunOptions,
-    watcher: Watcher,
+    flow: FlowLink,
     listener: Listener,
     notify: Notify,
     reading: ExitStack | None = None,
-) -> Ran:
+) -> RunResult:
     """`notify` hears what is said before and after the journal's time; `listener`, its events.
 
     No other run gets the results folder until `reading` closes, for the flow reads it after us.
@@ -63,8 +63,8 @@ def run_suite(
             options = after_earlier(earlier, options)
         if earlier and options.resume:
             options = _on_the_same_cards(earlier, options)
-        setting = choose(path, options, notify_and_keep, count_only=options.dry_run)
-        suite = setting.suite
+        setup = set_up(path, options, notify_and_keep, count_only=options.dry_run)
+        suite = setup.suite
         version = suite_fingerprint(suite)
         held_fds: list[int] = []
         if not options.dry_run:
@@ -72,14 +72,14 @@ def run_suite(
         commit = commit_of(suite.folder)
         if earlier and options.resume:
             earlier = read_record(earlier.folder)  # its runner may have gone on while we waited
-            setting = rest_of(earlier, setting, version, commit)
+            setup = rest_of(earlier, setup, version, commit)
         elif earlier:
-            setting, earlier = failures_of(earlier, setting), None
-        setting, shard = share_of(setting, options, notify_and_keep)
+            setup, earlier = failures_of(earlier, setup), None
+        setup, shard = share_of(setup, options, notify_and_keep)
 
-        watcher.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setting.cases)})
-        setting = _with_timeout(setting, options.timeout)
-        planned = plan_cases(setting, options, notify_and_keep)
+        flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
+        setup = _with_timeout(setup, options.timeout)
+        planned = plan_cases(setup, options, notify_and_keep)
         with _writing():
             folder = earlier.folder if earlier else results_folder(options.results)
             if folder.resolve() != suite.folder.resolve():
@@ -89,18 +89,18 @@ def run_suite(
             for name in (LOGS, WORK):
                 (folder / name).mkdir(exist_ok=True)
             record = earlier or Record(
-                folder, opening_event(setting, planned, options, version, commit, shard)
+                folder, start_event(setup, planned, options, version, commit, shard)
             )
-            conduct = Conduct(setting, planned, options, watcher, held_fds, notify_and_keep)
-            with conduct.taking_signals():
-                record = conduct.run(record, earlier is not None, listener, notices)
+            case_runner = CaseRunner(setup, planned, options, flow, held_fds, notify_and_keep)
+            with case_runner.taking_signals():
+                record = case_runner.run(record, earlier is not None, listener, notices)
                 explanation = explain(record)
                 write_reports(record, explanation)
         if planned.history and not options.dry_run:
             planned.history.add(record)
         if not record.stop:
             remove_empty_work_dirs(folder)
-    return Ran(record, explanation)
+    return RunResult(record, explanation)
 
 
 def _earlier_run(path: Path, options: RunOptions) -> Record | None:
@@ -123,16 +123,16 @@ def _on_the_same_cards(earlier: Record, options: RunOptions) -> RunOptions:
     return options.model_copy(update=same)
 
 
-def _with_timeout(setting: Setting, text: str | None) -> Setting:
+def _with_timeout(setup: RunSetup, text: str | None) -> RunSetup:
     if text is None:
-        return setting
+        return setup
     timeout: Timeout = "auto" if text == "auto" else parse_seconds(text)
-    presmoke = setting.suite.is_presmoke  # whose runs on the CPU have a flag of their own
+    presmoke = setup.suite.is_presmoke  # whose runs on the CPU have a flag of their own
     cases = [
         replace(case, run_timeout=timeout) if case.uses_card or not presmoke else case
-        for case in setting.cases
+        for case in setup.cases
     ]
-    return replace(setting, cases=cases)
+    return replace(setup, cases=cases)
 
 
 @contextmanager
@@ -150,5 +150,5 @@ def _writing() -> Iterator[None]:
     except OSError as error:
         raise MachineError(
             f"Cannot write {error.filename or 'the results'}: {error.strerror}. "
-            "Once that is mended, --resume continues the run."
+            "Once that is fixed, --resume continues the run."
         ) from error

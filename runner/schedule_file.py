@@ -50,12 +50,12 @@ def check_schedule(
         "repeated": [name for name, count in counts.items() if count > 1],
     }
     if lines := [f"  {fault}: {quoted_list(names)}" for fault, names in faults.items() if names]:
-        mend = (
-            "Mend it, write a new one with --export-schedule, or drop --strict-schedule. "
+        fix = (
+            "Fix it, write a new one with --export-schedule, or drop --strict-schedule. "
             "`npuflow presmoke` is strict without that flag too, unless STRICT_SCHEDULE=0."
         )
         raise InputError(
-            "\n".join([f"{path}: the schedule does not match the suite.", *lines, mend])
+            "\n".join([f"{path}: the schedule does not match the suite.", *lines, fix])
         )
 
 

@@ -7,7 +7,7 @@ from npuflow.history.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
 from npuflow.runner.options import RunOptions, parse_shard
-from npuflow.runner.plan import Notify, Setting, reported_timings
+from npuflow.runner.plan import Notify, RunSetup, reported_timings
 from npuflow.scheduling.sharding import split
 from npuflow.scheduling.workload import Estimate, Pools, Workload
 from npuflow.suites.case import Case
@@ -36,14 +36,14 @@ def picks_of(share: Collection[Case], cases: Sequence[Case]) -> int:
     return int("".join("01"[name in own] for name in sorted(case.id for case in cases)), 2)
 
 
-def share_of(setting: Setting, options: RunOptions, notify: Notify) -> tuple[Setting, Shard | None]:
-    """The setting with this shard's cases only, and what the merge must know of the rest."""
+def share_of(setup: RunSetup, options: RunOptions, notify: Notify) -> tuple[RunSetup, Shard | None]:
+    """The setup with this shard's cases only, and what the merge must know of the rest."""
     if options.shard is None:
-        return setting, None
-    choice, cases = parse_shard(options.shard), setting.cases
+        return setup, None
+    choice, cases = parse_shard(options.shard), setup.cases
     if choice.picks is None:
         hosts = [_ANY_HOST] * choice.of
-        own = shares(cases, reported_timings(setting, options), hosts)[choice.number - 1]
+        own = shares(cases, reported_timings(setup, options), hosts)[choice.number - 1]
     else:
         ids = sorted(case.id for case in cases)
         bits = dict(zip(ids, f"{choice.picks:0{len(ids)}b}", strict=False))
@@ -54,7 +54,7 @@ def share_of(setting: Setting, options: RunOptions, notify: Notify) -> tuple[Set
             "parts. Cases joined by needs, after or group stay in one shard."
         )
     shard = Shard(choice.number, choice.of, tuple(case.id for case in cases))
-    return replace(setting, cases=own), shard
+    return replace(setup, cases=own), shard
 
 
 def after_earlier(earlier: Record, options: RunOptions) -> RunOptions:

@@ -10,7 +10,7 @@ from npuflow.devices.card import Card
 from npuflow.devices.locks import CardLock
 from npuflow.processes.commands import Supervisor
 from npuflow.records.events import SlotState
-from npuflow.runner.flow_link import Watcher
+from npuflow.runner.flow_link import FlowLink
 from npuflow.scheduling.card_queue import CardQueue
 
 POLL_S = 0.02  # for locks that others hold or want; our own hand-offs never wait for it
@@ -61,7 +61,7 @@ class SlotKeeper:
         self,
         slots: Sequence[Slot],
         queue: CardQueue,
-        watcher: Watcher,
+        flow: FlowLink,
         show: Callable[[Slot, SlotState], None],
         wake: Callable[[], None],
     ) -> None:
@@ -69,7 +69,7 @@ class SlotKeeper:
         self.unchecked: set[int] = set()
         """Cards whose first health query is still out."""
         self._queue = queue
-        self._watcher = watcher
+        self._flow = flow
         self._show = show
         self._wake = wake
         self._per_card = len(slots) // len({slot.card_number for slot in slots}) if slots else 1
@@ -93,13 +93,13 @@ class SlotKeeper:
     def tend(self) -> None:
         """Bring the slots in line with what the dispatcher wants of them."""
         for slot in self.slots:
-            may_take = slot.state is SlotState.FREE and self._watcher.grants_limits
+            may_take = slot.state is SlotState.FREE and self._flow.grants_limits
             if may_take and (self._wanted(slot) or not self._warmed_up):
                 self._try(slot)
             if slot.state is SlotState.HELD and not slot.busy and not slot.releasing:
                 self._offer(slot)
             self._show_state(slot)
-        self._warmed_up = self._watcher.grants_limits
+        self._warmed_up = self._flow.grants_limits
 
     def poll(self) -> None:
         for slot in self.slots:
@@ -122,7 +122,7 @@ class SlotKeeper:
             await asyncio.sleep(POLL_S / 10)
 
     def _wanted(self, slot: Slot) -> bool:
-        if self._queue.is_benched(slot.card_number):
+        if self._queue.is_quarantined(slot.card_number):
             return False
         return slot.card_number in self._errands or self._queue.has_run_for(slot.number)
 
@@ -131,7 +131,7 @@ class SlotKeeper:
         if (wanted or not self._warmed_up) and slot.lock.try_acquire():
             slot.state = SlotState.STARTING
             granted = partial(self._granted, slot)
-            self._watcher.acquire(slot.number, slot.card, self._per_card, slot.lock, granted)
+            self._flow.acquire(slot.number, slot.card, self._per_card, slot.lock, granted)
         elif wanted:
             slot.state = SlotState.QUEUED
         else:
@@ -143,7 +143,7 @@ class SlotKeeper:
         self._wake()
 
     def _offer(self, slot: Slot) -> None:
-        if self._queue.is_benched(slot.card_number):
+        if self._queue.is_quarantined(slot.card_number):
             self._release(slot)
         elif errand := self._errands.pop(slot.card_number, None):
             self._close(slot)
@@ -162,7 +162,7 @@ class SlotKeeper:
         # The limit goes first, so that the lock's next holder finds it free.
         self._close(slot)
         slot.releasing = True
-        self._watcher.release(slot.number, partial(self._unlock, slot))
+        self._flow.release(slot.number, partial(self._unlock, slot))
 
     def _unlock(self, slot: Slot) -> None:
         if not slot.wedged:
@@ -172,11 +172,11 @@ class SlotKeeper:
 
     def _show_state(self, slot: Slot) -> None:
         state = slot.state
-        if self._queue.is_benched(slot.card_number):
-            state = SlotState.BENCHED
+        if self._queue.is_quarantined(slot.card_number):
+            state = SlotState.QUARANTINED
         elif self._queue.is_suspended(slot.card_number):
             state = SlotState.SUSPENDED
-        elif not self._watcher.grants_limits:
+        elif not self._flow.grants_limits:
             state = SlotState.STARTING
         elif state is SlotState.HELD and not slot.is_open:
             state = (

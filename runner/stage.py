@@ -32,7 +32,7 @@ class StageResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Workplace:
+class RunContext:
     """What the stages of a run share."""
 
     suite: Suite
@@ -69,12 +69,12 @@ def card_env(card: Card) -> dict[str, str]:
     return {**card.env, "NPUFLOW_CARD": card.id}
 
 
-class Execution:
+class StageExecution:
     """Starts at once, goes through the steps until one does not pass, and then calls `then`."""
 
     def __init__(
         self,
-        workplace: Workplace,
+        context: RunContext,
         case: Case,
         started: StageStarted,
         supervisor: Supervisor,
@@ -82,12 +82,12 @@ class Execution:
         then: Callable[[StageResult], None],
     ) -> None:
         self.stopping = False
-        self._workplace = workplace
+        self._context = context
         self._case = case
         self._started = started
         self._supervisor = supervisor
         self._then = then
-        self._env = workplace.case_env(case) | (card_env(card) if card else {})
+        self._env = context.case_env(case) | (card_env(card) if card else {})
         self._steps = case.steps(started.stage)
         self._results: list[StepResult] = []
         self._leaked = 0
@@ -95,7 +95,7 @@ class Execution:
         self._fault = ""
         if started.stage is case.stages[0]:
             try:
-                workplace.work_dir(case).mkdir(exist_ok=True)
+                context.work_dir(case).mkdir(exist_ok=True)
             except OSError as error:
                 self._fault = f"{error.filename}: {error.strerror}"
         self._start_step()
@@ -105,18 +105,18 @@ class Execution:
         timeout = self._case.timeout(stage)
         if timeout != "auto":
             return timeout, False
-        past = self._workplace.past.get(self._case.id)
+        past = self._context.past.get(self._case.id)
         if learned_s := past and past.timeout_s(stage):
             return learned_s, True
         return (DEFAULT_RUN_TIMEOUT_S if stage is Stage.RUN else None), False
 
     def _start_step(self) -> None:
-        suite = self._workplace.suite
+        suite = self._context.suite
         spent_s = sum(step.duration_s for step in self._results)
         command = Command(
             self._steps[len(self._results)].command,
             cwd=self._case.cwd,
-            log=self._workplace.results / self._started.log,
+            log=self._context.results / self._started.log,
             append=bool(self._results),
             env=self._env,
             timeout_s=self._limit_s and max(self._limit_s - spent_s, 1e-3),
@@ -126,7 +126,7 @@ class Execution:
         self._supervisor.start(command, self._step_ended)
 
     def _step_ended(self, finished: Finished) -> None:
-        step, origin = self._steps[len(self._results)], self._workplace.origin
+        step, origin = self._steps[len(self._results)], self._context.origin
         self._results.append(
             StepResult(
                 step.kind,
@@ -142,7 +142,7 @@ class Execution:
         ending, reason, detail = self._judge(finished)
         fault = self._fault or finished.log_error
         if ending is Ending.FAILED:
-            fault = fault or _full_disk(self._case.cwd) or _full_disk(self._workplace.results)
+            fault = fault or _full_disk(self._case.cwd) or _full_disk(self._context.results)
         more = ending is Ending.PASSED and len(self._results) < len(self._steps)
         if fault or (more and self.stopping):
             ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault

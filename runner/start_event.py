@@ -12,7 +12,7 @@ from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Planned, Setting
+from npuflow.runner.plan import RunPlan, RunSetup
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
@@ -25,15 +25,15 @@ def commit_of(folder: Path) -> str | None:
     return None
 
 
-def opening_event(
-    setting: Setting,
-    planned: Planned,
+def start_event(
+    setup: RunSetup,
+    planned: RunPlan,
     options: RunOptions,
     fingerprint: str,
     commit: str | None,
     shard: Shard | None = None,
 ) -> RunStarted:
-    suite, workload, plan = setting.suite, planned.workload, planned.plan
+    suite, workload, plan = setup.suite, planned.workload, planned.plan
     timed = any(map(any, workload.seconds))
     estimates = {
         case: Estimate(*seconds, memory_bytes)
@@ -56,24 +56,24 @@ def opening_event(
         host=socket.gethostname(),
         host_memory_bytes=usable_memory_bytes(),
         commit=commit,
-        device=setting.device,
-        card_kind=setting.card_kind or setting.device,
-        cards=setting.card_ids,
-        pools=setting.pools,
+        device=setup.device,
+        card_kind=setup.card_kind or setup.device,
+        cards=setup.card_ids,
+        pools=setup.pools,
         schedule=options.schedule,
         cases=tuple(
             planned_case(case, estimates.get(case.id), planned.past.get(case.id))
-            for case in setting.cases
+            for case in setup.cases
         ),
         order=ids(plan.order),
         run_order=None if plan.run_order is None else ids(plan.run_order),
         verify_order=None if plan.verify_order is None else ids(plan.verify_order),
         batches=tuple(PlannedBatch(ids(b.cases), b.by_stage, b.mode) for b in plan.batches),
-        predicted_s=simulate(workload, setting.pools, plan).makespan_s if timed else None,
+        predicted_s=simulate(workload, setup.pools, plan).makespan_s if timed else None,
         shard=shard,
         dry_run=options.dry_run,
-        repeat_command=_repeat_command(setting, options),
-        settings=_presmoke_settings(setting, options),
+        repeat_command=_repeat_command(setup, options),
+        settings=_presmoke_settings(setup, options),
         suggestions=suite.suggestions,
     )
 
@@ -94,24 +94,22 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
     )
 
 
-def _repeat_command(setting: Setting, options: RunOptions) -> tuple[str, ...]:
-    command = ["npuflow", "run", str(setting.suite.path), "--no-prefect"]
+def _repeat_command(setup: RunSetup, options: RunOptions) -> tuple[str, ...]:
+    command = ["npuflow", "run", str(setup.suite.path), "--no-prefect"]
     if options.device != "auto":
         command += ["--device", options.device]
     for flag, value in (("--cards", options.cards), ("--timeout", options.timeout)):
         if value:
             command += [flag, value]
-    if presmoke := setting.presmoke:
+    if presmoke := setup.presmoke:
         command += ["--arch", presmoke.arch, "--modes", ",".join(presmoke.modes)]
         command += ["--stages", presmoke.stages] * (presmoke.stages != "all")
         command += ["--werror"] * presmoke.werror
     return tuple(command)
 
 
-def _presmoke_settings(
-    setting: Setting, options: RunOptions
-) -> dict[str, str | int | float | None]:
-    if not (presmoke := setting.presmoke):
+def _presmoke_settings(setup: RunSetup, options: RunOptions) -> dict[str, str | int | float | None]:
+    if not (presmoke := setup.presmoke):
         return {}
     return {
         "arch": presmoke.arch,

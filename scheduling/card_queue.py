@@ -13,7 +13,7 @@ class CardQueue:
     """A slot takes runs only while it is open, which in a real run means that its lock is held.
 
     A group is pinned to the card of its first run. A suspended card takes only second attempts,
-    and those only if no other card can. A benched card takes nothing, for good.
+    and those only if no other card can. A quarantined card takes nothing, for good.
     """
 
     def __init__(self, workload: Workload, pools: Pools, pins: Mapping[str, int]) -> None:
@@ -29,15 +29,15 @@ class CardQueue:
         self._unfinished = Counter(filter(None, workload.groups))
         self._pins = {group: card for group, card in pins.items() if group in self._unfinished}
         self._suspended: set[int] = set()
-        self._benched: set[int] = set()
+        self._quarantined: set[int] = set()
         self._waiting = 0
 
     @property
     def healthy(self) -> list[int]:
-        return [card for card in self._cards if card not in self._benched]
+        return [card for card in self._cards if card not in self._quarantined]
 
-    def is_benched(self, card: int) -> bool:
-        return card in self._benched
+    def is_quarantined(self, card: int) -> bool:
+        return card in self._quarantined
 
     def is_suspended(self, card: int) -> bool:
         return card in self._suspended
@@ -58,8 +58,8 @@ class CardQueue:
     def resume(self, card: int) -> None:
         self._suspended.discard(card)
 
-    def bench(self, card: int) -> None:
-        self._benched.add(card)
+    def quarantine(self, card: int) -> None:
+        self._quarantined.add(card)
         self._pins = {group: pin for group, pin in self._pins.items() if pin != card}
         self._unpin_ready(card)
 
@@ -71,7 +71,7 @@ class CardQueue:
     def has_run_for(self, slot: int) -> bool:
         """Whether the slot, if it were open and free, would take a run now."""
         card = slot // self._slots
-        if card in self._benched:
+        if card in self._quarantined:
             return False
         if self._second_attempt_for(card) is not None:
             return True
@@ -113,7 +113,7 @@ class CardQueue:
     def _match(self) -> tuple[int, int] | None:
         for slot in self._by_preference():
             card = slot // self._slots
-            if card in self._benched:
+            if card in self._quarantined:
                 continue
             if self._again and (case := self._second_attempt_for(card)) is not None:
                 self._again.remove(case)

@@ -3,7 +3,7 @@
 A failure on a card is held until that card passes a later case, which clears it. A timeout or a
 streak of failures has the card probed. If the probe finds nothing, an experiment decides: the last
 case runs again on the same card, and if it fails again the suspects run on other cards. The card is
-benched only if they pass there, so a commit that breaks every case benches none.
+quarantined only if they pass there, so a commit that breaks every case quarantines none.
 """
 
 from collections import Counter, defaultdict
@@ -34,13 +34,13 @@ class Probe:
 
 
 @dataclass(frozen=True, slots=True)
-class Benched:
+class Quarantined:
     card: int
     reason: str
     victims: tuple[int, ...]
 
 
-Verdict = Failed | Probe | Benched
+Verdict = Failed | Probe | Quarantined
 
 
 @dataclass(slots=True, eq=False)
@@ -69,7 +69,7 @@ class _Docket:
     awaited: set[int] = field(default_factory=set)
     probing: bool = False
     settling: bool = False
-    benched_for: str = ""
+    quarantined_for: str = ""
 
 
 class Triage:
@@ -122,8 +122,8 @@ class Triage:
         card, run_number = self._runs.pop(case, (None, 0))
         if card is None or run_number < self._dockets[card].last_pass:
             self._retry_or_fail(case)
-        elif reason := self._dockets[card].benched_for:
-            self.verdicts.append(Benched(card, reason, (case,)))
+        elif reason := self._dockets[card].quarantined_for:
+            self.verdicts.append(Quarantined(card, reason, (case,)))
             self._dispatcher.restart(case)
         else:
             failure = self.held[case] = _Failure(case, card, run_number, timed_out)
@@ -134,7 +134,7 @@ class Triage:
     def probed(self, card: int, fault: str | None) -> None:
         self._dockets[card].probing = False
         if fault:
-            self.bench(card, fault)
+            self.quarantine(card, fault)
         else:
             self._review(card)
 
@@ -153,14 +153,14 @@ class Triage:
             and (failure.probed or not self._can_probe)
         ]
 
-    def bench(self, card: int, reason: str) -> None:
+    def quarantine(self, card: int, reason: str) -> None:
         docket = self._dockets[card]
-        if docket.benched_for:
+        if docket.quarantined_for:
             return
-        docket.benched_for = reason
-        self._cards.bench(card)
+        docket.quarantined_for = reason
+        self._cards.quarantine(card)
         victims = tuple(dict.fromkeys(failure.case for failure in docket.streak))
-        self.verdicts.append(Benched(card, reason, victims))
+        self.verdicts.append(Quarantined(card, reason, victims))
         for failure in self._held_on(card):
             self._restart(failure.case)
 
@@ -168,7 +168,7 @@ class Triage:
         """A pass shows that the card worked then, so earlier failures on it were the cases' own."""
         docket = self._dockets[card]
         docket.last_pass = max(docket.last_pass, run_number)
-        if not docket.streak or docket.benched_for:
+        if not docket.streak or docket.quarantined_for:
             return
         for failure in self._held_on(card):
             if failure.run_number < run_number and not self._try_timeout_elsewhere(failure):
@@ -185,10 +185,10 @@ class Triage:
 
     def _review(self, card: int) -> None:
         docket = self._dockets[card]
-        if docket.benched_for or docket.probing:
+        if docket.quarantined_for or docket.probing:
             return
         if proof := self._proof(docket):
-            self.bench(card, proof)
+            self.quarantine(card, proof)
             return
         if self._can_probe and self._needs_probe(docket):
             for failure in docket.streak:
@@ -273,7 +273,7 @@ class Triage:
         # A second sick card would seem to clear the first, so ask the least suspect ones.
         best = {card for card, streak in streaks.items() if streak == min(streaks.values())}
         if group := self._groups[case]:
-            # Short of a benching, a group moves only while no run of it stands on its card.
+            # Short of a quarantine, a group moves only while no run of it stands on its card.
             if group in self._rooted_groups or any(self._groups[c] == group for c in self._runs):
                 return False
             self._cards.move_group(group, min(best))

@@ -27,7 +27,7 @@ def suite_environment(suite: Suite, base: Mapping[str, str]) -> dict[str, str]:
 
 def _sourced(script: Path, folder: Path, base: Mapping[str, str]) -> dict[str, str]:
     if not os.path.isfile(script):  # noqa: PTH113 - Path's raises where a folder is unreadable
-        raise InputError(f"{script}: the environment script is missing. Mend its path.")
+        raise InputError(f"{script}: the environment script is missing. Fix its path.")
     try:
         # Files, not pipes: a daemon that the script starts would hold a pipe open.
         with tempfile.TemporaryFile() as listing, tempfile.TemporaryFile() as output:

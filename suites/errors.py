@@ -4,7 +4,7 @@ from typing import ClassVar
 
 
 class NpuflowError(Exception):
-    """The message names the place, the cause and the mend."""
+    """The message names the place, the cause and the fix."""
 
     exit_code: ClassVar[int]
 

@@ -109,8 +109,8 @@ def _unmatched_terms(
             raise InputError(notices[0])
     for flag, terms in (("--filter", parts), ("--exclude", unwanted)):
         if idle := [term for term in terms if not any(term in case.name for case in suite.cases)]:
-            mend = did_you_mean(idle[0], (case.family or case.name for case in suite.cases))
-            notices.append(f"{flag} {quoted_list(idle)} matches no case's name. {mend}".rstrip())
+            fix = did_you_mean(idle[0], (case.family or case.name for case in suite.cases))
+            notices.append(f"{flag} {quoted_list(idle)} matches no case's name. {fix}".rstrip())
     return notices
 
 

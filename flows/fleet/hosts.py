@@ -16,7 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 from pydantic import ValidationError
 
-from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet import result_transfer as result_transfer
 from npuflow.flows.fleet.monitor import HostError, Sign
 from npuflow.flows.fleet.options import Host
 from npuflow.flows.fleet.result_archive import unpack
@@ -70,7 +70,7 @@ def find_members(
 
 
 class PrefectHosts:
-    """The `Hosts` of a FleetWatch. Use it in the fleet's flow, so that shards are its subflows."""
+    """The `Hosts` of a FleetMonitor. Use it in the fleet's flow, so that shards are its subflows."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class PrefectHosts:
         return Sign(beat, f"its flow run ended {state.name}{said}")
 
     def collect(self, run: UUID) -> Record | None:
-        if not (received := parcel_post.receive(self._client, run)):
+        if not (received := result_transfer.receive(self._client, run)):
             return None
         parcel, folder = received
         record = unpack(parcel, self._inbox / str(run))

@@ -70,7 +70,7 @@ class Errand:
     settled: bool = False
 
 
-class FleetWatch:
+class FleetMonitor:
     def __init__(
         self,
         whole: RunStarted,

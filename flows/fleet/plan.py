@@ -14,7 +14,7 @@ from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
 from npuflow.runner.options import RunOptions, ShardChoice
-from npuflow.runner.plan import Notify, Setting, choose, needs_card, reported_timings
+from npuflow.runner.plan import Notify, RunSetup, needs_card, reported_timings, set_up
 from npuflow.runner.shards import picks_of, shares
 from npuflow.runner.start_event import commit_of, planned_case
 from npuflow.scheduling.workload import Estimate, Pools
@@ -39,11 +39,11 @@ def plan_fleet(
     """With `pin_commit`, every host is told to fetch the commit that `path` is at."""
     arch = options.arch or next((host.arch for host in hosts if host.arch), None)
     options = options.model_copy(update={"arch": arch, "device": "host"})  # we need no card here
-    setting = choose(path, options, notify, count_only=True)
-    whole, hosts = _whole_run(setting), _fit(setting, hosts, arch, notify)
-    key = None if options.no_history else suite_key(setting.suite.name, setting.suite.path)
-    timings = _learned(key, hosts, notify) | reported_timings(setting, options)
-    split = shares(setting.cases, timings, [host.pools for host in hosts])
+    setup = set_up(path, options, notify, count_only=True)
+    whole, hosts = _whole_run(setup), _fit(setup, hosts, arch, notify)
+    key = None if options.no_history else suite_key(setup.suite.name, setup.suite.path)
+    timings = _learned(key, hosts, notify) | reported_timings(setup, options)
+    split = shares(setup.cases, timings, [host.pools for host in hosts])
     given = [(host, share) for host, share in zip(hosts, split, strict=True) if share]
 
     common = options.model_dump(mode="json", include=set(PASSED_ON))
@@ -52,19 +52,19 @@ def plan_fleet(
     for number, (host, share) in enumerate(given, 1):
         ids = frozenset(case.id for case in share)
         errands.append(Errand(number, ids, needs_card(share), host.name))
-        choice = ShardChoice(number, len(given), picks_of(share, setting.cases))
+        choice = ShardChoice(number, len(given), picks_of(share, setup.cases))
         orders[number] = common | {"shard": str(choice)}
     return FleetPlan(whole, hosts, errands, orders, History(key, None, notify) if key else None)
 
 
-def _fit(setting: Setting, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
+def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
     fit = []
     for host in hosts:
-        if setting.suite.is_presmoke and host.arch not in (arch, None):
+        if setup.suite.is_presmoke and host.arch not in (arch, None):
             notify(f"{host.name} is left out: it has {host.arch}, and this run is for {arch}.")
         else:
             fit.append(host)
-    if not any(host.pools.cards or not needs_card(setting.cases) for host in fit):
+    if not any(host.pools.cards or not needs_card(setup.cases) for host in fit):
         raise MachineError(
             "No host of the fleet has a card for this suite. "
             "Repeat `npuflow fleet join SUITE` on one that has."
@@ -79,9 +79,9 @@ def _learned(key: str | None, hosts: Sequence[Host], notify: Notify) -> dict[str
     return {case: past.estimate for known in pasts for case, past in known.items() if past.estimate}
 
 
-def _whole_run(setting: Setting) -> RunStarted:
+def _whole_run(setup: RunSetup) -> RunStarted:
     """All that the report knows if no shard comes back."""
-    suite = setting.suite
+    suite = setup.suite
     return RunStarted(
         run_id=str(uuid.uuid4()),
         suite=suite.name,
@@ -97,7 +97,7 @@ def _whole_run(setting: Setting) -> RunStarted:
         cards=(),
         pools=Pools(jobs=1, cards=0),
         schedule="auto",
-        cases=tuple(planned_case(case, None, None) for case in setting.cases),
+        cases=tuple(planned_case(case, None, None) for case in setup.cases),
         order=(),
         suggestions=suite.suggestions,
     )

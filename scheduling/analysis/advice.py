@@ -26,7 +26,7 @@ LEAST_S = 0.5
 class Change(StrEnum):
     TIMEOUTS = "timeouts"
     RETRIES = "retries"
-    MEND_CARDS = "mend_cards"
+    FIX_CARDS = "mend_cards"
     JOBS = "jobs"
     CARDS = "cards"
     CPU_SLOTS = "cpu_slots"
@@ -54,27 +54,27 @@ def advise(
     plan: Plan,
     losses: Mapping[Span, Loss],
     *,
-    benched: int = 0,
+    quarantined: int = 0,
     may_reorder: bool = True,
 ) -> list[Advice]:
     """The changes that are worth making, best first. Each is tried on its own.
 
     `may_reorder` is False if the order was already planned from timings.
     """
-    if not health.course.timeline.spans or (benched and benched >= pools.cards):
+    if not health.course.timeline.spans or (quarantined and quarantined >= pools.cards):
         return []
     # The simulator tries no case twice, so a stage stands for all its attempts.
     spent = _adding(health.work, _earlier_attempts(health, losses), 1.0)
-    trials = _Trials(spent, replace(pools, cards=pools.cards - benched), plan)
+    trials = _Trials(spent, replace(pools, cards=pools.cards - quarantined), plan)
     found = [
         *_shorter_stages(trials, health, losses),
-        *_wider_pools(trials, health, benched),
+        *_wider_pools(trials, health, quarantined),
         *_fewer_constraints(trials, health, may_reorder),
     ]
     advice = sorted(
         (item for item in found if item.saves_s >= trials.least_s), key=lambda item: -item.saves_s
     )
-    if Pool.CARDS in health.pools and not benched:
+    if Pool.CARDS in health.pools and not quarantined:
         advice += _fewer_cards(trials)
     return advice
 
@@ -139,7 +139,7 @@ def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
     return replace(work, seconds=seconds)
 
 
-def _wider_pools(trials: _Trials, health: Health, benched: int) -> Iterator[Advice]:
+def _wider_pools(trials: _Trials, health: Health, quarantined: int) -> Iterator[Advice]:
     pools = trials.pools
 
     def widened(change: Change, old: int, vary: Callable[[int], Pools]) -> Advice:
@@ -152,9 +152,9 @@ def _wider_pools(trials: _Trials, health: Health, benched: int) -> Iterator[Advi
 
     if health.pools.keys() & {Pool.BUILD, Pool.VERIFY}:
         yield widened(Change.JOBS, pools.jobs, lambda width: replace(pools, jobs=width))
-    if benched:
-        mended = replace(pools, cards=pools.cards + benched)
-        yield Advice(Change.MEND_CARDS, trials.saving_s(pools=mended), pools.cards, mended.cards)
+    if quarantined:
+        fixed = replace(pools, cards=pools.cards + quarantined)
+        yield Advice(Change.FIX_CARDS, trials.saving_s(pools=fixed), pools.cards, fixed.cards)
     elif Pool.CARDS in health.pools:
         yield widened(Change.CARDS, pools.cards, lambda width: replace(pools, cards=width))
     if Pool.CPU in health.pools:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
+from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
 
 
 class Wait(StrEnum):
@@ -22,7 +22,7 @@ class Link(NamedTuple):
     waited_for: Wait
 
 
-def critical_path(course: Course) -> list[Link]:
+def critical_path(course: TimelineIndex) -> list[Link]:
     """Walk back from the last span to end, each time to whatever released it last."""
     spans = course.timeline.spans
     if not spans:
@@ -38,7 +38,7 @@ def critical_path(course: Course) -> list[Link]:
 
 
 def _released_by(
-    course: Course, index: int, room: tuple[int, Wait] | None
+    course: TimelineIndex, index: int, room: tuple[int, Wait] | None
 ) -> tuple[int | None, Wait]:
     spans, before = course.timeline.spans, course.readied_by[index]
     if room and spans[room[0]].end_s > course.ready_s[index]:
@@ -48,7 +48,7 @@ def _released_by(
     return before, Wait.OWN_STAGE if spans[before].case == spans[index].case else Wait.PREREQUISITE
 
 
-def _room_makers(course: Course) -> list[tuple[int, Wait] | None]:
+def _room_makers(course: TimelineIndex) -> list[tuple[int, Wait] | None]:
     """For each span, the one that left it its card, its worker or its memory."""
     spans = course.timeline.spans
     spilled = {spill.case for spill in course.timeline.spills}

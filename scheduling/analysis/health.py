@@ -14,7 +14,7 @@ from npuflow.scheduling.analysis.run_conditions import (
     Loss,
     Stretch,
 )
-from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
+from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import BUILD, Batch, Pools, Workload
@@ -44,7 +44,7 @@ class Health:
     """Of `work`."""
     work: Workload
     """The last attempt of each case, as long as it took."""
-    course: Course
+    course: TimelineIndex
     cards: Sequence[Use]
     pools: Mapping[Pool, Use]
     """Those that ran anything."""
@@ -64,7 +64,7 @@ def assess(
     batches: Sequence[Batch] = (),
 ) -> Health:
     """Durations are taken from the timeline, not from the workload."""
-    course = Course(workload, timeline, circumstances.ended_s)
+    course = TimelineIndex(workload, timeline, circumstances.ended_s)
     idle = idle_stretches(course, pools, circumstances.outages)
     by_pool: dict[Pool, list[Span]] = {pool: [] for pool in Pool}
     by_card: list[list[Span]] = [[] for _ in range(pools.cards)]
@@ -131,7 +131,7 @@ def _use(
     return Use(width, busy_s, busy_s / makespan_s if makespan_s else 0.0, lost_s, idle_s)
 
 
-def _work_done(course: Course, pools: Pools) -> Workload:
+def _work_done(course: TimelineIndex, pools: Pools) -> Workload:
     """A workload of which the timeline is a valid schedule, so that its bound holds for it.
 
     A stage that never began is left out, and so is an edge that nothing waited for and a group

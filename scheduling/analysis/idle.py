@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from npuflow.scheduling.analysis.run_conditions import Cause, Stretch
-from npuflow.scheduling.analysis.timeline_index import Course, Pool, pool_of
+from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
 from npuflow.scheduling.workload import BUILD, RUN, Pools
 
 _Interval = tuple[float, float]
 _Layer = tuple[Cause, list[_Interval]]
 
 
-def idle_stretches(course: Course, pools: Pools, outages: Sequence[Stretch]) -> list[list[Stretch]]:
+def idle_stretches(
+    course: TimelineIndex, pools: Pools, outages: Sequence[Stretch]
+) -> list[list[Stretch]]:
     """By slot and in order of time. With the slot's runs, they cover the makespan exactly once."""
     spans = course.timeline.spans
     runs: list[list[int]] = [[] for _ in range(pools.cards * pools.slots)]
@@ -44,7 +46,9 @@ def idle_stretches(course: Course, pools: Pools, outages: Sequence[Stretch]) -> 
     return stretches
 
 
-def _waits_by_card(course: Course, pools: Pools) -> dict[tuple[int | None, Cause], list[_Interval]]:
+def _waits_by_card(
+    course: TimelineIndex, pools: Pools
+) -> dict[tuple[int | None, Cause], list[_Interval]]:
     """When runs to come were held up. A group's concern its own card; the rest, any (None)."""
     workload, spans = course.workload, course.timeline.spans
     homes = {
@@ -60,7 +64,7 @@ def _waits_by_card(course: Course, pools: Pools) -> dict[tuple[int | None, Cause
     return defaultdict(list, {key: _union(intervals) for key, intervals in waits.items()})
 
 
-def _waits(course: Course, case: int) -> Iterator[tuple[Cause, float, float]]:
+def _waits(course: TimelineIndex, case: int) -> Iterator[tuple[Cause, float, float]]:
     workload, ended_s = course.workload, course.ended_s
     needs_s = max((ended_s[other] for other in workload.needs[case]), default=0.0)
     after_s = max((ended_s[other] for other in workload.after[case]), default=0.0)

@@ -11,7 +11,7 @@ from npuflow.scheduling.timeline import Span
 class Cause(StrEnum):
     """Why a card slot stood idle. Where several hold, the first of them counts."""
 
-    BENCHED = "benched"
+    QUARANTINED = "benched"
     SUSPENDED = "suspended"
     OTHER_FLOW = "other_flow"
     STARTING = "starting"

@@ -40,7 +40,7 @@ def assign_lanes(timeline: Timeline) -> list[int]:
     return lanes
 
 
-class Course:
+class TimelineIndex:
     """Spans are named by their index in the timeline."""
 
     def __init__(self, workload: Workload, timeline: Timeline, ended_s: Mapping[int, float]):

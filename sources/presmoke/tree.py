@@ -95,8 +95,8 @@ def _check(settings: PresmokeSettings, manifest: Mapping[str, Rules]) -> None:
         raise InputError(f'Unknown arch "{settings.arch}". Use one of {", ".join(archs)}.')
     for mode in settings.modes or ("",):
         if mode not in MODES:
-            mend = did_you_mean(mode, MODES) or f"Use {', '.join(MODES)}, or several of them."
-            raise InputError(f'Unknown mode "{mode}". {mend}')
+            fix = did_you_mean(mode, MODES) or f"Use {', '.join(MODES)}, or several of them."
+            raise InputError(f'Unknown mode "{mode}". {fix}')
 
 
 def _case_names(folder: Path) -> list[str]:

@@ -23,12 +23,12 @@ _DEPTH_LIMIT = f"{MAX_DEPTH} levels of nesting"
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})", re.IGNORECASE)
-_SYNTAX_MENDS = (
+_SYNTAX_FIXES = (
     (rb"(?m)^ *\t", "Indent with spaces, not tabs."),
     ("\N{NO-BREAK SPACE}".encode(), "Replace the no-break space here or just above with a space."),
     (rb"(?m)^```", "Remove the Markdown fence."),
 )
-_USUAL_MEND = 'Check the indentation, and quote any value that holds ": ", brackets or quotes.'
+_USUAL_FIX = 'Check the indentation, and quote any value that holds ": ", brackets or quotes.'
 
 
 class Null(str):
@@ -111,8 +111,8 @@ def _syntax_error(path: Path, source: bytes, error: yaml.MarkedYAMLError) -> Inp
     if error.context_mark and error.context_mark.line + 1 != line:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"
     nearby = b"\n".join(source.split(b"\n", line)[max(0, line - 2) : line])
-    mend = next((mend for sign, mend in _SYNTAX_MENDS if re.search(sign, nearby)), _USUAL_MEND)
-    return _error(path, line, f"{cause}. {mend}")
+    fix = next((fix for sign, fix in _SYNTAX_FIXES if re.search(sign, nearby)), _USUAL_FIX)
+    return _error(path, line, f"{cause}. {fix}")
 
 
 @dataclass(slots=True)
@@ -204,8 +204,8 @@ class _Builder:
 
     def _alias(self, anchor: str, line: int) -> Any:
         if anchor not in self._anchors:
-            mend = f"Define &{anchor} above and outside it, or quote the value."
-            raise _error(self._path, line, f"*{anchor} refers to no anchor. {mend}")
+            fix = f"Define &{anchor} above and outside it, or quote the value."
+            raise _error(self._path, line, f"*{anchor} refers to no anchor. {fix}")
         value, values, chars = self._anchors[anchor]
         self._values += values
         self._chars += chars

@@ -121,9 +121,9 @@ class _Expansion:
                 limit = f"{MAX_CHARS >> 20} MiB of text, with defaults and matrices written out"
             else:
                 continue
-            mend = "Shrink the matrix, or split the suite." if entry.matrix else "Split the suite."
+            fix = "Shrink the matrix, or split the suite." if entry.matrix else "Split the suite."
             raise self._error(
-                index, ("matrix",), f"takes the suite past the limit of {limit}. {mend}"
+                index, ("matrix",), f"takes the suite past the limit of {limit}. {fix}"
             )
 
     def _claim_names(self) -> None:
@@ -152,8 +152,8 @@ class _Expansion:
                 for position, name in enumerate(getattr(entry, key)):
                     if name not in self._entry_of:
                         verb = "needs" if key == "needs" else "runs after"
-                        mend = did_you_mean(name, self._entry_of) or "Add it, or remove the edge."
-                        message = f'{verb} "{name}", which is not in the suite. {mend}'
+                        fix = did_you_mean(name, self._entry_of) or "Add it, or remove the edge."
+                        message = f'{verb} "{name}", which is not in the suite. {fix}'
                         raise self._error(index, (key, position), message)
                     edges += count * (len(self._members.get(name, ())) or 1)
                     if edges > MAX_EDGES:
@@ -195,7 +195,7 @@ class _Expansion:
                 raise self._document.error(
                     ("cases", index, "cwd") if own else ("defaults", "cwd"),
                     f'case "{self._entries[index].name}" has the cwd "{text}", but {folder} is '
-                    f"not a folder. {_mend_for_folder(folder)}",
+                    f"not a folder. {_fix_for_folder(folder)}",
                 )
             self._folders[text] = folder
         return self._folders[text]
@@ -232,7 +232,7 @@ class _Expansion:
             )
 
 
-def _mend_for_folder(folder: Path) -> str:
+def _fix_for_folder(folder: Path) -> str:
     try:
         siblings = [path.name for path in folder.parent.iterdir() if path.is_dir()]
     except OSError:

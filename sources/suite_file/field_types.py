@@ -144,8 +144,8 @@ def _retries(value: Any) -> int:
 
 def _device(value: Any) -> str | None:
     if (word := _text(value).lower()) not in _DEVICES:
-        mend = did_you_mean(word, _DEVICES) or f"Write one of {', '.join(_DEVICES)}."
-        raise ValueError(f'"{value}" is no kind of card. {mend}')
+        fix = did_you_mean(word, _DEVICES) or f"Write one of {', '.join(_DEVICES)}."
+        raise ValueError(f'"{value}" is no kind of card. {fix}')
     return None if word == "auto" else word
 
 
@@ -153,8 +153,8 @@ def _marker(value: Any) -> str:
     try:
         pattern = re.compile(_filled(value), re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
-        mend = "Put a backslash before a sign that stands for itself."
-        raise ValueError(f'"{value}" is not a regular expression: {error}. {mend}') from None
+        fix = "Put a backslash before a sign that stands for itself."
+        raise ValueError(f'"{value}" is not a regular expression: {error}. {fix}') from None
     if pattern.search(""):
         raise ValueError(f'"{value}" matches empty output too. Make it more exact.')
     return pattern.pattern
@@ -170,9 +170,9 @@ def _timezone(value: Any) -> str:
     try:
         return zoneinfo.ZoneInfo(_text(value)).key
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        mend = did_you_mean(_text(value), zoneinfo.available_timezones())
-        mend = mend or "Write one such as Europe/Zurich or UTC."
-        raise ValueError(f'"{value}" is not a time zone. {mend}') from None
+        fix = did_you_mean(_text(value), zoneinfo.available_timezones())
+        fix = fix or "Write one such as Europe/Zurich or UTC."
+        raise ValueError(f'"{value}" is not a time zone. {fix}') from None
 
 
 def _version(value: Any) -> int:

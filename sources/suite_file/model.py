@@ -112,7 +112,7 @@ def _explain(document: Document, fault: ErrorDetails) -> InputError:
     key, owner = place[-1], _owner(document, place)
     match fault["type"]:
         case "extra_forbidden":
-            message = f'{owner} has the unknown key "{key}". {_mend_for_key(place)}'
+            message = f'{owner} has the unknown key "{key}". {_fix_for_key(place)}'
         case "value_error":
             cause = fault["ctx"]["error"]
             message = f"{owner}, {key}: {cause}"
@@ -137,7 +137,7 @@ def _owner(document: Document, place: Place) -> str:
     return f'case "{name}"' if name and isinstance(name, str) and name.isprintable() else "a case"
 
 
-def _mend_for_key(place: Place) -> str:
+def _fix_for_key(place: Place) -> str:
     key = str(place[-1])
     section = _SECTIONS[place[0]] if len(place) > 1 else SuiteFile
     if key in SuiteFile.model_fields and key not in Entry.model_fields:

@@ -26,7 +26,7 @@ def audit(played):
         return
     yield from _verdict(played, report, ElementTree.parse(out / "junit.xml"))
     yield from _kept_results(played, results, ledger)
-    yield from _benchings(played, report)
+    yield from _quarantines(played, report)
     for case in played.plan.cases:
         yield from _case(played, case, results, ledger)
 
@@ -56,7 +56,7 @@ def _kept_results(played, results, ledger):
                 yield f"lost result: {case} had ended, and ran again after the resume"
 
 
-def _benchings(played, report):
+def _quarantines(played, report):
     """Without a probe, two cases that fail on a card and then pass on another do convict it."""
     lapses = len(played.killed) + list(played.plan.habits.values()).count("flaky")
     for entry in report["benched_cards"]:

@@ -44,7 +44,7 @@ def test_a_server_that_does_not_answer_is_a_problem(smi):
     assert f"{url} does not answer" in done.stdout
 
 
-def test_a_sick_card_and_a_broken_history_each_get_a_mend(doctor, smi):
+def test_a_sick_card_and_a_broken_history_each_get_a_fix(doctor, smi):
     smi.set_health(4, "Alarm")
     history_path().parent.mkdir()
     history_path().write_text("not a database" * 20)

@@ -36,7 +36,7 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
         (tmp_path / "after" / "end").touch()
         assert runs["after"].wait() == 0 and taken("after") == 0
 
-    # The server has kept the count of the two that left while it was down; the next run mends it.
+    # The server has kept the count of the two that left while it was down; the next run fixes it.
     assert taken("during") == taken("killed") == 1
     both = f"{cards['during']},{cards['killed']}"
     meet = f"touch $NPUFLOW_CARD; {until(cards['during'])}; {until(cards['killed'])}"

@@ -6,7 +6,7 @@ import pytest
 from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
 
 from npuflow.records.events import (
-    CardBenched,
+    CardQuarantined,
     Ending,
     Outcome,
     RunResumed,
@@ -121,19 +121,19 @@ def test_shards_in_which_nothing_passed_are_red_together(tmp_path):
     assert merged(tmp_path, skipped, shard(tmp_path, 2, "", whole="a").finish()).exit_code == 1
 
 
-def test_a_resume_or_a_benched_card_touches_no_other_shard(tmp_path):
+def test_a_resume_or_a_quarantined_card_touches_no_other_shard(tmp_path):
     steady = shard(tmp_path, 1, "ab").stage("a", "run", 0, 9, card="0").ended("a", 9)
     steady.stage("b", "run", 9, 10, card="0").ended("b", 10).finish()
     resumed = shard(tmp_path, 2, "c", cards="01").stage("c", "run", 0, None, card="0")
     resumed.add(SlotChanged(at_s=1, card="1", slot=0, state=SlotState.QUEUED))
     resumed.add(RunResumed(at_s=2, resumed_at=STARTED_AT))
     resumed.stage("c", "run", 2, 3, Ending.FAILED, card="0", attempt=2)
-    resumed.add(CardBenched(at_s=3, card="0", reason="sick", victims=("c",)))
+    resumed.add(CardQuarantined(at_s=3, card="0", reason="sick", victims=("c",)))
     resumed.stage("c", "run", 3, 4, card="1", attempt=3).ended("c", 4).finish()
 
     whole = merged(tmp_path, steady, resumed)
 
-    assert (whole.exit_code, list(whole.benched)) == (0, ["host2/0"])
+    assert (whole.exit_code, list(whole.quarantined)) == (0, ["host2/0"])
     assert whole.cases["a"].stages[0].duration_s == 9
     assert whole.cases["c"].outcome is Outcome.PASSED
     assert [(s.ending, s.end_s) for s in whole.cases["c"].stages[:1]] == [(Ending.INTERRUPTED, 2)]

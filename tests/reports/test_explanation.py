@@ -9,7 +9,7 @@ from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, SlotState
-from npuflow.reports.explanation import closing_lines, explain
+from npuflow.reports.explanation import explain, summary_lines
 from npuflow.reports.plan_comparison import planned_health
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
 from npuflow.scheduling.workload import Estimate
@@ -35,7 +35,7 @@ def test_waiting_for_another_flow_is_told_apart_from_builds_and_hand_offs(tmp_pa
         (Cause.HAND_OFF, 7.5, 8),
         (Cause.NOTHING_LEFT, 9, 10),
     ]
-    assert closing_lines(explanation)[:2] == [
+    assert summary_lines(explanation)[:2] == [
         "Took 10.0 s. The minimum for this work is 4.0 s, set by the longest case, a.",
         "Busy: cards 10%, build workers 20%, verify workers 10%. Cards idle: 50% held by another "
         "flow, 20% waiting for a build, 10% nothing left, 5% waiting for Prefect or a health "
@@ -43,18 +43,18 @@ def test_waiting_for_another_flow_is_told_apart_from_builds_and_hand_offs(tmp_pa
     ]
 
 
-def test_a_sick_card_shows_its_timeout_its_probe_and_its_time_on_the_bench(tmp_path):
+def test_a_sick_card_shows_its_timeout_its_probe_and_its_time_in_quarantine(tmp_path):
     run = StagedRun(tmp_path, [planned("a", "r")], cards=("4", "5"))
     run.stage("a", "run", 0, 5, Ending.TIMED_OUT, card="4")
     run.stage("a", "run", 6, 10, card="5", attempt=2).ended("a", 10)
     run.add(slot(5, SlotState.SUSPENDED, "4"), slot(8, SlotState.FREE, "4"))
-    run.add(ev.CardBenched(at_s=7, card="4", reason="its probe failed", victims=("a",)))
+    run.add(ev.CardQuarantined(at_s=7, card="4", reason="its probe failed", victims=("a",)))
     explanation = explain(run.finish().record())
     sick, healthy = explanation.health.cards
-    assert idle(explanation, 0) == [(Cause.SUSPENDED, 5, 7), (Cause.BENCHED, 7, 10)]
+    assert idle(explanation, 0) == [(Cause.SUSPENDED, 5, 7), (Cause.QUARANTINED, 7, 10)]
     assert (sick.busy_s, sick.useful_s, sick.lost_s[Loss.TIMEOUT]) == (5, 0, 5)
     assert healthy.useful_s == 4
-    assert "The cards lost 5.0 s to timeouts." in closing_lines(explanation)
+    assert "The cards lost 5.0 s to timeouts." in summary_lines(explanation)
 
 
 def test_a_card_is_busy_only_while_a_command_runs(tmp_path):
@@ -82,14 +82,14 @@ def test_a_hang_is_priced_by_the_simulator(tmp_path):
     run = StagedRun(tmp_path, [planned("hangs", "r"), planned("b", "r")])
     run.stage("hangs", "run", 0, 120, Ending.TIMED_OUT, card="0")
     run.ended("hangs", 120, Outcome.TIMED_OUT).stage("b", "run", 120, 123, card="0").ended("b", 123)
-    lines = closing_lines(explain(run.finish().record()))
-    assert "Advice: Mending the hang in hangs would save 2 min." in lines
+    lines = summary_lines(explain(run.finish().record()))
+    assert "Advice: Fixing the hang in hangs would save 2 min." in lines
 
 
 @pytest.mark.parametrize(
     ("ending", "advice"),
     [
-        (Ending.TIMED_OUT, "Advice: Mending the hang in a would save 20.0 s."),
+        (Ending.TIMED_OUT, "Advice: Fixing the hang in a would save 20.0 s."),
         (Ending.PASSED, "Advice: Not having to repeat a would save 10.0 s."),
     ],
 )
@@ -97,24 +97,24 @@ def test_advice_counts_every_attempt(tmp_path, ending, advice):
     run = StagedRun(tmp_path, [planned("a", "r")])
     run.stage("a", "run", 0, 10, Ending.TIMED_OUT, card="0")
     run.stage("a", "run", 10, 20, ending, card="0", attempt=2).ended("a", 20, Outcome(ending))
-    assert advice in closing_lines(explain(run.finish().record()))
+    assert advice in summary_lines(explain(run.finish().record()))
 
 
-def test_history_shows_new_failures_mends_and_only_clear_slowdowns(tmp_path):
+def test_history_shows_new_failures_fixes_and_only_clear_slowdowns(tmp_path):
     usual = Estimate(run_s=2)
     cases = [
         planned("broke", "r", last_status="PASS", usual=usual),
-        planned("mended", "r", last_status="FAIL", usual=usual),
+        planned("fixed", "r", last_status="FAIL", usual=usual),
         planned("slow", "r", last_status="PASS", usual=usual),
         planned("tiny", "r", last_status="PASS", usual=Estimate(run_s=0.1)),
     ]
     run = StagedRun(tmp_path, cases)
     run.stage("broke", "run", 0, 9, Ending.FAILED, card="0").ended("broke", 9, Outcome.FAILED)
-    for name, start_s, end_s in [("mended", 9, 11.5), ("slow", 12, 17), ("tiny", 17, 17.5)]:
+    for name, start_s, end_s in [("fixed", 9, 11.5), ("slow", 12, 17), ("tiny", 17, 17.5)]:
         run.stage(name, "run", start_s, end_s, card="0").ended(name, end_s)
-    assert closing_lines(explain(run.finish().record()))[-3:] == [
+    assert summary_lines(explain(run.finish().record()))[-3:] == [
         "Newly failing: broke.",
-        "Passing again: mended.",
+        "Passing again: fixed.",
         "Slower: slow (run 5.0 s, usually 2.0 s).",
     ]
 
@@ -159,5 +159,5 @@ def test_every_run_adds_up(size, seed, widths, killed_at_s, states):
 def test_a_run_without_cards_is_explained_by_its_cpu_pools(tmp_path):
     cases = [replace(case, uses_card=False) for case in random_cases(12, seed=1)]
     explanation = explain(play(StagedRun(tmp_path, cases, cards=()), seed=1).record())
-    assert "CPU run slots" in closing_lines(explanation)[1]
-    assert "card" not in " ".join(closing_lines(explanation)).lower()
+    assert "CPU run slots" in summary_lines(explanation)[1]
+    assert "card" not in " ".join(summary_lines(explanation)).lower()

@@ -118,9 +118,9 @@ def test_a_pass_on_retry_is_flaky_and_no_failure(retried_run):
     assert [attempt["card"] for attempt in result["earlier_attempts"]] == ["0"]
 
 
-def test_the_victim_of_a_benched_card_is_not_flaky(retried_run):
-    retried_run.add(ev.CardBenched(at_s=2, card="0", reason="it fails every case"))
-    retried_run.add(ev.CardBenched(at_s=3, card="0", reason="again", victims=("a",)))
+def test_the_victim_of_a_quarantined_card_is_not_flaky(retried_run):
+    retried_run.add(ev.CardQuarantined(at_s=2, card="0", reason="it fails every case"))
+    retried_run.add(ev.CardQuarantined(at_s=3, card="0", reason="again", victims=("a",)))
     assert junit(retried_run).find(".//flakyFailure") is None
     report = document(retried_run)
     assert report["benched_cards"] == [

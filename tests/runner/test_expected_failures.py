@@ -42,7 +42,7 @@ def test_flaky_expected_and_skipped_cases_leave_a_run_green(tmp_path):
 
 def test_an_unexpected_pass_spent_retries_and_each_stages_limit_are_failures(tmp_path):
     cases = [
-        case("mended", xfail="bug 12"),
+        case("fixed", xfail="bug 12"),
         case("no retry", second_time("run"), retries=0),
         case("broken", "false"),
         case("slow build", build="sleep 300", build_timeout=0.2, retries=0),
@@ -50,13 +50,13 @@ def test_an_unexpected_pass_spent_retries_and_each_stages_limit_are_failures(tmp
     ]
     finish(*arguments(tmp_path, cases), "--retries", 2, exit_code=1)
     assert outcomes(tmp_path) == {
-        "mended": "xpassed",
+        "fixed": "xpassed",
         "no retry": "failed",
         "broken": "failed",
         "slow build": "timed_out",
         "slow verify": "timed_out",
     }
-    assert sorted(names_run(tmp_path)) == ["broken"] * 3 + ["mended", "no retry"]
+    assert sorted(names_run(tmp_path)) == ["broken"] * 3 + ["fixed", "no retry"]
     assert all(each.find("failure") is not None for each in junit_of(tmp_path).values())
 
 

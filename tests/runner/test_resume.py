@@ -78,7 +78,7 @@ def test_rerun_failed_takes_the_failures_what_they_blocked_and_what_those_need(t
         case("tool"),
         case("off", skip="later"),
         case("needs off", needs=["off"]),
-        case("bad", "[ -e mended ]", needs=["lib"], after=["fine", "tool"]),
+        case("bad", "[ -e fixed ]", needs=["lib"], after=["fine", "tool"]),
         case("child", needs=["bad"]),
         case("grandchild", needs=["child", "tool"]),
     ]
@@ -93,7 +93,7 @@ def test_rerun_failed_takes_the_failures_what_they_blocked_and_what_those_need(t
     finish(*args, "--resume", exit_code=1)
     assert results_of(tmp_path)["grandchild"]["reason"] == "prerequisite failed: child"
 
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     (tmp_path / "ran").unlink()
     finish(*args, "--rerun-failed", exit_code=0)
     assert sorted(names_run(tmp_path)) == ["bad", "child", "grandchild", "lib", "tool"]

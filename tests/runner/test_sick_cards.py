@@ -12,28 +12,31 @@ def many(count, then, **keys):
     return [case(f"c{number:02}", then, **keys) for number in range(count)]
 
 
-def benched(folder):
+def quarantined(folder):
     return {entry["card"]: entry for entry in report_of(folder)["benched_cards"]}
 
 
-def test_a_card_that_fails_every_case_at_once_is_benched_early_and_blamed(tmp_path):
+def test_a_card_that_fails_every_case_at_once_is_quarantined_early_and_blamed(tmp_path):
     cases = many(30, f"{NOT_ON_1} && sleep 0.1")
     done = finish(*arguments(tmp_path, cases, "0,1,2"), exit_code=0)
     victims = {name for name, card in ran(tmp_path) if card == "1"}
     assert len(victims) == 3 and set(outcomes(tmp_path).values()) == {"passed"}
-    assert list(benched(tmp_path)) == ["1"] and set(benched(tmp_path)["1"]["victims"]) == victims
+    assert (
+        list(quarantined(tmp_path)) == ["1"]
+        and set(quarantined(tmp_path)["1"]["victims"]) == victims
+    )
     assert all(results_of(tmp_path)[v]["earlier_attempts"][0]["blamed_card"] for v in victims)
-    assert "Card 1 was benched" in done.stdout
+    assert "Card 1 was quarantined" in done.stdout
 
 
-def test_a_hang_has_the_card_probed_and_the_probe_benches_it(tmp_path):
+def test_a_hang_has_the_card_probed_and_the_probe_quarantines_it(tmp_path):
     cases = many(6, f"{NOT_ON_1} || sleep 300", timeout=1.5)
     finish(*arguments(tmp_path, cases, "0,1", probe=NOT_ON_1), exit_code=0)
     assert [card for _, card in ran(tmp_path)].count("1") == 1
-    assert "probe failed" in benched(tmp_path)["1"]["reason"]
+    assert "probe failed" in quarantined(tmp_path)["1"]["reason"]
 
 
-def test_the_health_query_benches_at_the_start_and_midway_and_a_group_moves_whole(tmp_path):
+def test_the_health_query_quarantines_at_the_start_and_midway_and_a_group_moves_whole(tmp_path):
     smi = FakeSmi(tmp_path / "smi", cards=[4, 5, 6, 7])
     smi.set_health(7, "Alarm")
     health = f"{smi.folder}/health/$NPUFLOW_CARD"
@@ -44,12 +47,15 @@ def test_the_health_query_benches_at_the_start_and_midway_and_a_group_moves_whol
     finish(*args, exit_code=0, env=smi.environ())
     runs = ran(tmp_path)
     first, last = runs[0][1], runs[-1][1]
-    assert set(benched(tmp_path)) == {"7", first} and {card for _, card in runs} == {first, last}
+    assert set(quarantined(tmp_path)) == {"7", first} and {card for _, card in runs} == {
+        first,
+        last,
+    }
     assert [name for name, card in runs if card == last] == [each["name"] for each in cases[2:]]
     assert set(outcomes(tmp_path).values()) == {"passed"}
 
 
-def test_with_no_healthy_card_left_the_exit_is_3_and_a_resume_takes_the_mended_cards(tmp_path):
+def test_with_no_healthy_card_left_the_exit_is_3_and_a_resume_takes_the_fixed_cards(tmp_path):
     cases = [case("first", "touch sick"), *many(4, "[ ! -e sick ]", needs=["first"])]
     args = arguments(tmp_path, cases, "0,1", probe="[ ! -e sick ]")
     assert "no healthy card is left" in finish(*args, exit_code=3).stdout
@@ -60,9 +66,9 @@ def test_with_no_healthy_card_left_the_exit_is_3_and_a_resume_takes_the_mended_c
     assert set(outcomes(tmp_path).values()) == {"passed"}
 
 
-def test_a_commit_that_breaks_every_case_benches_no_card_even_with_a_misspelt_probe(tmp_path):
+def test_a_commit_that_breaks_every_case_quarantines_no_card_even_with_a_misspelt_probe(tmp_path):
     done = finish(*arguments(tmp_path, many(20, "false"), "0,1,2", probe="./absent"), exit_code=1)
-    assert set(outcomes(tmp_path).values()) == {"failed"} and not benched(tmp_path)
+    assert set(outcomes(tmp_path).values()) == {"failed"} and not quarantined(tmp_path)
     assert "The probe could not run" in done.stdout
 
 
@@ -82,5 +88,5 @@ def test_a_health_query_that_hangs_is_ended_and_convicts_no_card(tmp_path):
     cases = [case("bad", f"touch {smi.folder}/hang; false")]
     args = arguments(tmp_path, cases, device="ascend")
     finish(*args, exit_code=1, env=smi.environ(NPUFLOW_SMI_TIMEOUT_S="2"))
-    assert outcomes(tmp_path) == {"bad": "failed"} and not benched(tmp_path)
+    assert outcomes(tmp_path) == {"bad": "failed"} and not quarantined(tmp_path)
     assert not any(is_alive(int(pid)) for pid in (smi.folder / "hung").read_text().split())

@@ -13,7 +13,7 @@ from process_marks import STRAYS, is_alive, pid_in, planted
 
 from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, StageStarted
-from npuflow.runner.stage import WORK, Execution, Workplace
+from npuflow.runner.stage import WORK, RunContext, StageExecution
 from npuflow.suites.case import Case, Stage, Step, Suite
 
 STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
@@ -84,7 +84,7 @@ if "npuflow.processes.supervisor" in sys.orig_argv:
 """
 
 
-def test_a_process_that_survives_kill_benches_its_card_and_keeps_it_locked(tmp_path):
+def test_a_process_that_survives_kill_quarantines_its_card_and_keeps_it_locked(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     environ = planted(tmp_path / "planted", UNKILLABLE)
     cases = [case("stuck", STRAYS["plain"]), case("next", after=["stuck"])]
@@ -121,11 +121,11 @@ def test_no_hand_off_waits_on_a_poll(tmp_path):
 def test_a_stage_that_a_survivor_cuts_short_fails_so_that_its_case_gets_a_result(tmp_path):
     (tmp_path / WORK).mkdir()
     two_steps = Case("a", tmp_path, run=(Step("run", "first"), Step("run", "second")))
-    workplace = Workplace(Suite("s", tmp_path, tmp_path, (two_steps,)), tmp_path, {}, 0.0)
+    workplace = RunContext(Suite("s", tmp_path, tmp_path, (two_steps,)), tmp_path, {}, 0.0)
     started = StageStarted(at_s=0.0, case="a", stage=Stage.RUN, attempt=1, log="a.log")
     supervisor = SimpleNamespace(start=lambda _, then: then(Finished(0, 0.0, 1.0, survivors=1)))
     ended = []
-    Execution(workplace, two_steps, started, supervisor, None, ended.append)
+    StageExecution(workplace, two_steps, started, supervisor, None, ended.append)
     (result,) = ended
     assert (result.event.ending, result.survivors) == (Ending.FAILED, 1)
     assert [step.command for step in result.event.steps] == ["first"]

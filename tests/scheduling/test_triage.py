@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
-from npuflow.scheduling.triage import STREAK, Benched, Failed, Probe, Triage
+from npuflow.scheduling.triage import STREAK, Failed, Probe, Quarantined, Triage
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
 from npuflow.suites.case import Case, Step
 
@@ -40,7 +40,7 @@ class Night:
         self.dispatcher = Dispatcher(workload, pools, Plan(range(len(cases))), rooted)
         retries = [each.retries or 0 for each in cases]
         self.triage = Triage(workload, self.dispatcher, retries, bool(probe), rooted or ())
-        self.results, self.benched, self.probes = {}, {}, []
+        self.results, self.quarantined, self.probes = {}, {}, []
         self.attempts, self.runs, self.victims = Counter(), defaultdict(list), defaultdict(set)
         self._events, self._order, self._now, self._card = [], count(), 0.0, {}
         for slot in range(cards * slots):
@@ -75,7 +75,7 @@ class Night:
             self._card[number] = None
         if slot != NO_SLOT:
             card = self._card[number] = slot // self.slots
-            assert card not in self.benched
+            assert card not in self.quarantined
             self.runs[number].append(card)
             self.triage.run_started(number, card)
         ending = self.behave(number, stage, self._card[number], self.attempts[number])
@@ -97,8 +97,8 @@ class Night:
             case Probe(card):
                 self.probes.append(card)
                 self._after(0.1, lambda: self.triage.probed(card, self.probe(card)))
-            case Benched(card, reason, victims):
-                self.benched[card] = reason
+            case Quarantined(card, reason, victims):
+                self.quarantined[card] = reason
                 self.victims[card].update(victims)
 
     def _result(self, number, result):
@@ -139,21 +139,21 @@ def test_a_lone_failure_is_final_and_costs_no_second_run(cards):
 
 
 @pytest.mark.parametrize("retries", [0, 1, 3])
-def test_a_card_that_fails_everything_is_benched_early_on_evidence_alone(retries):
+def test_a_card_that_fails_everything_is_quarantined_early_on_evidence_alone(retries):
     night = Night(suite(60, retries=retries), sick(1))
-    assert list(night.benched) == [1] and not night.failed and len(night.results) == 60
+    assert list(night.quarantined) == [1] and not night.failed and len(night.results) == 60
     assert night.victims[1] == {number for number, runs in night.runs.items() if 1 in runs}
     assert len(night.victims[1]) == STREAK
 
 
 def test_a_card_that_computes_wrong_results_is_found_through_the_verify_stage():
     night = Night(suite(30, build=STEP, verify=STEP), sick(0, stage=VERIFY))
-    assert list(night.benched) == [0] and not night.failed
+    assert list(night.quarantined) == [0] and not night.failed
 
 
-def test_a_card_that_hangs_is_benched_once_two_of_its_cases_pass_elsewhere():
+def test_a_card_that_hangs_is_quarantined_once_two_of_its_cases_pass_elsewhere():
     night = Night(suite(200), sick(2, how=HANG))
-    assert list(night.benched) == [2] and not night.failed and len(night.victims[2]) <= 3
+    assert list(night.quarantined) == [2] and not night.failed and len(night.victims[2]) <= 3
 
 
 @pytest.mark.parametrize("cards", [(0, 1), (0, 1, 2)])
@@ -163,18 +163,18 @@ def test_sick_cards_do_not_clear_each_other(cards):
         night = Night(
             suite(30, build=STEP), sick(*cards, broken=broken), len(cards) + 1, seconds=uneven(rng)
         )
-        assert set(night.benched) <= set(cards) and night.failed == broken
+        assert set(night.quarantined) <= set(cards) and night.failed == broken
 
 
 @pytest.mark.parametrize("broken", [{1}, {1, 3}, {3, 4}, {1, 3, 4}, {4, 5, 6}])
 def test_broken_cases_among_the_suspects_do_not_cost_the_others_their_pass(broken):
     night = Night(suite(30), sick(1, broken=broken))
-    assert list(night.benched) == [1] and night.failed == broken
+    assert list(night.quarantined) == [1] and night.failed == broken
 
 
-def test_a_probe_benches_after_one_timeout():
+def test_a_probe_quarantines_after_one_timeout():
     night = Night(suite(60), sick(2, how=HANG), probe=finds(2))
-    assert night.benched == {2: "it is sick"} and night.victims[2] == {2} and not night.failed
+    assert night.quarantined == {2: "it is sick"} and night.victims[2] == {2} and not night.failed
 
 
 def test_a_failure_that_no_later_pass_clears_has_its_card_probed_before_it_stands():
@@ -184,15 +184,15 @@ def test_a_failure_that_no_later_pass_clears_has_its_card_probed_before_it_stand
 
 def test_a_hang_gets_one_free_try_on_another_card():
     night = Night(suite(9), lambda number, *_: HANG if number == 0 else PASS)
-    assert night.failed == {0} and not night.benched
+    assert night.failed == {0} and not night.quarantined
     assert len(night.runs[0]) == len(set(night.runs[0])) == 2
 
 
 @pytest.mark.parametrize("probe", [None, finds()])
 @pytest.mark.parametrize("cards", [1, 2, 8])
-def test_a_commit_that_breaks_every_case_benches_no_card_and_adds_few_runs(cards, probe):
+def test_a_commit_that_breaks_every_case_quarantines_no_card_and_adds_few_runs(cards, probe):
     night = Night(suite(1000), sick(broken=range(1000)), cards, probe=probe)
-    assert len(night.failed) == 1000 and not night.benched
+    assert len(night.failed) == 1000 and not night.quarantined
     assert night.attempts.total() <= 1000 + 40 * cards
 
 
@@ -214,14 +214,14 @@ def test_retries_run_out():
 
 def test_with_every_card_sick_the_cases_get_no_result():
     night = Night(suite(9), sick(0, 1), cards=2, probe=finds(0, 1))
-    assert set(night.benched) == {0, 1} and not night.results
+    assert set(night.quarantined) == {0, 1} and not night.results
 
 
 def after_two_passes(number, stage, card, attempt):
     return FAIL if card == 0 and number >= 2 else PASS
 
 
-def test_a_group_leaves_a_benched_card_whole_and_repeats_no_pass():
+def test_a_group_leaves_a_quarantined_card_whole_and_repeats_no_pass():
     night = Night(suite(8, group="g"), after_two_passes, probe=finds(0))
     assert not night.failed and night.runs[0] == night.runs[1] == [0]
     assert len({night.runs[number][-1] for number in range(2, 8)}) == 1
@@ -229,11 +229,11 @@ def test_a_group_leaves_a_benched_card_whole_and_repeats_no_pass():
 
 def test_a_group_that_has_passed_nothing_moves_whole_on_evidence_alone():
     night = Night(suite(8, group="g"), sick(0))
-    assert list(night.benched) == [0] and not night.failed
+    assert list(night.quarantined) == [0] and not night.failed
     assert len({runs[-1] for runs in night.runs.values()}) == 1
 
 
-def test_a_group_with_a_pass_stays_on_a_card_that_is_not_benched():
+def test_a_group_with_a_pass_stays_on_a_card_that_is_not_quarantined():
     night = Night(suite(8, group="g"), sick(broken=range(2, 8)))
     assert {card for runs in night.runs.values() for card in runs} == {0}
 
@@ -246,7 +246,7 @@ def test_a_resumed_group_stays_with_its_earlier_passes():
 def test_a_group_that_cannot_be_tried_elsewhere_waits_for_the_evidence_of_other_cases():
     cases = suite(6, group="g") + [case(number) for number in range(6, 40)]
     night = Night(cases, after_two_passes, cards=2)
-    assert list(night.benched) == [0] and not night.failed
+    assert list(night.quarantined) == [0] and not night.failed
 
 
 @st.composite
@@ -315,15 +315,15 @@ def test_any_night_ends_with_one_true_result_a_case(
         seconds=uneven(rng),
     )
 
-    assert len(night.results) == len(cases) or len(night.benched) == cards
+    assert len(night.results) == len(cases) or len(night.quarantined) == cards
     assert all(night.results.get(number) != PASS for number in broken)
     for number, attempts in night.attempts.items():
         assert attempts <= 1 + cases[number].retries + 3 * (cards - 1) + 1
     if not flaky and probe != "erratic":
-        assert set(night.benched) <= set(sickness)
+        assert set(night.quarantined) <= set(sickness)
         if not sickness or (probe == "sharp" and slots == 1):
             assert night.failed <= set(broken)
     for group in ("g", "h"):
         passes = [n for n, c in enumerate(cases) if c.group == group and c.uses_card]
         homes = {night.runs[n][-1] for n in passes if night.results.get(n) == PASS}
-        assert len(homes - set(night.benched)) <= 1
+        assert len(homes - set(night.quarantined)) <= 1

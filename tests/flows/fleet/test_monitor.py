@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows.fleet.monitor import Errand, FleetWatch, HostError, Patience, Sign
+from npuflow.flows.fleet.monitor import Errand, FleetMonitor, HostError, Patience, Sign
 from npuflow.records.events import Outcome, Shard, Stop
 
 PICKUP_S, SILENCE_S = 100, 10
@@ -32,7 +32,7 @@ class Fleet:
         ]
         whole = StagedRun(Path(), [planned("a"), planned("b")]).start
         has_card = {"A": True, "B": True, **dict(spares)}
-        self.watch = FleetWatch(
+        self.watch = FleetMonitor(
             whole, errands, has_card, self, Patience(PICKUP_S, SILENCE_S), print
         )
         self.watch.advance(0)

@@ -5,7 +5,7 @@ import pytest
 from staged_runs import StagedRun, planned
 
 from npuflow.flows.fleet import result_archive as parcels
-from npuflow.flows.fleet import result_transfer as parcel_post
+from npuflow.flows.fleet import result_transfer as result_transfer
 from npuflow.flows.fleet.result_archive import pack, unpack
 from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import read_record
@@ -40,13 +40,13 @@ def test_a_large_parcel_crosses_the_server_whole_or_not_at_all(server):
     parcel, run = random.Random(0).randbytes(10**6), uuid4()
     own = {"artifacts": {"flow_run_id": {"any_": [str(run)]}}}
     with SyncPrefectClient(server.url) as client:
-        parcel_post.send(client, run, parcel, "/results")
+        result_transfer.send(client, run, parcel, "/results")
         parts = server.call("POST", "/artifacts/filter", own)
         assert len(parts) == 3
         server.call("DELETE", f"/artifacts/{parts[0]['id']}")
-        assert parcel_post.receive(client, run) is None
+        assert result_transfer.receive(client, run) is None
 
         for _ in range(2):  # as after an answer that got lost
-            parcel_post.send(client, run, parcel, "/results")
-        assert parcel_post.receive(client, run) == (parcel, "/results")
+            result_transfer.send(client, run, parcel, "/results")
+        assert result_transfer.receive(client, run) == (parcel, "/results")
     assert server.call("POST", "/artifacts/count", own) == 0
