@@ -1,6 +1,6 @@
 """A card and its health, as plain frozen values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +24,19 @@ class Card:
     """The vendor's variables for a run that must see this card and no other."""
     address: tuple[str, ...] = ()
     """What the vendor's tool calls it: board and chip for npu-smi, the UUID for nvidia-smi."""
+
+
+NO_CARD_ENV = dict.fromkeys(
+    ("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "NPUFLOW_CARD"), ""
+)
+"""The variables for a process that must see no card."""
+
+
+def card_env(cards: Sequence[Card]) -> dict[str, str]:
+    """The variables for a run that must see these cards and no others. `cards` ascend."""
+    names = cards[0].env if cards else {}
+    env = {name: ",".join(card.env[name] for card in cards) for name in names}
+    return env | {"NPUFLOW_CARD": ",".join(card.id for card in cards)}
 
 
 @dataclass(frozen=True, slots=True)

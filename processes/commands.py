@@ -26,6 +26,8 @@ class Command:
     timeout_s: float | None = None
     fatal_markers: Sequence[str] = ()
     skip_markers: Sequence[str] = ()
+    argv: Sequence[str] = ()
+    """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +105,7 @@ class Supervisor:
             {
                 "id": number,
                 "shell": command.shell,
+                "argv": list(command.argv),
                 "cwd": str(command.cwd),
                 "log": str(command.log),
                 "append": command.append,

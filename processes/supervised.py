@@ -1,6 +1,7 @@
 """One command inside a supervisor, from its start until the last of its processes is gone."""
 
 import os
+import shutil
 import signal
 import time
 from collections.abc import Mapping
@@ -41,10 +42,15 @@ class Supervised:
         self.at_eof = False
         try:
             os.chdir(request["cwd"])
+            env = {**environ, **request["env"], "PWD": request["cwd"], MARK: f"{name}-{self.id}."}
+            argv = request["argv"]
+            program = (
+                (shutil.which(argv[0], path=env.get("PATH")) or argv[0]) if argv else "/bin/sh"
+            )
             self.pid = os.posix_spawn(
-                "/bin/sh",
-                ["sh", "-c", request["shell"]],
-                {**environ, **request["env"], "PWD": request["cwd"], MARK: f"{name}-{self.id}."},
+                program,
+                argv or ["sh", "-c", request["shell"]],
+                env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],
                 setsid=True,
                 setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},

@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from npuflow.scheduling.workload import Estimate, Pools
-from npuflow.suites.case import Stage, Suggestion, Variant, case_id
+from npuflow.suites.case import Stage, Variant, case_id
+from npuflow.suites.suite import Suggestion
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 
 Status = Literal["PASS", "FAIL", "SKIP"]
+RunKind = Literal["full", "partial", "repeat", "bisect"]
 
 
 class Outcome(StrEnum):
@@ -52,7 +54,7 @@ class Ending(StrEnum):
     FAILED = "failed"
     TIMED_OUT = "timed_out"
     SKIPPED = "skipped"
-    """It exited 0 and printed the suite's skip marker."""
+    """It printed the suite's skip marker, or exited with one of `skip_exit_codes`."""
     INTERRUPTED = "interrupted"
     """The run was stopped or killed."""
 
@@ -81,16 +83,34 @@ class PlannedCase:
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     group: str | None = None
-    uses_card: bool = True
+    cards: float = 1
+    """As in `Case`, where `all` has become a number."""
+    locks: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    sequence: str | None = None
+    cpu_slots: int = 1
+    serial: bool = False
     estimate: Estimate | None = None
     """What the plan assumed. `memory_bytes` is the declared need, or else the learned one."""
     usual: Estimate | None = None
     """What this very case took in earlier runs."""
     last_status: Status | None = None
+    """Its last result on this run's branch, or else on the default branch."""
+    failing_since: str | None = None
+    """If that was a failure, the commit of the first failure in the row."""
+    last_good: str | None = None
+    """The commit of its last pass."""
+    flaky_rate: float | None = None
+    """The share of its recent runs that passed only on a retry."""
+    usual_metrics: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
         return case_id(self.name, self.variant)
+
+    @property
+    def uses_card(self) -> bool:
+        return self.cards > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,11 +140,22 @@ class RunStarted:
     suite_path: str
     fingerprint: str
     """Changes whenever a case's definition does."""
-    is_presmoke: bool = False
     started_at: datetime
     host: str
     host_memory_bytes: int
     commit: str | None = None
+    commit_problem: str | None = None
+    """Why the commit is unknown although the suite is in a git checkout."""
+    branch: str | None = None
+    default_branch: str | None = None
+    dirty: bool = False
+    """Whether the checkout had changes that were not committed."""
+    kind: RunKind = "full"
+    setup_s: float = 0.0
+    """How long the user had waited when the run's clock started. It includes `prepare_s`."""
+    prepare_s: float = 0.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The options that a resume keeps."""
     device: str
     card_kind: str
     """What history is kept by, such as "Ascend 910B4" or "host"."""
@@ -144,7 +175,10 @@ class RunStarted:
     """The shards' run ids, if this is their merge."""
     dry_run: bool = False
     repeat_command: tuple[str, ...] = ()
-    """With `--exact-filter NAME` appended, this repeats one case."""
+    """With `--exact-filter NAME` and then `repeat_end` appended, this repeats one case."""
+    repeat_end: tuple[str, ...] = ()
+    repeat_env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that go before that command."""
     settings: Mapping[str, str | int | float | None] = field(default_factory=dict)
     """For presmoke's reports: arch, modes, make_jobs, timeout, cpu_run_timeout, werror."""
     suggestions: tuple[Suggestion, ...] = ()
@@ -160,6 +194,17 @@ class RunResumed:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class CasesAdded:
+    """Tests that could be listed only once something was built. They take the place of the case
+    that stood for them, which gets no result of its own."""
+
+    event: Literal["cases_added"] = "cases_added"
+    at_s: float
+    placeholder: str
+    cases: tuple[PlannedCase, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StageStarted:
     event: Literal["stage_started"] = "stage_started"
     at_s: float
@@ -170,6 +215,7 @@ class StageStarted:
     log: str
     """Relative to the results folder."""
     card: str | None = None
+    """All of its cards, ascending and separated by commas, as in NPUFLOW_CARD."""
     slot: int = 0
     """Among the slots of its card."""
 
@@ -184,6 +230,16 @@ class StepResult:
     duration_s: float
     timed_out: bool = False
     peak_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class InnerTest:
+    """A test inside a case, from a JUnit file that the case wrote."""
+
+    name: str
+    status: Status
+    duration_s: float = 0.0
+    message: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -201,6 +257,12 @@ class StageEnded:
     """The same for a person: "exit 3", "killed by SIGSEGV", "still running after 120 s"."""
     leaked: int = 0
     """How many processes it left behind."""
+    inconclusive: bool = False
+    """It failed, perhaps for an outside cause. The case is tried again, and this does not count."""
+    logged: bool = True
+    """False if it had no output, and so no log was made."""
+    tests: tuple[InnerTest, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -212,6 +274,8 @@ class CaseEnded:
     case: str
     outcome: Outcome
     reason: str = ""
+    blocked_by: str | None = None
+    """For a blocked case, the prerequisite that did not pass. It may be outside the selection."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -275,6 +339,7 @@ class RunEnded:
 Event = (
     RunStarted
     | RunResumed
+    | CasesAdded
     | StageStarted
     | StageEnded
     | CaseEnded

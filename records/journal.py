@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from npuflow.records.events import JOURNAL_VERSION, Event, RunStarted
+from npuflow.records.migration import upgraded_start, with_causes
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError
 
@@ -52,8 +53,13 @@ class JournalTail:
             file.seek(self._offset)
             data = file.read(-1 if until is None else until - self._offset)
         *lines, unfinished = data.split(b"\n")
+        is_first = not self._offset
         self._offset += len(data) - len(unfinished)
-        return [_adapter().validate_json(line) for line in lines if line.strip()]
+        return [
+            _start(line) if is_first and not number else _adapter().validate_json(line)
+            for number, line in enumerate(lines)
+            if line.strip()
+        ]
 
 
 def read_record(folder: Path) -> Record:
@@ -69,18 +75,26 @@ def read_record(folder: Path) -> Record:
     if not events or not isinstance(events[0], RunStarted):
         raise InputError(f"{path}: the journal has no start, so nothing ran. Start a new run.")
     try:
-        return Record(folder, events[0], events[1:])
+        start, rest = events[0], events[1:]
+        return Record(folder, start, with_causes(start, rest) if start.version == 1 else rest)
     except KeyError as error:
         raise InputError(f"{path}: the events of case {error} are incomplete.") from None
 
 
 def _parse(path: Path, number: int, line: bytes) -> Event:
     try:
-        if number == 1 and (version := json.loads(line)["version"]) > JOURNAL_VERSION:
-            raise InputError(
-                f"{path}: this journal has version {version}, and this npuflow reads up to "
-                f"{JOURNAL_VERSION}. Upgrade npuflow."
-            )
-        return _adapter().validate_json(line)
+        return _start(line) if number == 1 else _adapter().validate_json(line)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except (ValidationError, ValueError, KeyError, TypeError):
         raise InputError(f"{path}:{number}: this line is not an event of a run.") from None
+
+
+def _start(line: bytes) -> Event:
+    start = json.loads(line)
+    if (version := start["version"]) > JOURNAL_VERSION:
+        raise InputError(
+            f"this journal has version {version}, and this npuflow reads up to "
+            f"{JOURNAL_VERSION}. Upgrade npuflow."
+        )
+    return _adapter().validate_python(upgraded_start(start) if version == 1 else start)

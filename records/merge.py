@@ -55,8 +55,10 @@ def whole_run(records: Sequence[Record]) -> RunStarted:
     """The run that these are shards of, as far as they tell. Of its cases they know the ids."""
     start = records[0].start
 
+    has_variants = any(case.variant for record in records for case in record.start.cases)
+
     def named(case_id: str) -> PlannedCase:
-        if start.is_presmoke and (parts := _PRESMOKE_ID.fullmatch(case_id)):
+        if has_variants and (parts := _PRESMOKE_ID.fullmatch(case_id)):
             return PlannedCase(parts[1], (), Variant(parts[2], parts[3]))
         return PlannedCase(case_id, ())
 

@@ -1,16 +1,18 @@
 """The record of a run: its events, folded into one result per case and a verdict."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
     CardQuarantined,
     CaseEnded,
+    CasesAdded,
     Ending,
     Event,
+    InnerTest,
     Notice,
     Outcome,
     PlannedCase,
@@ -46,6 +48,14 @@ class StageRecord:
     reason: str = ""
     detail: str = ""
     leaked: int = 0
+    inconclusive: bool = False
+    logged: bool = True
+    tests: tuple[InnerTest, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def cards(self) -> list[str]:
+        return self.card.split(",") if self.card else []
 
     @property
     def duration_s(self) -> float:
@@ -81,12 +91,22 @@ class CaseRecord:
 
     @property
     def own_failures(self) -> list[StageRecord]:
-        """The failed stages that no card is blamed for."""
+        """The failed stages that count against the case, since nothing else is blamed for them."""
         return [
             attempt[-1]
             for attempt in self.attempts
-            if attempt[-1].failed and not any(stage.card in self.blamed_cards for stage in attempt)
+            if attempt[-1].failed
+            and not attempt[-1].inconclusive
+            and all(self.blamed_cards.isdisjoint(stage.cards) for stage in attempt)
         ]
+
+    @property
+    def tests(self) -> list[InnerTest]:
+        return [test for stage in self.last_attempt for test in stage.tests]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: value for stage in self.last_attempt for name, value in stage.metrics.items()}
 
     @property
     def outcome(self) -> Outcome:
@@ -115,6 +135,8 @@ class Record:
         self.folder = folder
         self.start = start
         self.cases = {case.id: CaseRecord(case) for case in start.cases}
+        self.placeholders: dict[str, tuple[str, ...]] = {}
+        """The cases that took the place of each placeholder."""
         self.slot_changes: list[SlotChanged] = []
         self.quarantined: dict[str, CardQuarantined] = {}
         self.spills: list[Spilled] = []
@@ -143,6 +165,10 @@ class Record:
                 stage = self._open.pop(event.case)
                 stage.end_s, stage.ending, stage.steps = event.at_s, event.ending, event.steps
                 stage.reason, stage.detail, stage.leaked = event.reason, event.detail, event.leaked
+                stage.inconclusive, stage.logged = event.inconclusive, event.logged
+                stage.tests, stage.metrics = event.tests, event.metrics
+            case CasesAdded():
+                self._add_cases(event)
             case CaseEnded():
                 self.cases[event.case].ended = event
             case SlotChanged():
@@ -163,6 +189,41 @@ class Record:
             case RunEnded():
                 self._interrupt_open_stages()
                 self.end = event
+
+    def _add_cases(self, event: CasesAdded) -> None:
+        added = tuple(case.id for case in event.cases)
+
+        def expanded(ids: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(
+                n for name in ids for n in (added if name == event.placeholder else [name])
+            )
+
+        start, cases = self.start, list[PlannedCase]()
+        for case in start.cases:
+            if case.id == event.placeholder:
+                cases += event.cases
+            elif event.placeholder in (*case.needs, *case.after):
+                cases.append(replace(case, needs=expanded(case.needs), after=expanded(case.after)))
+            else:
+                cases.append(case)
+        self.start = replace(
+            start,
+            cases=tuple(cases),
+            order=expanded(start.order),
+            run_order=start.run_order and expanded(start.run_order),
+            verify_order=start.verify_order and expanded(start.verify_order),
+        )
+        self.placeholders[event.placeholder] = added
+        self._open.pop(event.placeholder, None)
+        self.cases = {case.id: self.cases.get(case.id) or CaseRecord(case) for case in cases}
+        for case in cases:
+            self.cases[case.id].case = case
+
+    def cause_of(self, case: CaseRecord) -> CaseRecord:
+        """The case whose own result blocked this one, however indirectly, or else this one."""
+        while case.ended and case.ended.blocked_by in self.cases:
+            case = self.cases[case.ended.blocked_by or ""]
+        return case
 
     def _interrupt_open_stages(self) -> None:
         for stage in self._open.values():

@@ -5,12 +5,13 @@ run. Tell it what happened, then ask it for `starts()`. Whether a failure is fin
 driver to say (see `triage`): until then the case is parked, and its edges do not fire.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from heapq import heappop, heappush
 from itertools import count
 
 from npuflow.scheduling.card_queue import CardQueue
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
+from npuflow.suites.blocking import blocked
 
 NO_SLOT = -1
 
@@ -18,12 +19,17 @@ Start = tuple[int, int, int]
 """A case, its stage, and the card slot that it takes or NO_SLOT."""
 
 # A case that is in no stage is in one of these states.
-_NEEDS, _AFTER, _QUEUED, _PARKED, _ENDED = range(3, 8)
+_NEEDS, _HELD, _AFTER, _QUEUED, _PARKED, _ENDED = range(3, 9)
 
 
 class Dispatcher:
     def __init__(
-        self, workload: Workload, pools: Pools, plan: Plan, pins: Mapping[str, int] | None = None
+        self,
+        workload: Workload,
+        pools: Pools,
+        plan: Plan,
+        pins: Mapping[str, int] | None = None,
+        held: Iterable[int] = (),
     ) -> None:
         """`pins` gives the card of each group that has already run on one. Slots start closed."""
         self.cards = CardQueue(workload, pools, pins or {})
@@ -33,6 +39,7 @@ class Dispatcher:
         """The case whose build has a worker, and waits for memory."""
 
         self._workload = workload
+        self._held = set(held)
         self._pools = pools
         self._build_rank = _ranks(plan.order)
         self._run_rank = None if plan.run_order is None else _ranks(plan.run_order)
@@ -98,6 +105,15 @@ class Dispatcher:
         self.cards.expect_again(case, avoid)
         self._begin(case)
 
+    def hold(self, case: int) -> None:
+        """Keep the case's next attempt from beginning, until `release`."""
+        self._held.add(case)
+
+    def release(self, case: int) -> None:
+        self._held.discard(case)
+        if self._state[case] == _HELD:
+            self._begin(case)
+
     def case_ended(self, case: int, passed: bool) -> list[tuple[int, int]]:
         """Fire a parked case's edges. Return each case that this skips, with its prerequisite."""
         if passed:
@@ -107,15 +123,10 @@ class Dispatcher:
                 if not self._needs_left[dependent]:
                     self._begin(dependent)
             return []
-        skipped = []
         self._end(case)
-        failed = [case]
-        for prerequisite in failed:
-            for dependent in self._workload.dependents[prerequisite]:
-                if self._state[dependent] != _ENDED:
-                    self._end(dependent)
-                    failed.append(dependent)
-                    skipped.append((dependent, prerequisite))
+        skipped = list(blocked([case], self._unfinished_dependents))
+        for dependent, _ in skipped:
+            self._end(dependent)
         return skipped
 
     def validate(self) -> None:
@@ -129,6 +140,9 @@ class Dispatcher:
         assert self._cpu_running == runs.count(NO_SLOT) <= self._pools.cpu_slots
         assert self.unfinished == len(states) - states.count(_ENDED)
 
+    def _unfinished_dependents(self, case: int) -> list[int]:
+        return [other for other in self._workload.dependents[case] if self._state[other] != _ENDED]
+
     def _next_build_fits(self) -> bool:
         # No smaller build overtakes one that is held back, or a large one could wait for ever.
         budget, case = self._pools.memory_bytes, self._builds[0][1]
@@ -140,7 +154,9 @@ class Dispatcher:
         return False
 
     def _begin(self, case: int) -> None:
-        if self._workload.has_stage[case][BUILD]:
+        if case in self._held:
+            self._state[case] = _HELD
+        elif self._workload.has_stage[case][BUILD]:
             self._state[case] = _QUEUED
             heappush(self._builds, (self._build_rank[case], case))
         else:

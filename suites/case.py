@@ -1,5 +1,6 @@
-"""Cases and suites as plain frozen values, whatever they were read from."""
+"""A case as a plain frozen value, whatever it was read from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 DEFAULT_RUN_TIMEOUT_S = 120.0
+ALL_CARDS = math.inf
+"""For `Case.cards`, until the run knows how many cards it has."""
 
 Timeout = float | Literal["auto"] | None
 """Seconds, a limit learned from history, or no limit."""
@@ -37,6 +40,15 @@ class Variant:
     mode: str
 
 
+@dataclass(frozen=True, slots=True)
+class MetricRule:
+    """How much worse than its baseline a metric may be."""
+
+    better: Literal["lower", "higher"]
+    tolerance: float
+    """A fraction of the baseline: 0.05 is 5%."""
+
+
 def case_id(name: str, variant: Variant | None) -> str:
     """What a case is known by in edges, history and the journal."""
     return f"{name} [{variant.arch} {variant.mode}]" if variant else name
@@ -60,8 +72,10 @@ class Case:
     after: tuple[str, ...] = ()
     """Ids of the cases that must have ended before this one runs."""
     group: str | None = None
-    uses_card: bool = True
-    """Whether the run stage takes a card, or else a slot of the CPU pool."""
+    cards: float = 1
+    """What the run stage takes: a number of cards, a share of one, or 0 for a CPU slot."""
+    locks: tuple[str, ...] = ()
+    """Names that the run stage holds, against every run on the host."""
     build_timeout: Timeout = None
     run_timeout: Timeout = DEFAULT_RUN_TIMEOUT_S
     verify_timeout: Timeout = None
@@ -72,6 +86,39 @@ class Case:
     memory_bytes: int | None = None
     """What the build needs, if declared."""
     batch: bool = True
+    skip_exit_codes: tuple[int, ...] = ()
+    tags: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    """Globs, relative to the suite's folder, of the files whose change affects the case."""
+    junit: tuple[str, ...] = ()
+    """Globs, relative to `cwd`, of the JUnit files that the case must write."""
+    metrics: Mapping[str, MetricRule] = field(default_factory=dict)
+
+    # No suite file has keys for the fields below. Sources set them.
+    entry: str | None = None
+    """The name of the entry that listed the case. That entry's executor carries it out."""
+    test_id: str | None = None
+    """What the entry's own tool calls the case."""
+    sequence: str | None = None
+    """The runs of one sequence follow each other in the suite's order, on the same cards."""
+    splittable: bool = False
+    """Whether the planner may cut the case's sequence into several."""
+    cpu_slots: int = 1
+    """How many slots of the CPU pool a run takes if it uses no card."""
+    serial: bool = False
+    """Whether no other run may overlap this one."""
+    companions: tuple[str, ...] = ()
+    """Ids of the cases that are selected whenever this one is, such as its fixtures."""
+    keeps_timeout: bool = False
+    """Whether `--timeout` leaves `run_timeout` alone."""
+    host_variables: frozenset[str] = frozenset()
+    """The names in `env` that describe the host or the run, and not the case."""
+    blocked_by: str | None = None
+    """If the case is skipped because a prerequisite cannot pass, the id of that prerequisite."""
+
+    @property
+    def uses_card(self) -> bool:
+        return self.cards > 0
 
     @property
     def id(self) -> str:
@@ -86,46 +133,3 @@ class Case:
 
     def timeout(self, stage: Stage) -> Timeout:
         return (self.build_timeout, self.run_timeout, self.verify_timeout)[STAGES.index(stage)]
-
-
-@dataclass(frozen=True, slots=True)
-class Suggestion:
-    """A remark on a case for the report, as presmoke makes them."""
-
-    example: str
-    category: str
-    severity: str
-    message: str
-    hint: str
-
-
-@dataclass(frozen=True, slots=True)
-class Nightly:
-    cron: str = "0 2 * * *"
-    timezone: str | None = None
-    """None is the host's zone."""
-
-
-@dataclass(frozen=True, slots=True)
-class Suite:
-    """Acyclic, with unique case ids, and every edge ends at one of `cases`."""
-
-    name: str
-    path: Path
-    """The suite file, or the root of a presmoke tree. Absolute."""
-    folder: Path
-    cases: tuple[Case, ...]
-    is_presmoke: bool = False
-    env_script: Path | None = None
-    """Sourced once, for the environment of every command."""
-    prepare: tuple[str, ...] = ()
-    device: str | None = None
-    """The kind of card that the suite asks for: "ascend", "cuda" or "host"."""
-    probe: str | None = None
-    """A command that passes on any healthy card, whatever the code under test does."""
-    fatal_markers: tuple[str, ...] = ()
-    """Regular expressions. Output that matches one fails its step, even with exit 0."""
-    skip_marker: str | None = None
-    """A regular expression. A step that exits 0 with matching output skips its case."""
-    nightly: Nightly = Nightly()
-    suggestions: tuple[Suggestion, ...] = ()

@@ -2,11 +2,14 @@
 
 import difflib
 import heapq
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
 _SHOWN = 5
 _SHORTLIST = 100
+
+Notify = Callable[[str], None]
+"""Tells the user something that changes no result."""
 
 
 def quoted_list(names: Collection[str]) -> str:

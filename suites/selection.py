@@ -1,18 +1,13 @@
-"""Choose the cases of a run, set the skipped ones apart, and tell whether they have changed."""
+"""Choose the cases of a run, and set the skipped ones apart."""
 
-import hashlib
-import json
-import shlex
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from npuflow.sources.presmoke.tree import HOST_VARIABLES
-from npuflow.suites.case import Case, Step, Suite, Variant
+from npuflow.suites.blocking import blocked, dependents_in, with_skips_spread
+from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import did_you_mean, quoted_list
+from npuflow.suites.suite import Suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +25,7 @@ def select(
 ) -> Selection:
     """The cases that hit both kinds of filter and no exclusion, and the cases that they need.
 
-    An exclusion always holds, so what needs an excluded case is skipped. In a presmoke tree an
+    An exclusion always holds, so what needs an excluded case is skipped. With `literal_filters` an
     edge counts only when both its ends are chosen.
     """
     parts, names, unwanted = ([t for t in terms if t] for terms in (filter, exact_filter, exclude))
@@ -39,7 +34,7 @@ def select(
     chosen = [case for case in _matching(suite, parts, names) if case.id not in excluded]
     if not chosen:
         raise InputError(f"No case is selected: {_why_empty(suite, parts, names, notices)}")
-    if not suite.is_presmoke:
+    if not suite.literal_filters:
         chosen, more = _with_prerequisites(suite, chosen, excluded)
         notices += more
     cases = without_outside_edges(chosen)
@@ -56,32 +51,15 @@ def select(
 
 def split_skipped(cases: Sequence[Case]) -> tuple[list[Case], dict[str, str]]:
     """The cases to dispatch, with no edge to a skipped one, and the reason for each other id."""
-    reasons = _spread(cases, {case.id: case.skip for case in cases if case.skip})
-    runnable = without_outside_edges([case for case in cases if case.id not in reasons])
-    return list(runnable), {case.id: reasons[case.id] for case in cases if case.id in reasons}
-
-
-def _spread(cases: Sequence[Case], reasons: Mapping[str, str]) -> dict[str, str]:
-    """`reasons`, and one for each case that needs a skipped case, however indirectly."""
-    spread = dict(reasons)
-    dependents = defaultdict(list)
-    for case in cases if reasons else ():
-        for needed in case.needs:
-            dependents[needed].append(case.id)
-    queue = deque(spread)
-    while queue:
-        skipped = queue.popleft()
-        for dependent in dependents[skipped]:
-            if dependent not in spread:
-                spread[dependent] = f"prerequisite skipped: {skipped}"
-                queue.append(dependent)
-    return spread
+    spread = with_skips_spread(cases)
+    runnable = without_outside_edges([case for case in spread if not case.skip])
+    return list(runnable), {case.id: case.skip for case in spread if case.skip}
 
 
 def _exact_names(case: Case) -> list[str]:
     """Every term by which `--exact-filter` finds the case."""
     if case.variant is None:
-        return [case.name, case.family] if case.family else [case.name]
+        return [name for name in (case.name, case.family, case.entry) if name]
     folders = case.name.split("/")
     return [case.id, *("/".join(folders[start:]) for start in range(len(folders)))]
 
@@ -105,7 +83,7 @@ def _unmatched_terms(
         notice = f"--exact-filter {quoted_list(unknown)} names no case."
         notices.append(f"{notice} {did_you_mean(unknown[0], known)}".rstrip())
         # A presmoke caller's list is shared between archs, so it may name cases that are absent.
-        if not suite.is_presmoke:
+        if not suite.literal_filters:
             raise InputError(notices[0])
     for flag, terms in (("--filter", parts), ("--exclude", unwanted)):
         if idle := [term for term in terms if not any(term in case.name for case in suite.cases)]:
@@ -132,32 +110,38 @@ def _with_prerequisites(
     """A case that cannot run pulls nothing in, lest its prerequisites alone make a green run."""
     if len(chosen) == len(suite.cases):
         return list(chosen), []
+    by_id = {case.id: case for case in suite.cases}
     cut_off = {
-        case.id: f"prerequisite excluded: {missing}"
+        case.id: replace(case, skip=f"prerequisite excluded: {missing}", blocked_by=missing)
         for case in suite.cases
         if not case.skip and (missing := next((n for n in case.needs if n in excluded), None))
     }
-    skips = _spread(suite.cases, {c.id: c.skip for c in suite.cases if c.skip} | cut_off)
-    by_id = {case.id: case for case in suite.cases}
+    by_id = {case.id: case for case in with_skips_spread(list((by_id | cut_off).values()))}
     asked = {case.id for case in chosen}
-    kept, stack = set(asked), [case for case in chosen if case.id not in skips]
-    while stack:
-        new = [needed for needed in stack.pop().needs if needed not in kept]
-        kept.update(new)
-        stack += (by_id[needed] for needed in new)
+    kept = with_all_they_need([name for name in asked if not by_id[name].skip], by_id) | asked
 
     notices = []
     if pulled := [name for name in by_id if name in kept and name not in asked]:
         notices.append(f"Also selected, because the selection needs them: {quoted_list(pulled)}.")
-    if stranded := [name for name in _spread(suite.cases, cut_off) if name in asked]:
+    beyond = dict(blocked(cut_off, dependents_in(suite.cases).__getitem__))
+    if stranded := [name for name in (*cut_off, *beyond) if name in asked]:
         notices.append(
             f"Skipped, because --exclude removes what they need: {quoted_list(stranded)}."
         )
-    return [
-        replace(case, skip=skips[case.id]) if case.id in skips else case
-        for case in suite.cases
-        if case.id in kept
-    ], notices
+    kept -= excluded
+    return [case for name, case in by_id.items() if name in kept], notices
+
+
+def with_all_they_need(ids: Iterable[str], cases: Mapping[str, Case]) -> set[str]:
+    """`ids`, with their prerequisites and companions among `cases`, however indirect."""
+    kept = set(ids)
+    stack = list(kept)
+    while stack:
+        case = cases[stack.pop()]
+        new = [n for n in (*case.needs, *case.companions) if n in cases and n not in kept]
+        kept.update(new)
+        stack += new
+    return kept
 
 
 def without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
@@ -171,56 +155,4 @@ def without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
             after=tuple(other for other in case.after if other in ids),
         )
         for case in cases
-    )
-
-
-_CASE_FIELDS = tuple(field.name for field in fields(Case))
-
-
-def suite_fingerprint(suite: Suite) -> str:
-    """Also covers what judges the cases. `probe` and `env_script` are the machine's business."""
-    rules = (suite.prepare, suite.fatal_markers, suite.skip_marker)
-    whole = json.dumps([fingerprint(suite.cases, suite.folder), *rules])
-    return hashlib.sha256(whole.encode()).hexdigest()
-
-
-def fingerprint(cases: Sequence[Case], folder: Path) -> str:
-    """A hash of what the cases are, the same in any order, in any checkout and on any host."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Step):
-            return [value.kind, value.command]
-        if isinstance(value, Variant):
-            return [value.arch, value.mode]
-        return dict(value)
-
-    encode = json.JSONEncoder(sort_keys=True, default=plain).encode
-    cwds = {
-        cwd: str(cwd.relative_to(folder) if cwd.is_relative_to(folder) else cwd)
-        for cwd in {case.cwd for case in cases}
-    }
-    digest = hashlib.sha256()
-    for case in sorted(cases, key=lambda case: case.id):
-        portable = _portable(case, folder) if case.variant else case
-        definition = {name: getattr(portable, name) for name in _CASE_FIELDS}
-        digest.update(encode(definition | {"cwd": cwds[case.cwd]}).encode())
-    return digest.hexdigest()
-
-
-def _portable(case: Case, root: Path) -> Case:
-    """A presmoke case without the checkout's path, which its commands and variables hold."""
-
-    def relative(steps: Sequence[Step]) -> tuple[Step, ...]:
-        return tuple(
-            Step(s.kind, shlex.join(w.removeprefix(f"{root}/") for w in shlex.split(s.command)))
-            for s in steps
-        )
-
-    return replace(
-        case,
-        build=relative(case.build),
-        run=relative(case.run),
-        verify=relative(case.verify),
-        cleanup=(),
-        env={name: value for name, value in case.env.items() if name not in HOST_VARIABLES},
     )
