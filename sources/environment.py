@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
-from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.suite import Suite
 
 SOURCE_TIMEOUT_S = 60.0
 

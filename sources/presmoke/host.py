@@ -10,8 +10,8 @@ from npuflow.records.home import home
 from npuflow.reports.atomic import write_atomically
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.presmoke.tree import WRAPPERS
-from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.suite import Suite
 
 _CANN_HOME = "/usr/local/Ascend/ascend-toolkit/latest"
 

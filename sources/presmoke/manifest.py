@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from npuflow.sources.suite_file.document import read_bytes
-from npuflow.suites.case import Suggestion
 from npuflow.suites.errors import InputError
+from npuflow.suites.suite import Suggestion
 
 
 class Rules(BaseModel):

@@ -9,13 +9,15 @@ from typing import Literal
 
 from npuflow.sources.presmoke import edges as presmoke_edges
 from npuflow.sources.presmoke.manifest import Rules, read_manifest
-from npuflow.suites.case import Case, Step, Suggestion, Suite, Variant, case_id
+from npuflow.sources.presmoke.source import CASES
+from npuflow.suites.case import Case, Step, Variant, case_id
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES
 from npuflow.suites.messages import did_you_mean
+from npuflow.suites.suite import Suggestion, Suite
 
-CASES = Path("scripts/presmoke/cases")
 MANIFEST = Path("scripts/presmoke/reports/case_runner_manifest.json")
+SCHEDULES = Path("scripts/presmoke/schedules")
 WRAPPERS = Path("scripts/presmoke/wrappers")
 
 ARCHS = ("dav-2201", "dav-3510")
@@ -58,10 +60,6 @@ class PresmokeSettings:
     env_script: Path | None = None
 
 
-def is_presmoke_tree(path: Path) -> bool:
-    return (path / CASES).is_dir()
-
-
 def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
     """`root` is absolute. Cases are in the order of their paths, and then of the modes."""
     manifest = read_manifest(root / MANIFEST)
@@ -81,7 +79,21 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
         path=root,
         folder=root,
         cases=tuple(_with_edges(case, runnable) for case in cases),
-        is_presmoke=True,
+        literal_filters=True,
+        schedule_file=root / SCHEDULES / f"{settings.arch}_{modes[0]}.txt",
+        options={
+            "arch": settings.arch,
+            "modes": ",".join(settings.modes),
+            "make_jobs": str(settings.make_jobs),
+        },
+        settings={
+            "arch": settings.arch,
+            "modes": ",".join(settings.modes),
+            "make_jobs": settings.make_jobs,
+            "timeout": settings.timeout_s,
+            "cpu_run_timeout": settings.cpu_run_timeout_s,
+            "werror": int(settings.werror),
+        },
         env_script=settings.env_script.absolute() if settings.env_script else None,
         fatal_markers=FATAL_MARKERS,
         skip_marker=SKIP_MARKER,
@@ -150,7 +162,9 @@ def _case(
         cleanup=(clean,) if runs and not settings.keep_artifacts else (),
         env=env,
         group=presmoke_edges.GROUPS.get(rules.case) if runs and mode == "npu" else None,
-        uses_card=mode == "npu",
+        cards=int(mode == "npu"),
+        keeps_timeout=mode != "npu",  # --cpu-run-timeout is for those
+        host_variables=HOST_VARIABLES,
         run_timeout=limits_s.get(mode),
         skip=rules.reason_to_skip(mode),
     )

@@ -2,20 +2,24 @@
 
 import gc
 import graphlib
-import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from npuflow.sources.suite_file.case_fields import contradicts_itself, fields_of, with_defaults
 from npuflow.sources.suite_file.document import Document, read_document
-from npuflow.sources.suite_file.model import Defaults, Entry, SuiteFile, validate
-from npuflow.suites.case import Case, Nightly, Step, Suite
+from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
+from npuflow.sources.suite_file.model import SOURCE_KEYS, SuiteFile, validate
+from npuflow.suites.case import STAGES, Case, Step
+from npuflow.suites.entry import Entry, Override
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_EDGES, MAX_VALUES
 from npuflow.suites.messages import did_you_mean
+from npuflow.suites.suite import Nightly, Suite
 
+_SKIP_EXIT_CODE = 77  # as in Automake and Meson
 _EDGE_KEYS = ("needs", "after")
 _CYCLE_SHOWN = 12
 
@@ -37,11 +41,16 @@ def read_suite_file(path: Path) -> Suite:
     document = read_document(path)
     file = validate(document)
     script = file.env_script and os.path.expandvars(file.env_script)
+    expansion = _Expansion(document, file)
+    cases = expansion.cases()
     return Suite(
         name=file.name or path.parent.name or path.stem,
         path=path,
         folder=path.parent,
-        cases=_Expansion(document, file).cases(),
+        cases=cases,
+        entries=tuple(expansion.listed),
+        strict=file.version > 1,
+        ignore_paths=file.ignore_paths,
         env_script=_within(path.parent, script) if script else None,
         prepare=file.prepare,
         device=file.device,
@@ -55,34 +64,17 @@ def _within(folder: Path, text: str) -> Path:
     return folder / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
 
 
-def _with_defaults(entries: Sequence[Entry], defaults: Defaults | None) -> Sequence[Entry]:
-    """`env` is left apart: merging it is work that the size check must first allow."""
-    given = {key: getattr(defaults, key) for key in defaults.model_fields_set} if defaults else {}
-    given.pop("env", None)
-    if not given:
-        return entries
-    return [
-        entry.model_copy(update={key: given[key] for key in given.keys() - entry.model_fields_set})
-        for entry in entries
-    ]
-
-
-def _combinations(entry: Entry) -> Iterator[dict[str, str]]:
-    for values in itertools.product(*entry.matrix.values()):
-        yield dict(zip(entry.matrix, values, strict=True))
-
-
-def _case_name(entry: Entry, combination: dict[str, str]) -> str:
-    values = ",".join(f"{key}={value}" for key, value in combination.items())
-    return f"{entry.name}[{values}]" if values else entry.name
-
-
 class _Expansion:
     """Entries are known by their index, which leads back to their lines."""
 
     def __init__(self, document: Document, file: SuiteFile) -> None:
+        self.listed: list[Entry] = []
+        """The entries that stand for the tests of another tool."""
         self._document = document
-        self._entries = _with_defaults(file.cases, file.defaults)
+        self._strict = file.version > 1
+        by_version = (_SKIP_EXIT_CODE,) if self._strict else ()
+        self._skip_exit_codes = by_version if file.skip_exit_codes is None else file.skip_exit_codes
+        self._entries = with_defaults(file.cases, file.defaults)
         self._env = file.defaults.env if file.defaults else {}
         self._may_create_folders = bool(file.prepare)
         self._folders: dict[str | None, Path] = {None: document.path.parent}
@@ -129,8 +121,13 @@ class _Expansion:
     def _claim_names(self) -> None:
         for index, entry in enumerate(self._entries):
             self._claim(entry.name, index, "name")
+            for position, message in exclusion_faults(entry):
+                raise self._error(index, ("exclude", position), message)
             if entry.matrix:
-                names = tuple(_case_name(entry, values) for values in _combinations(entry))
+                names = tuple(case_name(entry, values) for values in combinations(entry))
+                if not names:
+                    message = "excludes every combination. Remove an exclusion, or the case."
+                    raise self._error(index, ("exclude",), message)
                 self._members[entry.name] = names
                 for name in names:
                     self._claim(name, index, "matrix")
@@ -202,34 +199,52 @@ class _Expansion:
 
     def _cases_of(self, index: int) -> Iterator[Case]:
         entry = self._entries[index]
-        if not (entry.build or entry.run or entry.verify):
+        fields = fields_of(entry)
+        given = frozenset(fields)
+        if source := self._source_of(index):
+            fields |= {"build": (), "run": (Step("run", source),), "verify": ()}
+        elif not (entry.build or entry.run or entry.verify):
             raise self._error(index, (), 'does nothing. Give it "build", "run" or "verify".')
-        build = tuple(Step("build", command) for command in entry.build)
-        run = tuple(Step("run", command) for command in entry.run)
-        verify = tuple(Step("verify", command) for command in entry.verify)
-        needs, after = self._targets(entry.needs), self._targets(entry.after)
-        for combination in _combinations(entry):
-            yield Case(
-                name=_case_name(entry, combination),
-                cwd=self._folder(index),
-                build=build,
-                run=run,
-                verify=verify,
-                family=entry.name if combination else None,
-                env=self._env | entry.env | combination,
-                needs=needs,
-                after=after,
-                group=entry.group,
-                uses_card=entry.card,
-                build_timeout=entry.build_timeout,
-                run_timeout=entry.timeout,
-                verify_timeout=entry.verify_timeout,
-                retries=entry.retries,
-                xfail=entry.xfail,
-                skip=entry.skip,
-                memory_bytes=entry.memory,
-                batch=entry.batch,
-            )
+        elif self._strict and entry.xfail and not (entry.run or entry.verify):
+            message = 'only builds, and xfail covers "run" and "verify". Make the build a "run".'
+            raise self._error(index, ("xfail",), message)
+        if contradicts_itself(entry):
+            raise self._error(index, ("card",), 'has "card" and "cards". Keep "cards" only.')
+        fields.setdefault("skip_exit_codes", self._skip_exit_codes)
+        fields |= {"needs": self._targets(entry.needs), "after": self._targets(entry.after)}
+        overrides = self._overrides(index)
+        for combination in combinations(entry):
+            fields["env"] = self._env | entry.env | combination
+            family = entry.name if combination else None
+            case = Case(case_name(entry, combination), self._folder(index), family=family, **fields)
+            if source:
+                settings = getattr(entry, source)
+                self.listed.append(Entry(source, settings, case, given, overrides, f"{case.name}/"))
+            yield case
+
+    def _source_of(self, index: int) -> str | None:
+        """The tool whose tests the entry stands for, if any."""
+        entry = self._entries[index]
+        source, *others = [key for key in SOURCE_KEYS if getattr(entry, key)] or [""]
+        own = self._document.root["cases"][index]
+        if source and (clash := [*others, *(key for key in STAGES if key in own)]):
+            message = f'has both "{source}" and "{clash[0]}". Move one of them to another case.'
+            raise self._error(index, (str(clash[0]),), message)
+        if entry.overrides and not source:
+            message = f"has overrides, which are for the tests of {' or '.join(SOURCE_KEYS)}."
+            raise self._error(index, ("overrides",), f"{message} Put the keys in the case itself.")
+        return source or None
+
+    def _overrides(self, index: int) -> tuple[Override, ...]:
+        overrides = self._entries[index].overrides
+        for position, keys in enumerate(overrides):
+            if not (keys.match or keys.tag):
+                message = 'has an override that names no tests. Give it "match" or "tag".'
+                raise self._error(index, ("overrides", position), message)
+            if contradicts_itself(keys):
+                message = 'has an override with "card" and "cards". Keep "cards" only.'
+                raise self._error(index, ("overrides", position), message)
+        return tuple(Override(keys.match, keys.tag, fields_of(keys)) for keys in overrides)
 
 
 def _fix_for_folder(folder: Path) -> str:

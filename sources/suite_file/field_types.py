@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import PlainValidator, WithJsonSchema
 
 from npuflow.sources.suite_file.document import Null
-from npuflow.suites.case import Timeout
+from npuflow.suites.case import ALL_CARDS, MetricRule, Timeout
 from npuflow.suites.limits import MAX_NAME_CHARS
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.quantities import parse_bytes, parse_seconds
@@ -25,6 +25,8 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 _CRON = re.compile(r"@[a-z]+|[\w*?/,#-]+(\s+[\w*?/,#-]+){4}")
 _MAX_RETRIES = 100
+_MAX_CARDS = 1024
+_MIN_SHARE = 0.01
 
 
 class ItemError(ValueError):
@@ -68,11 +70,11 @@ def _optional(read: Callable[[Any], _T]) -> Callable[[Any], _T | None]:
     return lambda value: None if isinstance(value, Null) else read(value)
 
 
-def _one_or_many(read: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
-    def read_all(value: Any) -> tuple[str, ...]:
+def _one_or_many(read: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, ...]]:
+    def read_all(value: Any) -> tuple[_T, ...]:
         if not isinstance(value, list):
             return () if isinstance(value, Null) else (read(value),)
-        items: list[str] = []
+        items: list[_T] = []
         try:
             for item in value:
                 items.append(read(item))
@@ -176,9 +178,72 @@ def _timezone(value: Any) -> str:
 
 
 def _version(value: Any) -> int:
-    if value != "1":
-        raise ValueError(f'this npuflow reads version 1, not "{_text(value)}". Upgrade npuflow.')
-    return 1
+    if not (number := re.fullmatch(r"([12])(\.0+)?", _text(value))):
+        raise ValueError(f'this npuflow reads versions 1 and 2, not "{value}". Upgrade npuflow.')
+    return int(number[1])
+
+
+def parse_cards(value: Any) -> float:
+    """0, a share such as 0.25, 1/4 or 25%, a whole number, or `all`."""
+    text = _filled(value).strip().lower()
+    if text == "all":
+        return ALL_CARDS
+    count = _fraction(text)
+    if count is None or count > _MAX_CARDS or (count > 1 and count % 1) or 0 < count < _MIN_SHARE:
+        raise ValueError(
+            f'"{value}" is not a number of cards. Write a whole number up to {_MAX_CARDS}, a share '
+            f"from {_MIN_SHARE} such as 0.25, 0 for no card, or all."
+        )
+    return count if count % 1 else int(count)
+
+
+def _fraction(text: str) -> float | None:
+    number = r"([0-9]{0,9}\.?[0-9]{1,20})"
+    if not (parts := re.fullmatch(rf"{number} *(?:(%)|/ *([1-9][0-9]{{0,8}}))?", text)):
+        return None
+    return float(parts[1]) / (100 if parts[2] else int(parts[3] or 1))
+
+
+def _exit_code(value: Any) -> int:
+    code = re.fullmatch(r"([0-9]{1,3})(\.0+)?", _text(value))
+    if not code or not 1 <= int(code[1]) <= 255:
+        raise ValueError(f'"{value}" is not an exit code. Write a number from 1 to 255.')
+    return int(code[1])
+
+
+def _tag(value: Any) -> str:
+    if re.search(r"[\s(),]", text := _name(value)) or text.lower() in ("and", "or", "not"):
+        raise ValueError(
+            f'"{value}" is not one word that --tag can name. List tags as in [comm, slow].'
+        )
+    return text
+
+
+def _metrics(value: Any) -> dict[str, MetricRule]:
+    example = "{better: lower, tolerance: 5%}"
+    if isinstance(value, Null):
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a mapping, such as {{latency_us: {example}}}.")
+    rules = {}
+    for name, rule in value.items():
+        if not isinstance(rule, dict) or rule.keys() != {"better", "tolerance"}:
+            raise ItemError(name, f'"{name}" needs exactly two keys, as in {example}.')
+        better, written = _text(rule["better"]).lower(), _text(rule["tolerance"]).strip()
+        if better not in ("lower", "higher"):
+            raise ItemError(name, f'"{name}": better is "{better}". Write lower or higher.')
+        tolerance = _fraction(written)
+        # A bare 5 could mean 5% or five times the baseline.
+        if tolerance is None or (tolerance >= 1 and not written.endswith("%")):
+            raise ItemError(name, f'"{name}": write the tolerance "{written}" as 5% or 0.05.')
+        rules[_name(name)] = MetricRule("lower" if better == "lower" else "higher", tolerance)
+    return rules
+
+
+def _exclusion(value: Any) -> dict[str, tuple[str, ...]]:
+    if not (values := _variables(_axis, "{dtype: bf16, n: 64}")(value)):
+        raise ValueError("is empty, so it would remove every case. Name a variable of the matrix.")
+    return values
 
 
 _TEXT: dict[str, Any] = {"type": ["string", "number", "boolean"]}
@@ -249,4 +314,32 @@ Cron = Annotated[str, PlainValidator(_cron), WithJsonSchema({"type": "string"})]
 Timezone = Annotated[
     str | None, PlainValidator(_optional(_timezone)), WithJsonSchema({"type": ["string", "null"]})
 ]
-Version = Annotated[int, PlainValidator(_version), WithJsonSchema({"enum": [1, "1"]})]
+Version = Annotated[int, PlainValidator(_version), WithJsonSchema({"enum": [1, 2, "1", "2"]})]
+Cards = Annotated[
+    float,
+    PlainValidator(parse_cards),
+    WithJsonSchema({"type": ["number", "string"], "minimum": 0, "examples": [2, 0.25, 0, "all"]}),
+]
+Labels = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_name)), _TEXTS]
+Tags = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_tag)), _TEXTS]
+ExitCodes = Annotated[tuple[int, ...] | None, PlainValidator(_one_or_many(_exit_code)), _TEXTS]
+Metrics = Annotated[
+    dict[str, MetricRule],
+    PlainValidator(_metrics),
+    WithJsonSchema(
+        {
+            "type": ["object", "null"],
+            "additionalProperties": {
+                "type": "object",
+                "properties": {"better": {"enum": ["lower", "higher"]}, "tolerance": _TEXT},
+                "required": ["better", "tolerance"],
+                "additionalProperties": False,
+            },
+        }
+    ),
+]
+Exclusions = Annotated[
+    tuple[dict[str, tuple[str, ...]], ...],
+    PlainValidator(_one_or_many(_exclusion)),
+    WithJsonSchema({"type": ["array", "object", "null"], "items": {"type": "object"}}),
+]

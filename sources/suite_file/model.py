@@ -1,15 +1,17 @@
 """The keys of npuflow.yaml. Each description is what an editor shows for the key."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 from pydantic_core import ErrorDetails
 
+from npuflow.sources.registry import sources
 from npuflow.sources.suite_file import field_types as kinds
 from npuflow.sources.suite_file.document import Document, Null, Place
-from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Nightly
+from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import did_you_mean
+from npuflow.suites.suite import Nightly
 
 _ANCHOR_PREFIX = "x-"
 _ERRORS_SHOWN = 5
@@ -19,14 +21,13 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class Defaults(_Section):
-    """What every case has unless it says otherwise. `env` is merged."""
+class CaseKeys(_Section):
+    """The keys that a case, the defaults and an override all have."""
 
-    cwd: kinds.Text = Field(None, description="Where commands start, relative to this file.")
-    build: kinds.Commands = Field((), description="Shell commands that build, on the CPU.")
-    run: kinds.Commands = Field((), description="Shell commands that run, on one card.")
-    verify: kinds.Commands = Field((), description="Shell commands that check, on the CPU.")
     env: kinds.Env = Field(default_factory=dict, description="Variables for every stage.")
+    cards: kinds.Cards = Field(1, description="What the run takes: 2, a share of 0.25, 0 or all.")
+    card: kinds.Flag = Field(True, description="With false, the same as `cards: 0`.")
+    locks: kinds.Labels = Field((), description="Names that the run holds, across the host.")
     group: kinds.OptionalName = Field(None, description="All runs of a group use one card.")
     timeout: kinds.Limit = Field(DEFAULT_RUN_TIMEOUT_S, description="The run stage's limit.")
     build_timeout: kinds.Limit = Field(None, description="The build stage's limit.")
@@ -34,18 +35,68 @@ class Defaults(_Section):
     retries: kinds.Retries = Field(None, description="How often to try again after a failure.")
     memory: kinds.Size = Field(None, description="What the build needs, for the memory budget.")
     batch: kinds.Flag = Field(True, description="Whether it may share Prefect tasks with others.")
-    card: kinds.Flag = Field(True, description="With false, the run takes a CPU slot, not a card.")
+    skip_exit_codes: kinds.ExitCodes = Field(None, description="Exit codes that skip the case.")
+    tags: kinds.Tags = Field((), description="Words by which --tag selects the case.")
+    paths: kinds.Names = Field((), description="Globs of the files that affect the case.")
+    junit: kinds.Names = Field((), description="Globs of the JUnit files that the case writes.")
+    metrics: kinds.Metrics = Field(default_factory=dict, description="Rules for its numbers.")
 
 
-class Entry(Defaults):
-    """One case, or with `matrix` one for each combination."""
+class Defaults(CaseKeys):
+    """What every case has unless it says otherwise. `env`, `tags`, `locks` and `paths` add up."""
+
+    cwd: kinds.Text = Field(None, description="Where commands start, relative to this file.")
+    build: kinds.Commands = Field((), description="Shell commands that build, on the CPU.")
+    run: kinds.Commands = Field((), description="Shell commands that run, on the case's cards.")
+    verify: kinds.Commands = Field((), description="Shell commands that check, on the CPU.")
+
+
+class _Expectation(_Section):
+    xfail: kinds.Reason = Field(None, description="Why it is expected to fail. A pass then fails.")
+    skip: kinds.Reason = Field(None, description="Why it is not run.")
+
+
+class OverrideKeys(CaseKeys, _Expectation):
+    """Changes some tests of an entry. With both `match` and `tag`, a test must have both."""
+
+    match: kinds.Text = Field(None, description="A glob for the test's own id.")
+    tag: kinds.Text = Field(None, description="A tag, a pytest mark or a CTest label.")
+
+
+class EntryKeys(Defaults, _Expectation):
+    """One case, or one for each combination of `matrix`, or for each test of another tool."""
 
     name: kinds.Name = Field(description="Unique in the suite.")
     needs: kinds.Names = Field((), description="Build once these have passed; otherwise skip.")
     after: kinds.Names = Field((), description="Run once these have ended, whatever the result.")
     matrix: kinds.Matrix = Field(default_factory=dict, description="Variables and their values.")
-    xfail: kinds.Reason = Field(None, description="Why it is expected to fail. A pass then fails.")
-    skip: kinds.Reason = Field(None, description="Why it is not run.")
+    exclude: kinds.Exclusions = Field((), description="Combinations that the matrix leaves out.")
+    overrides: list[OverrideKeys] = Field([], description="Changes to some of the listed tests.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_blank_sections(cls, keys: Any) -> Any:
+        """A bare `pytest:` means the tool with no settings."""
+        blanks: dict[str, Any] = {"overrides": [], **{name: {} for name in SOURCE_KEYS}}
+        if not isinstance(keys, dict) or blanks.keys().isdisjoint(keys):
+            return keys
+        return keys | {key: v for key, v in blanks.items() if isinstance(keys.get(key), Null)}
+
+
+SOURCE_KEYS = {name: source.entry_model for name, source in sources().items() if source.entry_model}
+
+if TYPE_CHECKING:
+    CaseEntry = EntryKeys
+else:
+    CaseEntry = create_model(
+        "Entry",
+        __base__=EntryKeys,
+        __doc__=EntryKeys.__doc__,
+        **{
+            name: (model | None, Field(None, description=model.__doc__))
+            for name, model in SOURCE_KEYS.items()
+        },
+    )
 
 
 class Schedule(_Section):
@@ -60,15 +111,17 @@ class SuiteFile(_Section):
 
     model_config = ConfigDict(title="npuflow.yaml")
 
-    version: kinds.Version = Field(1, description="The version of this format.")
+    version: kinds.Version = Field(1, description="The version of this format. Write 2.")
     name: kinds.OptionalName = Field(None, description="By default, the name of the folder.")
     defaults: Defaults | None = None
-    cases: list[Entry] = Field(min_length=1, fail_fast=True)
+    cases: list[CaseEntry] = Field(min_length=1, fail_fast=True)
     env_script: kinds.Text = Field(None, description="Sourced once by bash, for every command.")
     prepare: kinds.Commands = Field((), description="Shell commands to run once before the cases.")
     device: kinds.Device = Field(None, description="The kind of card that the suite needs.")
     probe: kinds.Text = Field(None, description="A command that passes on any healthy card.")
     fatal_markers: kinds.Markers = Field((), description="Output that fails a step, as regexes.")
+    skip_exit_codes: kinds.ExitCodes = Field(None, description="For cases that name none.")
+    ignore_paths: kinds.Names = Field((), description="Globs of files that affect no other case.")
     nightly: Schedule | None = None
 
     @model_validator(mode="before")
@@ -82,8 +135,10 @@ class SuiteFile(_Section):
         }
 
 
-_SECTIONS: dict[str | int, type[_Section]] = {
-    "cases": Entry,
+_SECTIONS: dict[Any, type[BaseModel]] = {
+    "cases": CaseEntry,
+    "overrides": OverrideKeys,
+    **SOURCE_KEYS,
     "defaults": Defaults,
     "nightly": Schedule,
 }
@@ -139,10 +194,10 @@ def _owner(document: Document, place: Place) -> str:
 
 def _fix_for_key(place: Place) -> str:
     key = str(place[-1])
-    section = _SECTIONS[place[0]] if len(place) > 1 else SuiteFile
-    if key in SuiteFile.model_fields and key not in Entry.model_fields:
+    section = next((_SECTIONS[part] for part in place[:-1][::-1] if part in _SECTIONS), SuiteFile)
+    if key in SuiteFile.model_fields and key not in CaseEntry.model_fields:
         return "It belongs at the top level."
-    if key in Entry.model_fields:
+    if key in CaseEntry.model_fields:
         return f"It belongs in a case{' or in defaults' * (key in Defaults.model_fields)}."
     known = section.model_fields
     return did_you_mean(key, known) or f"The keys are {', '.join(sorted(known))}."

@@ -1,0 +1,1 @@
+"""Run the tests of a CTest tree as cases."""

@@ -1,0 +1,113 @@
+"""How the stages of a case are carried out. The runner knows executors only by this interface."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from npuflow.devices.card import Card
+from npuflow.processes.commands import Supervisor
+from npuflow.records.events import Ending, InnerTest, Outcome, StepResult, Stop
+from npuflow.suites.case import Case, Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a stage runs: on the CPU, or on cards whose locks the run holds."""
+
+    supervisor: Supervisor
+    """Every process must start from this one, which keeps the locks until they are all gone."""
+    cards: tuple[Card, ...] = ()
+    slots: tuple[int, ...] = ()
+    """The numbers of the locked slots, one for each card."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that name the cards."""
+
+
+@dataclass(frozen=True, slots=True)
+class StageRequest:
+    case: Case
+    stage: Stage
+    attempt: int
+    placement: Placement
+    env: Mapping[str, str]
+    """The case's variables and npuflow's, with those of the placement."""
+    timeout_s: float | None
+    timeout_is_learned: bool
+    log: Path
+    work_dir: Path
+    """The case's own folder. The executor makes it if the case needs one."""
+
+    @property
+    def timeout_detail(self) -> str:
+        learned = ", the limit learned from its history" if self.timeout_is_learned else ""
+        return f"still running after {self.timeout_s:g} s{learned}"
+
+
+@dataclass(frozen=True, slots=True)
+class StageResult:
+    """Fields that `StageEnded` has too mean the same there."""
+
+    ending: Ending
+    steps: tuple[StepResult, ...]
+    """At least one. Here `start_s` is by `time.monotonic`."""
+    reason: str = ""
+    detail: str = ""
+    outcome: Outcome | None = None
+    """The case's final outcome, if its tool has decided one that `ending` cannot say."""
+    inconclusive: bool = False
+    logged: bool = True
+    tests: tuple[InnerTest, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    leaked: int = 0
+    survivors: int = 0
+    """Processes that could not be killed."""
+    machine_fault: str = ""
+    """Why the run cannot go on, such as "cannot write to /tmp: No space left on device"."""
+
+
+class RunControl(Protocol):
+    """What an executor may ask of the run, from any callback of the event loop."""
+
+    @property
+    def results(self) -> Path: ...
+
+    def hold(self, case_id: str) -> None:
+        """Keep the case's next attempt from beginning. Call it before the current one ends."""
+
+    def release(self, case_id: str) -> None: ...
+
+    def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
+        """Put `cases` in the place of a case that is held. They start held themselves."""
+
+    def notify(self, message: str) -> None: ...
+
+    def stop(self, why: Stop) -> None: ...
+
+
+class Executor:
+    """Every method is called on the run's event loop, so none may block."""
+
+    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+        """Learn of its `cases`, in the planned order. Return the ids of those that start held."""
+        return ()
+
+    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+        """Call `done` exactly once, from a later callback, even if the run is stopped."""
+        raise NotImplementedError
+
+    def variables(self, case: Case, placement: Placement) -> Mapping[str, str]:
+        """What the case's commands need besides, when `npuflow debug` runs them by themselves."""
+        return {}
+
+    def case_ended(self, case: Case, outcome: Outcome) -> None:
+        """One of its cases has a final result."""
+
+    def stop(self) -> None:
+        """The run is stopping, and every supervisor is being told to end its commands."""
+
+    async def leave(self, slot: int) -> None:
+        """End every idle process that has seen this slot's card, which is about to be unlocked."""
+
+    async def close(self) -> None:
+        """The run is over. This is called even if `begin` was not."""

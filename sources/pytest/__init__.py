@@ -1,0 +1,1 @@
+"""Run the tests of a pytest suite as cases."""

@@ -1,0 +1,154 @@
+"""The executor of ordinary cases, whose stages are shell commands."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from npuflow.processes.commands import Command, Finished
+from npuflow.records.events import Ending, StepResult
+from npuflow.reports.logs import log_tail
+from npuflow.sources.executor import Executor, StageRequest, StageResult
+from npuflow.suites.suite import Suite
+
+_STRICT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+_FULL_DISK_BYTES = 2**16
+_SIGNALS = {128 + number: number.name for number in signal.Signals}
+
+
+def in_shell_of(suite: Suite, command: Command) -> Command:
+    """`command`, run by the shell that the suite's version asks for."""
+    return replace(command, argv=(*_STRICT_SHELL, command.shell)) if suite.strict else command
+
+
+def exit_detail(rc: int) -> str:
+    return f"exit {rc} ({_SIGNALS[rc]})" if rc in _SIGNALS else f"exit {rc}"
+
+
+class ShellExecutor(Executor):
+    def __init__(self, suite: Suite) -> None:
+        self.suite = suite
+        self.stopping = False
+
+    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+        _Steps(self, request, done).start_next()
+
+    def stop(self) -> None:
+        self.stopping = True
+
+
+class _Steps:
+    """Goes through the commands of one stage until one does not pass."""
+
+    def __init__(
+        self, executor: ShellExecutor, request: StageRequest, done: Callable[[StageResult], None]
+    ) -> None:
+        self._executor = executor
+        self._request = request
+        self._done = done
+        self._steps = request.case.steps(request.stage)
+        self._results: list[StepResult] = []
+        self._leaked = 0
+        self._fault = ""
+        if request.stage is request.case.stages[0]:
+            try:
+                self._make_work_dir()
+            except OSError as error:
+                self._fault = f"{error.filename}: {error.strerror}"
+
+    def _make_work_dir(self) -> None:
+        folder, attempt = self._request.work_dir, self._request.attempt
+        if self._executor.suite.strict and attempt > 1 and folder.exists():
+            folder.rename(folder.with_name(f"{folder.name}~attempt-{attempt - 1}"))
+        folder.mkdir(exist_ok=True)
+
+    def start_next(self) -> None:
+        request, suite = self._request, self._executor.suite
+        spent_s = sum(step.duration_s for step in self._results)
+        command = Command(
+            self._steps[len(self._results)].command,
+            cwd=request.case.cwd,
+            log=request.log,
+            append=bool(self._results),
+            env=request.env,
+            timeout_s=request.timeout_s and max(request.timeout_s - spent_s, 1e-3),
+            fatal_markers=suite.fatal_markers,
+            skip_markers=[suite.skip_marker] if suite.skip_marker else (),
+        )
+        request.placement.supervisor.start(in_shell_of(suite, command), self._step_ended)
+
+    def _step_ended(self, finished: Finished) -> None:
+        step, request = self._steps[len(self._results)], self._request
+        self._results.append(
+            StepResult(
+                step.kind,
+                step.command,
+                finished.rc,
+                start_s=finished.started_at,
+                duration_s=finished.ended_at - finished.started_at,
+                timed_out=finished.timed_out,
+                peak_bytes=finished.peak_bytes,
+            )
+        )
+        self._leaked += finished.leaked
+        ending, reason, detail = self._judge(finished, step.command)
+        fault = self._fault or finished.log_error
+        if ending is Ending.FAILED:
+            fault = fault or _full_disk(request.case.cwd) or _full_disk(request.log.parents[1])
+        more = ending is Ending.PASSED and len(self._results) < len(self._steps)
+        if fault or (more and self._executor.stopping):
+            ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault
+        elif more and finished.survivors:
+            # Not an interruption: in a run that goes on, that would leave the case with no result.
+            ending = Ending.FAILED
+            reason = detail = "a process survived KILL, so its later commands were not started"
+        elif more:
+            self.start_next()
+            return
+        self._done(
+            StageResult(
+                ending,
+                tuple(self._results),
+                reason,
+                detail,
+                leaked=self._leaked,
+                survivors=finished.survivors,
+                machine_fault=fault and f"cannot write to {fault}",
+            )
+        )
+
+    def _judge(self, finished: Finished, command: str) -> tuple[Ending, str, str]:
+        # A signal that stops the run may reach its commands too, as systemd's does.
+        if self._executor.stopping and (finished.stopped or finished.rc):
+            return Ending.INTERRUPTED, "interrupted", ""
+        if finished.timed_out:
+            return Ending.TIMED_OUT, "timeout", self._request.timeout_detail
+        if finished.stopped:
+            return Ending.FAILED, "nonzero rc", "its supervisor was told to stop"
+        skips = finished.rc in self._request.case.skip_exit_codes and not finished.error
+        if finished.rc and not skips:
+            return Ending.FAILED, "nonzero rc", finished.error or exit_detail(finished.rc)
+        if finished.fatal_marker:
+            reason = f"fatal log marker: {finished.fatal_marker}"
+            return Ending.FAILED, reason, reason
+        if reason := self._skip_reason(command, finished.rc) if skips else finished.skip_marker:
+            return Ending.SKIPPED, reason, reason
+        return Ending.PASSED, "", ""
+
+    def _skip_reason(self, command: str, rc: int) -> str:
+        """The last line of the step's output. Before that, the log shows the command itself."""
+        output = log_tail(self._request.log).rpartition(f"$ {command}".strip())[2]
+        return output.strip().rpartition("\n")[2].strip() or exit_detail(rc)
+
+
+def _full_disk(folder: Path) -> str:
+    with suppress(OSError):
+        disk = os.statvfs(folder)
+        free_blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+        no_inodes = disk.f_files and not disk.f_ffree
+        writable = disk.f_blocks and not disk.f_flag & os.ST_RDONLY
+        if writable and (no_inodes or free_blocks * disk.f_frsize < _FULL_DISK_BYTES):
+            return f"{folder}: No space left on device"
+    return ""
