@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PACKAGES := cli deployments devices flows processes records reports scheduling server suites tasks
+PACKAGES := cli deployments flows tasks server presmoke runner sources reports history records \
+	devices processes scheduling suites
 INSTALLED := .venv/installed
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)

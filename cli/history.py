@@ -21,9 +21,10 @@ from npuflow.history.timing_import import read_import
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.scheduling.workload import Estimate
 from npuflow.sources.registry import load_suite
-from npuflow.suites.case import STAGES, Suite
+from npuflow.suites.case import STAGES
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import did_you_mean, quoted_list
+from npuflow.suites.suite import Suite
 
 
 def history(

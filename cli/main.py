@@ -10,6 +10,12 @@ from npuflow.suites.errors import InputError, NpuflowError
 # Each command's module is imported only when it is called, so that none pays for another's imports.
 COMMANDS = {
     "run": "Build, run and verify a suite.",
+    "pytest": "Run a pytest suite on the cards, each test as a case.",
+    "ctest": "Build and run a CTest project, each test as a case.",
+    "list": "Show the cases that a selection holds.",
+    "debug": "Run one case on your terminal, under a debugger if you like.",
+    "bisect": "Find the commit that broke a case.",
+    "baseline": "Pin a run's metrics, for later runs to be compared with.",
     "plan": "Predict a run without touching a card.",
     "up": "Start a Prefect server and a worker, with the suite's deployments.",
     "deploy": "Register the suite's deployments on an existing Prefect server.",

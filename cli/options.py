@@ -7,12 +7,14 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from npuflow.runner.options import PlanOptions, RunOptions
+from npuflow.suites.options import OUTPUT
 
 SuitePath = Annotated[
     Path, Parameter(help="A suite file, its folder, or the root of a presmoke tree.")
 ]
 PlanFlags = Annotated[PlanOptions | None, Parameter(name="*")]
 RunFlags = Annotated[RunOptions | None, Parameter(name="*")]
+NoPrefect = Annotated[bool, OUTPUT, Parameter(help="Run the same pipeline without Prefect.")]
 
 
 def notify(message: str) -> None:

@@ -9,8 +9,10 @@ from cyclopts import Parameter
 from npuflow.cli.options import PlanFlags, SuitePath, notify
 from npuflow.cli.plan_document import plan_document
 from npuflow.cli.plan_view import print_plan
+from npuflow.runner.listing import listed_only
 from npuflow.runner.options import PlanOptions
-from npuflow.runner.plan import plan_cases, set_up
+from npuflow.runner.plan import plan_cases
+from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 
 
@@ -30,7 +32,8 @@ def plan(
     Shows when the run would end, the lower bound, and the resource that sets it.
     """
     options = options or PlanOptions()
-    setup = set_up(suite, options, notify, count_only=True)
+    setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
+    setup = fitted(setup, options)
     planned = plan_cases(setup, options, notify)
     chosen = Forecast.of(options.schedule, planned.workload, setup.pools, planned.plan)
     others = Alternatives(

@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from npuflow.cli.live import LiveView, Terminal
-from npuflow.cli.options import RunFlags, SuitePath, notify
+from npuflow.cli.options import NoPrefect, RunFlags, SuitePath, notify
 from npuflow.cli.summary import print_summary
 from npuflow.records.record import Record
 from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.flow_process import local_flow
 from npuflow.runner.options import RunOptions
 from npuflow.runner.run import run_suite
+from npuflow.suites.suite import Suite
 
 
 def run(
@@ -22,7 +20,7 @@ def run(
     /,
     *,
     options: RunFlags = None,
-    no_prefect: Annotated[bool, Parameter(help="Run the same pipeline without Prefect.")] = False,
+    no_prefect: NoPrefect = False,
 ) -> int:
     """Build, run and verify a suite.
 
@@ -33,7 +31,7 @@ def run(
 
 
 @contextmanager
-def shown_run(suite: Path, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
+def shown_run(suite: Path | Suite, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
     """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
     console = Terminal()
     watched = nullcontext(FlowLink()) if no_prefect or options.dry_run else local_flow(notify)

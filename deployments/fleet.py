@@ -11,8 +11,9 @@ from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import counted, one_line
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, set_up
+from npuflow.runner.setup import set_up
 from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify
 
 
 def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host:
@@ -24,7 +25,7 @@ def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host
         name=name,
         pools=setup.pools,
         card_kind=setup.card_kind or setup.device,
-        arch=setup.presmoke.arch if setup.presmoke else None,
+        arch=setup.suite.options.get("arch"),
     )
 
 

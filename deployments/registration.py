@@ -24,8 +24,8 @@ from npuflow.devices.card import Card
 from npuflow.history.suite_identity import suite_key
 from npuflow.server.api import api_problem
 from npuflow.server.limits import limit_name
-from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.suite import Suite
 
 _OWNER_LABEL = "npuflow.suite"
 

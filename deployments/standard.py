@@ -27,10 +27,10 @@ from npuflow.reports.markdown import escaped
 from npuflow.reports.text import one_line
 from npuflow.runner.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, set_up
-from npuflow.suites.case import Suite
+from npuflow.runner.setup import set_up
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.messages import did_you_mean
+from npuflow.suites.messages import Notify, did_you_mean
+from npuflow.suites.suite import Suite
 
 # `npuflow run` has priority 0, like on-demand.
 _KINDS = {

@@ -26,6 +26,7 @@ from npuflow.flows.runner_process import refused
 from npuflow.history.samples import samples_of
 from npuflow.records.events import Stop
 from npuflow.records.home import home
+from npuflow.records.layout import file_name
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
@@ -34,7 +35,6 @@ from npuflow.runner.flow_link import CANCELLED
 from npuflow.runner.merge import write_merged
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import kept_results
-from npuflow.runner.stage import file_name
 from npuflow.server.api import brief_client, is_refusal
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.quantities import parse_seconds, split_ids

@@ -16,9 +16,9 @@ from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import did_you_mean
+from npuflow.suites.options import Role
 
-NOT_DEPLOYED = ("resume", "rerun_failed")
-"""They continue from an earlier results folder, and each deployed run has a new one."""
+NOT_DEPLOYED = RunOptions.with_role(Role.LOCAL)
 
 _LISTS = ("filter", "exact_filter", "exclude")
 _FIRST = (*_LISTS, "ref", "retries", "max_failures", "timeout", "cards", "jobs", "priority")

@@ -11,13 +11,13 @@ from npuflow.flows.artifacts import announce, final_state
 from npuflow.flows.suite_flow import follow_runner
 from npuflow.processes.children import end_child, start_child
 from npuflow.records.home import home
+from npuflow.records.layout import file_name
 from npuflow.records.record import Record
 from npuflow.reports.logs import log_tail
 from npuflow.reports.text import one_line
 from npuflow.runner.checkout import remove_checkout
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP, kept_results
-from npuflow.runner.stage import file_name
 from npuflow.suites.errors import NpuflowError
 
 _EXIT_S = 10.0

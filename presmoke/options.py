@@ -1,7 +1,7 @@
 """The options of `npuflow presmoke`: those of a run, and a few that only the drop-in has."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from npuflow.runner.options import RunOptions
 
 
 class PresmokeOptions(RunOptions):
+    source: ClassVar[str | None] = "presmoke"  # even where a suite file stands beside the tree
+
     arch: str | None = Field(default=None, description="The arch. By default ARCH, or dav-2201.")
     results: Path | None = Field(
         default=None, description="Write one report.json, report.md and logs/ for all cards here."

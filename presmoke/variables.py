@@ -13,8 +13,7 @@ from pydantic import ValidationError
 
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.runner.results_folder import new_folder
-from npuflow.sources.presmoke.tree import CASES, is_presmoke_tree
-from npuflow.sources.registry import DEFAULT_ARCH
+from npuflow.sources.presmoke.source import CASES, DEFAULT_ARCH, SOURCE
 from npuflow.suites.errors import InputError
 from npuflow.suites.quantities import split_ids
 
@@ -56,7 +55,7 @@ def find_root() -> Path:
         candidates = [Path.cwd(), *Path.cwd().parents]
     for folder in candidates:
         with suppress(OSError):
-            if is_presmoke_tree(folder):
+            if SOURCE.locate(folder):
                 return folder
     raise InputError(
         f"{candidates[0]}: has no {CASES}. Run this in the checkout, or set PROJECT_ROOT to it."

@@ -81,7 +81,7 @@ def _result(record: Record, case: CaseRecord, waits_s: dict[int, float]) -> Docu
         "reason": case.reason,
         "detail": results.why(case),
         "rc": results.case_rc(case),
-        "source": "case-runner" if record.start.is_presmoke else "suite",
+        "source": "case-runner" if case.case.variant else "suite",
         "id": case.case.id,
         **_attempt(record, last, waits_s),
         "earlier_attempts": [

@@ -42,11 +42,11 @@ def junit_xml(record: Record) -> str:
 def _suite_name(record: Record, case: CaseRecord) -> str:
     variant = results.variant_of(record, case)
     presmoke = f"presmoke.{variant.arch}.{variant.mode}"
-    return presmoke if record.start.is_presmoke else record.start.suite
+    return presmoke if case.case.variant else record.start.suite
 
 
 def _names(record: Record, case: CaseRecord) -> dict[str, str]:
-    if not record.start.is_presmoke:
+    if not case.case.variant:
         return {"classname": record.start.suite, "name": case.case.id}
     parent, _, leaf = case.case.name.rpartition("/")
     mode = results.variant_of(record, case).mode
@@ -84,7 +84,7 @@ def _add_result(element: Element, record: Record, case: CaseRecord) -> None:
     elif case.status == "FAIL":
         rc, step = results.case_rc(case), results.failing_step(results.telling_stage(case))
         text = f"reason={case.reason}\nrc={rc}\nfailing_step={step.command if step else ''}\n"
-        if record.start.is_presmoke:
+        if case.case.variant:
             add(element, "failure", text, message=f"{case.reason} rc={rc}", type="PresmokeFailure")
         else:
             add(element, "failure", text, message=results.why(case), type=case.outcome)

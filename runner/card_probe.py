@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Mapping
 
-from npuflow.devices.card import Card
+from npuflow.devices.card import Card, card_env
 from npuflow.devices.discovery import check_health
 from npuflow.processes.commands import Command
-from npuflow.runner.plan import Notify
+from npuflow.records.layout import LOGS, file_name
 from npuflow.runner.slots import Slot
-from npuflow.runner.stage import LOGS, RunContext, card_env, file_name
+from npuflow.runner.stage import RunContext
+from npuflow.sources.shell import in_shell_of
+from npuflow.suites.messages import Notify
 
 PROBE_TIMEOUT_S = 60.0
 
@@ -29,17 +31,16 @@ async def probe(
     if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
         return fault
     log = context.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
-    finished = await slot.supervisor.run(
-        Command(
-            suite.probe,
-            suite.folder,
-            log,
-            append=True,
-            env=card_env(slot.card),
-            timeout_s=PROBE_TIMEOUT_S,
-            fatal_markers=suite.fatal_markers,
-        )
+    command = Command(
+        suite.probe,
+        suite.folder,
+        log,
+        append=True,
+        env=card_env([slot.card]),
+        timeout_s=PROBE_TIMEOUT_S,
+        fatal_markers=suite.fatal_markers,
     )
+    finished = await slot.supervisor.run(in_shell_of(suite, command))
     slot.wedged |= bool(finished.survivors)
     if not finished.survivors:
         if finished.stopped or not (finished.rc or finished.fatal_marker):

@@ -11,8 +11,8 @@ from pathlib import Path
 from npuflow.devices.locks import FolderLock
 from npuflow.processes.commands import without_prefect
 from npuflow.reports.text import one_line
-from npuflow.runner.plan import Notify
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.messages import Notify
 
 CHECKOUT = "checkout"
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npuflow.processes.commands import Command, Supervisor
-from npuflow.runner.stage import LOGS, RunContext, file_name
+from npuflow.records.layout import LOGS, file_name
+from npuflow.runner.stage import RunContext
 from npuflow.suites.case import Case
 
 CLEANUP_TIMEOUT_S = 60.0

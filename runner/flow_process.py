@@ -10,8 +10,8 @@ from npuflow.processes.channel import Channel
 from npuflow.processes.children import start_child
 from npuflow.reports.logs import log_tail
 from npuflow.runner.flow_link import ChannelFlowLink, FlowLink
-from npuflow.runner.plan import Notify
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.messages import Notify
 
 _SILENCE_S = 60.0  # the flow speaks every few seconds for as long as it makes progress
 

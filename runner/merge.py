@@ -7,16 +7,16 @@ from pathlib import Path
 
 from npuflow.records.events import RunStarted, Stop
 from npuflow.records.journal import JOURNAL_NAME, Journal, read_record
+from npuflow.records.layout import LOGS
 from npuflow.records.merge import logs_of_shard, merged_events, whole_run
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import check_shards, shard_of, shortfall
 from npuflow.reports.explanation import explain
 from npuflow.reports.writer import write_reports
-from npuflow.runner.plan import Notify
 from npuflow.runner.results_folder import PREVIOUS, results_folder, set_aside
 from npuflow.runner.run import RunResult
-from npuflow.runner.stage import LOGS
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.messages import Notify
 
 
 def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -> RunResult:

@@ -1,15 +1,18 @@
-"""The options of a plan and of a run. The command line and the deployments both take these."""
+"""The options of a plan and of a run. Each is defined here once, as `suites.options` explains."""
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from npuflow.scheduling.ordering.strategies import Strategy
+from npuflow.sources.presmoke.options import TreeOptions
+from npuflow.suites.options import FAILURES, MACHINE, ORDER, OUTPUT, SELECTION, Count, Role
 from npuflow.suites.quantities import parse_bytes, parse_seconds
 
-MAX_WORKERS = 4096
+KEPT, REPEATED, LOCAL, PASSED_ON = Role.KEPT, Role.REPEATED, Role.LOCAL, Role.PASSED_ON
+
 MAX_SHARDS = 256
 
 _SHARD = re.compile(r"\s*(\d{1,9})\s*/\s*(\d{1,9})(?::([0-9a-f]+))?\s*")
@@ -32,12 +35,6 @@ def parse_shard(text: str) -> ShardChoice:
     return ShardChoice(int(match[1]), int(match[2]), int(match[3], 16) if match[3] else None)
 
 
-def _count(text: str) -> str:
-    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS):
-        raise ValueError(f'give a whole number from 1 to {MAX_WORKERS}, or "auto"')
-    return text
-
-
 def _timeout(text: str) -> str:
     if text != "auto":
         parse_seconds(text)
@@ -49,98 +46,106 @@ def _size(text: str) -> str:
     return text
 
 
-# Text, so that each is one plain field in Prefect's form, where a number or "auto" can be typed.
-Count = Annotated[str, AfterValidator(_count)]
 TimeLimit = Annotated[str, AfterValidator(_timeout)]
 Size = Annotated[str, AfterValidator(_size)]
 ShardText = Annotated[str, AfterValidator(lambda text: str(parse_shard(text)))]
 
 
-class PlanOptions(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True
+class PlanOptions(TreeOptions):
+    source: ClassVar[str | None] = None
+    """The source that reads the suite. None lets each source try."""
+
+    filter: Annotated[list[str], SELECTION, PASSED_ON] = Field(
+        default=[], description="Only cases whose name contains this."
+    )
+    exact_filter: Annotated[list[str], SELECTION, PASSED_ON] = Field(
+        default=[], description="Only the case of this name."
+    )
+    exclude: Annotated[list[str], SELECTION, PASSED_ON] = Field(
+        default=[], description="No case whose name contains this."
+    )
+    max_cards: Annotated[int | None, SELECTION, KEPT, PASSED_ON] = Field(
+        default=None, ge=0, description="Skip the cases that need more cards than this."
+    )
+    stages: Annotated[Literal["all", "build"], SELECTION, KEPT, REPEATED, PASSED_ON] = Field(
+        default="all", description="`build` stops after the builds."
     )
 
-    filter: list[str] = Field(default=[], description="Only cases whose name contains this.")
-    exact_filter: list[str] = Field(default=[], description="Only the case of this name.")
-    exclude: list[str] = Field(default=[], description="No case whose name contains this.")
-
-    device: Literal["auto", "ascend", "cuda", "host"] = Field(
+    device: Annotated[Literal["auto", "ascend", "cuda", "host"], MACHINE, REPEATED] = Field(
         default="auto", description="The kind of card. Host cards are slots on the CPU."
     )
-    cards: str | None = Field(
+    cards: Annotated[str | None, MACHINE, REPEATED] = Field(
         default=None, description="Physical ids, such as 0,1. By default every visible card."
     )
-    npu_slots: int = Field(default=1, ge=1, le=64, description="Runs at once on each card.")
-    jobs: Count = Field(default="auto", description="Build workers, and as many verify workers.")
-    cpu_run_slots: Count = Field(
+    npu_slots: Annotated[int, MACHINE] = Field(
+        default=1, ge=1, le=64, description="Runs at once on each card."
+    )
+    jobs: Annotated[Count, MACHINE] = Field(
+        default="auto", description="Build workers, and as many verify workers."
+    )
+    cpu_run_slots: Annotated[Count, MACHINE] = Field(
         default="auto", description="Runs at once of the cases that use no card."
     )
-    memory: Size | None = Field(
+    memory: Annotated[Size | None, MACHINE] = Field(
         default=None, description="The memory that all builds may use together, such as 48GiB."
     )
 
-    schedule: Strategy = Field(default="auto", description="How the order is chosen.")
-    schedule_report: Path | None = Field(
+    schedule: Annotated[Strategy, ORDER] = Field(
+        default="auto", description="How the order is chosen."
+    )
+    schedule_report: Annotated[Path | None, ORDER] = Field(
         default=None, description="Timings that win over history: a report, a run folder or a TSV."
     )
-    schedule_file: Path | None = Field(
+    schedule_file: Annotated[Path | None, ORDER] = Field(
         default=None, description="The order for `--schedule fixed`, one name a line."
     )
-    schedule_frontload_count: int = Field(
+    schedule_frontload_count: Annotated[int, ORDER] = Field(
         default=1, ge=0, description="How many long builds frontload-build-desc puts first."
     )
-    strict_schedule: bool = Field(
+    strict_schedule: Annotated[bool, ORDER] = Field(
         default=False, description="Refuse a schedule file with a missing, stale or repeated name."
     )
-    export_schedule: Path | None = Field(
+    export_schedule: Annotated[Path | None, ORDER] = Field(
         default=None, description="Write the build order to this file."
     )
-    batch: Literal["auto", "off"] = Field(
+    batch: Annotated[Literal["auto", "off"], ORDER, KEPT] = Field(
         default="auto", description="Whether short cases may share a Prefect task."
     )
-    no_history: bool = Field(default=False, description="Neither read nor write the history.")
-
-    arch: str | None = Field(
-        default=None, description="presmoke trees: the arch. By default the cards' own."
+    no_history: Annotated[bool, ORDER, KEPT, PASSED_ON] = Field(
+        default=False, description="Neither read nor write the history."
     )
-    modes: str = Field(default="npu", description="presmoke trees: npu, cpu or sim, with commas.")
-    stages: Literal["all", "build"] = Field(
-        default="all", description="presmoke trees: `build` stops after the builds."
-    )
-    make_jobs: Count = Field(default="auto", description="presmoke trees: the cap on `make -j`.")
-    cpu_run_timeout: float = Field(
-        default=300, gt=0, allow_inf_nan=False, description="presmoke trees: seconds for a CPU run."
-    )
-    keep_artifacts: bool = Field(
-        default=False, description="presmoke trees: do not clean the cases that passed."
-    )
-    werror: bool = Field(default=False, description="presmoke trees: build with -Werror.")
 
 
 class RunOptions(PlanOptions):
-    results: Path | None = Field(
+    results: Annotated[Path | None, OUTPUT] = Field(
         default=None, description="The results folder. By default a new one in npuflow-results/."
     )
-    timeout: TimeLimit | None = Field(
+    dry_run: Annotated[bool, OUTPUT] = Field(
+        default=False, description="Write the reports and run nothing."
+    )
+    wait_for_prefect: Annotated[bool, OUTPUT, LOCAL] = Field(
+        default=False, description="Return only when the embedded Prefect server has the whole run."
+    )
+
+    timeout: Annotated[TimeLimit | None, FAILURES, KEPT, REPEATED, PASSED_ON] = Field(
         default=None, description="The limit of every run, such as 90, 5m or auto."
     )
-    retries: int = Field(
+    retries: Annotated[int, FAILURES, KEPT, PASSED_ON] = Field(
         default=0, ge=0, le=100, description="Retries for each case that does not set its own."
     )
-    max_failures: int | None = Field(
+    max_failures: Annotated[int | None, FAILURES, PASSED_ON] = Field(
         default=None, ge=1, description="Stop after this many failed cases."
     )
-    priority: int = Field(
-        default=0, ge=-1000, le=1000, description="A higher one gets a shared card first."
-    )
-    resume: bool = Field(
+    resume: Annotated[bool, FAILURES, LOCAL] = Field(
         default=False, description="Continue the run in the results folder, or the latest one."
     )
-    rerun_failed: bool = Field(
+    rerun_failed: Annotated[bool, FAILURES, LOCAL] = Field(
         default=False, description="Run what did not pass in that run, and what it needs."
     )
-    shard: ShardText | None = Field(
+
+    priority: Annotated[int, MACHINE, KEPT, PASSED_ON] = Field(
+        default=0, ge=-1000, le=1000, description="A higher one gets a shared card first."
+    )
+    shard: Annotated[ShardText | None, SELECTION] = Field(
         default=None, description="Run part K of N, such as 1/4. `npuflow merge` joins the parts."
     )
-    dry_run: bool = Field(default=False, description="Write the reports and run nothing.")

@@ -2,24 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from functools import partial
 
-from npuflow.processes.commands import Supervisor
 from npuflow.processes.supervised import KILL_S
-from npuflow.records.events import SlotChanged, SlotState, Spilled, StageStarted, Stop
+from npuflow.records.events import Outcome, SlotChanged, SlotState, Spilled, StageStarted, Stop
+from npuflow.records.layout import log_name
 from npuflow.runner.card_probe import probe, reported_fault
 from npuflow.runner.cleanup import Cleanup
 from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import RunPlan, RunSetup
+from npuflow.runner.plan import RunPlan
 from npuflow.runner.recorder import Recorder
+from npuflow.runner.resources import Resources
 from npuflow.runner.result_tracker import ResultTracker
 from npuflow.runner.resume import pins_of
-from npuflow.runner.slots import POLL_S, Slot, SlotKeeper
-from npuflow.runner.stage import RunContext, StageExecution, StageResult, log_name
+from npuflow.runner.setup import RunSetup
+from npuflow.runner.slots import POLL_S, Slot, SlotKeeper, placement_on
+from npuflow.runner.stage import RunContext
 from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
-from npuflow.suites.case import STAGES
+from npuflow.sources.executor import Executor, Placement, StageRequest, StageResult
+from npuflow.sources.shell import ShellExecutor
+from npuflow.suites.case import STAGES, Case
 from npuflow.suites.errors import MachineError
 
 
@@ -32,27 +36,34 @@ class Pipeline:
         planned: RunPlan,
         options: RunOptions,
         recorder: Recorder,
-        slots: Sequence[Slot],
-        cpu: Supervisor,
+        resources: Resources,
         flow: FlowLink,
     ) -> None:
         self._setup = setup
         self._cases = planned.cases
         self._memory_bytes = planned.workload.memory_bytes
         self._recorder = recorder
-        self._cpu = cpu
+        self._resources = resources
+        self._cpu = Placement(resources.cpu)
         self._loop = asyncio.get_running_loop()
         record = recorder.record
         self._context = RunContext(setup.suite, record.folder, planned.past, recorder.origin)
         self._attempts = [len(record.cases[case.id].attempts) for case in planned.cases]
         pins = pins_of(record, setup.card_ids)
-        self._dispatcher = Dispatcher(planned.workload, setup.pools, planned.plan, pins)
-        self._cleanup = Cleanup(planned.cases, self._context, cpu, setup.pools.jobs)
+        self.results = record.folder
+        self._numbers = {case.id: number for number, case in enumerate(self._cases)}
+        self._executors: dict[str | None, Executor] = {None: ShellExecutor(setup.suite)}
+        self._executors.update(setup.executors.items())
+        held = [self._numbers[case] for case in self._begin(planned)]
+        self._dispatcher = Dispatcher(planned.workload, setup.pools, planned.plan, pins, held)
+        self._cleanup = Cleanup(planned.cases, self._context, resources.cpu, setup.pools.jobs)
         self._results = ResultTracker(
-            setup, planned, options, self._dispatcher, recorder, self._cleanup, pins
+            setup, planned, options, self._dispatcher, recorder, self._case_ended, pins
         )
-        self._keeper = SlotKeeper(slots, self._dispatcher.cards, flow, self._show, self._wake)
-        self._running: dict[int, StageExecution] = {}
+        self._keeper = SlotKeeper(
+            resources.slots, self._dispatcher.cards, flow, self._show, self._wake, self._leave
+        )
+        self._running: set[int] = set()
         self._errands: set[asyncio.Task[None]] = set()
         self._spill: tuple[int, float, int] | None = None
         self._stop: Stop | None = None
@@ -77,11 +88,39 @@ class Pipeline:
         if self._dispatcher.unfinished:
             self._stop = self._stop or why
         self._cleanup.stopping = True
-        for execution in self._running.values():
-            execution.stopping = True
-        for supervisor in (self._cpu, *(slot.supervisor for slot in self._keeper.slots)):
+        for executor in self._executors.values():
+            executor.stop()
+        for supervisor in self._resources.supervisors:
             supervisor.stop_all()
         self._wake()
+
+    def hold(self, case_id: str) -> None:
+        self._dispatcher.hold(self._numbers[case_id])
+
+    def release(self, case_id: str) -> None:
+        self._dispatcher.release(self._numbers[case_id])
+        self._wake()
+
+    def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
+        raise NotImplementedError
+
+    def notify(self, message: str) -> None:
+        self._recorder.notify(message)
+
+    def _begin(self, planned: RunPlan) -> Iterator[str]:
+        """Tell each executor of its cases. Yield those that start held."""
+        ordered = [self._cases[number] for number in planned.plan.order]
+        for entry, executor in self._executors.items():
+            yield from executor.begin([case for case in ordered if case.entry == entry], self)
+
+    def _case_ended(self, case: Case, outcome: Outcome) -> None:
+        self._cleanup.case_ended(case, outcome is Outcome.PASSED)
+        self._executors[case.entry].case_ended(case, outcome)
+
+    async def _leave(self, slot: Slot) -> None:
+        await asyncio.gather(
+            *(executor.leave(slot.number) for executor in self._executors.values())
+        )
 
     def _wake(self) -> None:
         self._loop.call_soon(self._advance)
@@ -135,23 +174,23 @@ class Pipeline:
         if slot:
             slot.busy = True
             self._results.triage.run_started(number, slot.card_number)
-        self._running[number] = StageExecution(
-            self._context,
-            case,
-            started,
-            slot.supervisor if slot else self._cpu,
-            slot.card if slot else None,
-            then=partial(self._stage_ended, number, slot),
+        self._running.add(number)
+        request = self._context.request(case, started, placement_on([slot]) if slot else self._cpu)
+        self._executors[case.entry].start(
+            request, partial(self._stage_ended, number, slot, request)
         )
 
-    def _stage_ended(self, case: int, slot: Slot | None, result: StageResult) -> None:
-        del self._running[case]
-        self._recorder.add(result.event)
+    def _stage_ended(
+        self, case: int, slot: Slot | None, request: StageRequest, result: StageResult
+    ) -> None:
+        self._running.remove(case)
+        event = self._context.event(request, result)
+        self._recorder.add(event)
         if result.machine_fault:
-            self.stop(Stop(f"cannot write to {result.machine_fault}", MachineError.exit_code))
+            self.stop(Stop(result.machine_fault, MachineError.exit_code))
         if result.survivors:
             self._survived(case, slot)
-        self._results.stage_ended(case, result.event)
+        self._results.stage_ended(case, event, result.outcome)
         if slot:
             self._with_locks(partial(self._keeper.vacate, slot))
         self._advance()

@@ -1,14 +1,15 @@
 """Turn ended stages into the final results of cases, and say when a run should stop early."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from npuflow.records.events import CardQuarantined, CaseEnded, Ending, Outcome, StageEnded, Stop
-from npuflow.runner.cleanup import Cleanup
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import RunPlan, RunSetup
+from npuflow.runner.plan import RunPlan
 from npuflow.runner.recorder import Recorder
+from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.triage import Failed, Probe, Quarantined, Triage
+from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import MachineError
 
 
@@ -20,7 +21,7 @@ class ResultTracker:
         options: RunOptions,
         dispatcher: Dispatcher,
         recorder: Recorder,
-        cleanup: Cleanup,
+        on_end: Callable[[Case, Outcome], None],
         rooted_groups: Iterable[str],
     ) -> None:
         self._cases = planned.cases
@@ -28,7 +29,8 @@ class ResultTracker:
         self._max_failures = options.max_failures
         self._dispatcher = dispatcher
         self._recorder = recorder
-        self._cleanup = cleanup
+        self._on_end = on_end
+        self._xfail_covers_builds = not setup.suite.strict
         retries = [options.retries if c.retries is None else c.retries for c in planned.cases]
         can_probe = setup.device != "host" or setup.suite.probe is not None
         self.triage = Triage(planned.workload, dispatcher, retries, can_probe, rooted_groups)
@@ -36,22 +38,29 @@ class ResultTracker:
         self._failures = 0
         self._need_a_card = {n for n, case in enumerate(self._cases) if case.run and case.uses_card}
 
-    def stage_ended(self, case: int, event: StageEnded) -> None:
+    def stage_ended(self, case: int, event: StageEnded, outcome: Outcome | None = None) -> None:
+        """`outcome` is the final one, where the case's own tool has decided it."""
         if not self._dispatcher.stage_ended(case, event.ending is Ending.PASSED):
             return
         xfail = self._cases[case].xfail
-        if event.ending is Ending.PASSED:
+        if outcome:
+            self.triage.withdrawn(case)
+            self._end(case, outcome, event.reason)
+        elif event.inconclusive:
+            self.triage.withdrawn(case)
+            self._dispatcher.restart(case)
+        elif event.ending is Ending.PASSED:
             self.triage.passed(case)
             if xfail:
                 self._end(case, Outcome.XPASSED, f"passed, but was expected to fail: {xfail}")
             else:
-                self._end(case, Outcome.PASSED)
+                self._end(case, Outcome.PASSED, event.reason)
         elif event.ending is Ending.SKIPPED:
             self.triage.withdrawn(case)
             self._end(case, Outcome.SKIPPED, event.reason)
         elif event.ending is Ending.INTERRUPTED:
             self.triage.withdrawn(case)
-        elif xfail:
+        elif xfail and (event.stage is not Stage.BUILD or self._xfail_covers_builds):
             self.triage.withdrawn(case)
             self._end(case, Outcome.XFAILED, f"expected failure: {xfail}")
         else:
@@ -109,11 +118,13 @@ class ResultTracker:
         blocked_by = {case: "failed" if outcome.status == "FAIL" else "skipped"}
         for dependent, prerequisite in self._dispatcher.case_ended(case, outcome.status == "PASS"):
             how = blocked_by[dependent] = blocked_by[prerequisite]
-            name = self._cases[prerequisite].name
-            self._record(dependent, Outcome.BLOCKED, f"prerequisite {how}: {name}")
+            cause = self._cases[prerequisite]
+            self._record(dependent, Outcome.BLOCKED, f"prerequisite {how}: {cause.name}", cause.id)
 
-    def _record(self, number: int, outcome: Outcome, reason: str) -> None:
+    def _record(self, number: int, outcome: Outcome, reason: str, cause: str | None = None) -> None:
         case, at_s = self._cases[number], self._recorder.now_s()
         self._need_a_card.discard(number)
-        self._recorder.add(CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=reason))
-        self._cleanup.case_ended(case, outcome is Outcome.PASSED)
+        self._recorder.add(
+            CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=reason, blocked_by=cause)
+        )
+        self._on_end(case, outcome)

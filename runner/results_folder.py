@@ -8,15 +8,13 @@ from itertools import count
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
+from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.reports.removal import remove
 from npuflow.reports.writer import REPORT_FILES
-from npuflow.runner.stage import LOGS, WORK
 from npuflow.suites.errors import InputError
 
 DEFAULT_ROOT = Path("npuflow-results")
 PREVIOUS = "previous"
-PREPARE_LOG = "prepare~.log"
-"""The one file that a run writes before its journal."""
 
 # The journal is last, so that a move or a removal that was cut short is finished by the next run.
 _OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME)

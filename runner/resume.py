@@ -1,18 +1,55 @@
 """Choose what to run after an earlier run: the rest of it, or what went wrong in it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from npuflow.records.events import Outcome
+from npuflow.records.journal import read_record
 from npuflow.records.record import CaseRecord, Record
-from npuflow.runner.plan import RunSetup
+from npuflow.runner.case_options import as_options_say
+from npuflow.runner.options import RunOptions
+from npuflow.runner.results_folder import earlier_results
+from npuflow.runner.setup import RunSetup
+from npuflow.sources.registry import locate_suite
+from npuflow.suites.blocking import blocked, dependents_in
+from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
-from npuflow.suites.selection import without_outside_edges
+from npuflow.suites.messages import quoted_list
+from npuflow.suites.selection import with_all_they_need, without_outside_edges
+from npuflow.suites.suite import Suite
 
 
-def rest_of(earlier: Record, setup: RunSetup, fingerprint: str, commit: str | None) -> RunSetup:
-    """The cases that have no result yet, on the same pools, so that the whole run adds up."""
+def earlier_run(target: Path | Suite, options: RunOptions) -> Record | None:
+    """The run that `--resume` or `--rerun-failed` means."""
+    if options.resume and options.rerun_failed:
+        raise InputError("--resume and --rerun-failed exclude each other. Resume first.")
+    if options.resume and options.dry_run:
+        raise InputError("--resume and --dry-run exclude each other.")
+    if options.resume and options.results:
+        return read_record(options.results.absolute())
+    if options.resume or options.rerun_failed:
+        path = target.path if isinstance(target, Suite) else locate_suite(target)
+        return read_record(earlier_results(options.results, path))
+    return None
+
+
+def with_kept(earlier: Record, options: RunOptions) -> RunOptions:
+    """A resumed run keeps its cards, and every kept option that is not given anew."""
+    if not options.resume:
+        return options
+    start = earlier.start
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    kept = {
+        name: value for name, value in start.options.items() if name in type(options).model_fields
+    }
+    # These shaped the cases that have already run, so they cannot change.
+    fixed = {name: kept[name] for name in (*start.settings.keys() - {"timeout"},) if name in kept}
+    fixed |= {"device": start.device, "cards": ",".join(start.cards) or None}
+    return type(options).model_validate(kept | given | fixed)
+
+
+def check_unchanged(earlier: Record, fingerprint: str, commit: str | None) -> None:
     start = earlier.start
     if start.dry_run:
         raise InputError(f"{earlier.folder}: that was a dry run. Leave --resume out.")
@@ -21,6 +58,11 @@ def rest_of(earlier: Record, setup: RunSetup, fingerprint: str, commit: str | No
             f"{earlier.folder}: the suite has changed since that run started, so its results "
             "would not be this suite's. Start a new run."
         )
+
+
+def rest_of(earlier: Record, setup: RunSetup, options: RunOptions) -> RunSetup:
+    """The cases that have no result yet, on the same pools, so that the whole run adds up."""
+    start = earlier.start
     if not start.cards:
         setup = replace(setup, cards=(), card_ids=())
     elif setup.card_ids != start.cards:
@@ -28,39 +70,36 @@ def rest_of(earlier: Record, setup: RunSetup, fingerprint: str, commit: str | No
             f"{earlier.folder}: --resume keeps that run's cases. Leave the filters out."
         )
     unfinished = {name for name, case in earlier.cases.items() if case.ended is None}
-    blocked = _blocked(earlier)
-    cases = [
-        replace(case, skip=case.skip or blocked.get(case.id))
-        for case in setup.suite.cases
-        if case.id in unfinished
-    ]
+    cases = [case for case in setup.suite.cases if case.id in earlier.cases]
+    if gone := sorted(unfinished - {case.id for case in cases}):
+        raise InputError(
+            f"{earlier.folder}: the suite no longer lists {quoted_list(gone)}. Start a new run."
+        )
+    cases = [case for case in as_options_say(setup.suite, cases, options) if case.id in unfinished]
+    cases = _with_blocked(earlier, cases)
     return replace(setup, cases=without_outside_edges(cases), pools=start.pools)
 
 
-def _blocked(earlier: Record) -> dict[str, str]:
+def _with_blocked(earlier: Record, cases: Sequence[Case]) -> list[Case]:
     """A kill can fall between a failure and the results of the cases that it blocks."""
-    dependents = defaultdict(list)
-    for name, case in earlier.cases.items():
-        for needed in () if case.ended else case.case.needs:
-            dependents[needed].append(name)
-    causes = [
-        (name, "failed" if _went_wrong(case) else "skipped")
+    how = {
+        name: "failed" if _went_wrong(earlier, case) else "skipped"
         for name, case in earlier.cases.items()
         if case.ended and case.status != "PASS"
-    ]
-    reasons: dict[str, str] = {}
-    for prerequisite, how in causes:
-        for name in dependents[prerequisite]:
-            if name not in reasons:
-                reasons[name] = f"prerequisite {how}: {earlier.cases[prerequisite].case.name}"
-                causes.append((name, how))
-    return reasons
+    }
+    by_id = {case.id: case for case in cases}
+    for name, cause in blocked(list(how), dependents_in(cases).__getitem__):
+        how[name] = how[cause]
+        if not by_id[name].skip:
+            reason = f"prerequisite {how[name]}: {earlier.cases[cause].case.name}"
+            by_id[name] = replace(by_id[name], skip=reason, blocked_by=cause)
+    return list(by_id.values())
 
 
 def pins_of(earlier: Record, card_ids: Sequence[str]) -> dict[str, int]:
     """A resumed group goes back to the card of its last passed run, unless that was quarantined."""
     runs = [
-        (stage.start_s, case.case.group, stage.card)
+        (stage.start_s, case.case.group, stage.cards[0])
         for case in earlier.cases.values()
         if case.case.group and case.status == "PASS"
         for stage in case.last_attempt
@@ -80,19 +119,14 @@ def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     again = [
         name
         for name, case in earlier.cases.items()
-        if name in selected and (_went_wrong(case) or case.outcome is Outcome.NOT_RUN)
+        if name in selected and (_went_wrong(earlier, case) or case.outcome is Outcome.NOT_RUN)
     ]
     if not again:
         raise InputError(f"{earlier.folder}: no selected case failed there, so nothing is rerun.")
-    chosen = set(again)
-    for name in again:
-        needed = [other for other in selected[name].needs if other not in chosen]
-        chosen.update(needed)
-        again += needed
+    chosen = with_all_they_need(again, selected)
     cases = [case for case in setup.cases if case.id in chosen]
     return replace(setup, cases=without_outside_edges(cases))
 
 
-def _went_wrong(case: CaseRecord) -> bool:
-    blocked = case.outcome is Outcome.BLOCKED and case.reason.startswith("prerequisite failed")
-    return blocked or case.status == "FAIL"
+def _went_wrong(record: Record, case: CaseRecord) -> bool:
+    return record.cause_of(case).status == "FAIL"

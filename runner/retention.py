@@ -10,9 +10,9 @@ from itertools import chain
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
+from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.runner.checkout import CHECKOUT, remove_checkout
-from npuflow.runner.results_folder import PREPARE_LOG, new_results
-from npuflow.runner.stage import LOGS, WORK
+from npuflow.runner.results_folder import new_results
 from npuflow.suites.errors import MachineError
 
 DEFAULT_KEEP = 30

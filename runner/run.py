@@ -1,36 +1,35 @@
 """One run of a suite on this host, from the options to the reports."""
 
 import os
+import shutil
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
 from npuflow.records.journal import read_record
+from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, explain
 from npuflow.reports.writer import write_reports
 from npuflow.runner.case_runner import CaseRunner
 from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.listing import with_entries_listed
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import Notify, RunSetup, plan_cases, set_up
+from npuflow.runner.plan import plan_cases
 from npuflow.runner.recorder import Listener
-from npuflow.runner.results_folder import (
-    earlier_results,
-    remove_empty_work_dirs,
-    results_folder,
-    set_aside,
-)
-from npuflow.runner.resume import failures_of, rest_of
+from npuflow.runner.resources import Resources
+from npuflow.runner.results_folder import remove_empty_work_dirs, results_folder, set_aside
+from npuflow.runner.resume import check_unchanged, earlier_run, failures_of, rest_of, with_kept
+from npuflow.runner.setup import RunSetup, fitted, set_up
 from npuflow.runner.shards import after_earlier, share_of
-from npuflow.runner.stage import LOGS, WORK
 from npuflow.runner.start_event import commit_of, start_event
-from npuflow.sources.registry import locate_suite
-from npuflow.suites.case import Timeout
-from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.quantities import parse_seconds
-from npuflow.suites.selection import suite_fingerprint
+from npuflow.suites.errors import MachineError
+from npuflow.suites.fingerprint import suite_fingerprint
+from npuflow.suites.messages import Notify
+from npuflow.suites.suite import Suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +39,7 @@ class RunResult:
 
 
 def run_suite(
-    path: Path,
+    target: Path | Suite,
     options: RunOptions,
     flow: FlowLink,
     listener: Listener,
@@ -51,96 +50,131 @@ def run_suite(
 
     No other run gets the results folder until `reading` closes, for the flow reads it after us.
     """
-    notices: list[str] = []
+    with ExitStack() as held:
+        return _Run(options, flow, notify, held, reading or held).carry_out(target, listener)
 
-    def notify_and_keep(message: str) -> None:
-        notices.append(message)
-        notify(message)
 
-    with ExitStack() as locks:
-        earlier = _earlier_run(path, options)
-        if earlier:
-            options = after_earlier(earlier, options)
-        if earlier and options.resume:
-            options = _on_the_same_cards(earlier, options)
-        setup = set_up(path, options, notify_and_keep, count_only=options.dry_run)
+class _Run:
+    """Nothing is written and no command starts until all input has been accepted. The exception
+    is a suite with entries, whose tests can be listed only after `prepare`."""
+
+    def __init__(
+        self,
+        options: RunOptions,
+        flow: FlowLink,
+        notify: Notify,
+        held: ExitStack,
+        reading: ExitStack,
+    ) -> None:
+        self._began_s = time.monotonic()
+        self._options = options
+        self._flow = flow
+        self._notify_only = notify
+        self._held = held
+        self._reading = reading
+        self._notices: list[str] = []
+        self._held_fds: list[int] = []
+        self._resumed: Record | None = None
+
+    def carry_out(self, target: Path | Suite, listener: Listener) -> RunResult:
+        if earlier := earlier_run(target, self._options):
+            self._options = with_kept(earlier, after_earlier(earlier, self._options))
+        options = self._options
+        setup = set_up(target, options, self._notify, count_only=options.dry_run)
         suite = setup.suite
         version = suite_fingerprint(suite)
-        held_fds: list[int] = []
         if not options.dry_run:
-            held_fds += locks.enter_context(_locked(suite.folder, suite.name, notify))
+            self._held_fds += self._held.enter_context(self._locked(suite.folder, suite))
         commit = commit_of(suite.folder)
         if earlier and options.resume:
-            earlier = read_record(earlier.folder)  # its runner may have gone on while we waited
-            setup = rest_of(earlier, setup, version, commit)
-        elif earlier:
-            setup, earlier = failures_of(earlier, setup), None
-        setup, shard = share_of(setup, options, notify_and_keep)
+            self._resumed = read_record(earlier.folder)  # it may have gone on while we waited
+            check_unchanged(self._resumed, version, commit)
 
-        flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
-        setup = _with_timeout(setup, options.timeout)
-        planned = plan_cases(setup, options, notify_and_keep)
+        if suite.entries:
+            setup = self._listed(setup)
+        if self._resumed:
+            setup = rest_of(self._resumed, setup, options)
+        elif earlier:
+            setup = failures_of(earlier, setup)
+        setup, shard = share_of(setup, options, self._notify)
+        setup = fitted(setup, options)
+        self._flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
+        planned = plan_cases(setup, options, self._notify)
+
         with _writing():
-            folder = earlier.folder if earlier else results_folder(options.results)
-            if folder.resolve() != suite.folder.resolve():
-                held_fds += (reading or locks).enter_context(_locked(folder, suite.name, notify))
-            if not earlier:
-                set_aside(folder)
-            for name in (LOGS, WORK):
-                (folder / name).mkdir(exist_ok=True)
-            record = earlier or Record(
-                folder, start_event(setup, planned, options, version, commit, shard)
+            if not suite.entries:
+                self._take_resources(setup)
+            self._lay_out_results(suite)
+            record = self._resumed or Record(
+                self._folder, start_event(setup, planned, options, version, commit, shard)
             )
-            case_runner = CaseRunner(setup, planned, options, flow, held_fds, notify_and_keep)
-            with case_runner.taking_signals():
-                record = case_runner.run(record, earlier is not None, listener, notices)
-                explanation = explain(record)
-                write_reports(record, explanation)
+            began_s = None if self._resumed else self._began_s
+            record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
+            explanation = explain(record)
+            write_reports(record, explanation)
         if planned.history and not options.dry_run:
             planned.history.add(record)
         if not record.stop:
-            remove_empty_work_dirs(folder)
-    return RunResult(record, explanation)
+            remove_empty_work_dirs(self._folder)
+        return RunResult(record, explanation)
+
+    def _listed(self, setup: RunSetup) -> RunSetup:
+        with _writing():
+            self._take_resources(setup)
+            self._prepare(setup.suite, self._resources.scratch / PREPARE_LOG)
+        if self._resources.stop:
+            return setup
+        will_run = not self._options.dry_run
+        return with_entries_listed(
+            setup, self._options, self._resources, self._notify, will_run=will_run
+        )
+
+    def _take_resources(self, setup: RunSetup) -> None:
+        suite, options = setup.suite, self._options
+        self._folder = self._resumed.folder if self._resumed else results_folder(options.results)
+        if not options.results:
+            self._held.callback(_remove_if_empty, self._folder)
+        if self._folder.resolve() != suite.folder.resolve():
+            self._held_fds += self._reading.enter_context(self._locked(self._folder, suite))
+        with_cards = not options.dry_run or bool(suite.entries)
+        self._resources = self._held.enter_context(
+            Resources(
+                setup, priority=options.priority, held_fds=self._held_fds, with_cards=with_cards
+            )
+        )
+        self._runner = CaseRunner(self._resources, options, self._flow, self._notify)
+
+    def _lay_out_results(self, suite: Suite) -> None:
+        if not self._resumed:
+            set_aside(self._folder)
+        for name in (LOGS, WORK):
+            (self._folder / name).mkdir(exist_ok=True)
+        log = self._folder / LOGS / PREPARE_LOG
+        if not suite.entries:
+            self._prepare(suite, log)
+        elif (early_log := self._resources.scratch / PREPARE_LOG).exists():
+            shutil.copyfile(early_log, log)
+
+    def _prepare(self, suite: Suite, log: Path) -> None:
+        has_begun = self._resumed and any(case.stages for case in self._resumed.cases.values())
+        if not self._options.dry_run and not has_begun:
+            self._runner.prepare(suite, self._folder, log)
+
+    def _notify(self, message: str) -> None:
+        self._notices.append(message)
+        self._notify_only(message)
+
+    @contextmanager
+    def _locked(self, folder: Path, suite: Suite) -> Iterator[tuple[int, ...]]:
+        """Two runs in one folder would overwrite each other's builds, or results."""
+        with closing(FolderLock(folder, f"{suite.name}, process {os.getpid()}")) as lock:
+            lock.acquire(folder, self._notify_only)
+            yield lock.fds
 
 
-def _earlier_run(path: Path, options: RunOptions) -> Record | None:
-    if options.resume and options.rerun_failed:
-        raise InputError("--resume and --rerun-failed exclude each other. Resume first.")
-    if options.resume and options.dry_run:
-        raise InputError("--resume and --dry-run exclude each other.")
-    if options.resume and options.results:
-        return read_record(options.results.absolute())
-    if options.resume or options.rerun_failed:
-        return read_record(earlier_results(options.results, locate_suite(path)))
-    return None
-
-
-def _on_the_same_cards(earlier: Record, options: RunOptions) -> RunOptions:
-    start = earlier.start
-    same = {"device": start.device, "cards": ",".join(start.cards) or None}
-    if start.is_presmoke:
-        same |= {name: str(start.settings[name]) for name in ("arch", "modes", "make_jobs")}
-    return options.model_copy(update=same)
-
-
-def _with_timeout(setup: RunSetup, text: str | None) -> RunSetup:
-    if text is None:
-        return setup
-    timeout: Timeout = "auto" if text == "auto" else parse_seconds(text)
-    presmoke = setup.suite.is_presmoke  # whose runs on the CPU have a flag of their own
-    cases = [
-        replace(case, run_timeout=timeout) if case.uses_card or not presmoke else case
-        for case in setup.cases
-    ]
-    return replace(setup, cases=cases)
-
-
-@contextmanager
-def _locked(folder: Path, suite_name: str, notify: Notify) -> Iterator[tuple[int, ...]]:
-    """Two runs in one folder would overwrite each other's builds, or results."""
-    with closing(FolderLock(folder, f"{suite_name}, process {os.getpid()}")) as lock:
-        lock.acquire(folder, notify)
-        yield lock.fds
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager

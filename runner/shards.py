@@ -7,11 +7,13 @@ from npuflow.history.estimates import fill_estimates
 from npuflow.records.events import Shard
 from npuflow.records.record import Record
 from npuflow.runner.options import RunOptions, parse_shard
-from npuflow.runner.plan import Notify, RunSetup, reported_timings
+from npuflow.runner.plan import reported_timings
+from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.sharding import split
 from npuflow.scheduling.workload import Estimate, Pools, Workload
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify
 from npuflow.suites.selection import split_skipped
 
 # Each host computes the split alone, so nothing of its own may enter: not its pools, nor history.

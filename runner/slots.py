@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from npuflow.devices.card import Card
+from npuflow.devices.card import Card, card_env
 from npuflow.devices.locks import CardLock
 from npuflow.processes.commands import Supervisor
 from npuflow.records.events import SlotState
 from npuflow.runner.flow_link import FlowLink
 from npuflow.scheduling.card_queue import CardQueue
+from npuflow.sources.executor import Placement
+from npuflow.suites.messages import Notify
 
 POLL_S = 0.02  # for locks that others hold or want; our own hand-offs never wait for it
 LINGER_S = 2.0  # an idle slot that nobody asks for is kept this long, as its next run may be near
@@ -54,6 +56,37 @@ def make_slots(
     return slots
 
 
+def placement_on(slots: Sequence[Slot]) -> Placement:
+    cards = tuple(slot.card for slot in slots)
+    return Placement(slots[0].supervisor, cards, tuple(s.number for s in slots), card_env(cards))
+
+
+async def lock_cards(
+    slots: Sequence[Slot], notify: Notify, width: int, most: int
+) -> list[Placement]:
+    """Lock cards for a source to list its tests on, as `Host.lock_cards` describes."""
+    firsts = list({slot.card_number: slot for slot in reversed(slots)}.values())[::-1]
+    groups = [firsts[start : start + width] for start in range(0, len(firsts) - width + 1, width)]
+    taken: list[Placement] = []
+    told = False
+    while groups and not taken:
+        for group in groups:
+            new = [slot for slot in group if not slot.lock.held]
+            if len(taken) < most and all(slot.lock.try_acquire() for slot in new):
+                taken.append(placement_on(group))
+            else:
+                for slot in new:
+                    slot.lock.release()
+        if not taken:
+            if not told:
+                notify("Waiting for a free card, on which to list the tests.")
+            told = True
+            await asyncio.sleep(POLL_S)
+    for slot in firsts:
+        slot.lock.withdraw()
+    return taken
+
+
 class SlotKeeper:
     """A slot is open in the dispatcher exactly while we hold its lock and its Prefect limit."""
 
@@ -64,7 +97,11 @@ class SlotKeeper:
         flow: FlowLink,
         show: Callable[[Slot, SlotState], None],
         wake: Callable[[], None],
+        leave: Callable[[Slot], Coroutine[None, None, None]],
     ) -> None:
+        """`leave` ends the idle processes that have seen a slot's card."""
+        self._leave = leave
+        self._leaving: set[asyncio.Task[None]] = set()
         self.slots = slots
         self.unchecked: set[int] = set()
         """Cards whose first health query is still out."""
@@ -162,6 +199,13 @@ class SlotKeeper:
         # The limit goes first, so that the lock's next holder finds it free.
         self._close(slot)
         slot.releasing = True
+        task = asyncio.create_task(self._give_up(slot))
+        self._leaving.add(task)
+        task.add_done_callback(self._leaving.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.result())
+
+    async def _give_up(self, slot: Slot) -> None:
+        await self._leave(slot)
         self._flow.release(slot.number, partial(self._unlock, slot))
 
     def _unlock(self, slot: Slot) -> None:

@@ -12,10 +12,12 @@ from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import RunPlan, RunSetup
+from npuflow.runner.plan import RunPlan
+from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Estimate
-from npuflow.suites.case import Case
+from npuflow.suites.case import ALL_CARDS, Case
+from npuflow.suites.options import Role
 
 
 def commit_of(folder: Path) -> str | None:
@@ -43,6 +45,8 @@ def start_event(
         if timed or memory_bytes
     }
 
+    kept = set(options.with_role(Role.KEPT))
+
     def ids(numbers: Sequence[int]) -> tuple[str, ...]:
         return tuple(workload.ids[number] for number in numbers)
 
@@ -51,7 +55,6 @@ def start_event(
         suite=suite.name,
         suite_path=str(suite.path),
         fingerprint=fingerprint,
-        is_presmoke=suite.is_presmoke,
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),
         host_memory_bytes=usable_memory_bytes(),
@@ -73,7 +76,9 @@ def start_event(
         shard=shard,
         dry_run=options.dry_run,
         repeat_command=_repeat_command(setup, options),
-        settings=_presmoke_settings(setup, options),
+        repeat_end=suite.command_end,
+        options=options.model_dump(mode="json", include=kept) | dict(suite.options),
+        settings=suite.settings,
         suggestions=suite.suggestions,
     )
 
@@ -87,7 +92,12 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
         needs=case.needs,
         after=case.after,
         group=case.group,
-        uses_card=case.uses_card,
+        cards=1 if case.cards == ALL_CARDS else case.cards,
+        locks=case.locks,
+        tags=case.tags,
+        sequence=case.sequence,
+        cpu_slots=case.cpu_slots,
+        serial=case.serial,
         estimate=estimate,
         usual=past.estimate if past else None,
         last_status=past.last_status if past else None,
@@ -95,27 +105,11 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
 
 
 def _repeat_command(setup: RunSetup, options: RunOptions) -> tuple[str, ...]:
-    command = ["npuflow", "run", str(setup.suite.path), "--no-prefect"]
-    if options.device != "auto":
-        command += ["--device", options.device]
-    for flag, value in (("--cards", options.cards), ("--timeout", options.timeout)):
-        if value:
-            command += [flag, value]
-    if presmoke := setup.presmoke:
-        command += ["--arch", presmoke.arch, "--modes", ",".join(presmoke.modes)]
-        command += ["--stages", presmoke.stages] * (presmoke.stages != "all")
-        command += ["--werror"] * presmoke.werror
+    suite = setup.suite
+    command = ["npuflow", *(suite.command or ("run", str(suite.path))), "--no-prefect"]
+    for name in options.with_role(Role.REPEATED):
+        value = suite.options.get(name, getattr(options, name))
+        if name in suite.options or value != type(options).model_fields[name].default:
+            flag = f"--{name.replace('_', '-')}"
+            command += [flag] if value is True else [flag, str(value)]
     return tuple(command)
-
-
-def _presmoke_settings(setup: RunSetup, options: RunOptions) -> dict[str, str | int | float | None]:
-    if not (presmoke := setup.presmoke):
-        return {}
-    return {
-        "arch": presmoke.arch,
-        "modes": ",".join(presmoke.modes),
-        "make_jobs": presmoke.make_jobs,
-        "timeout": options.timeout or presmoke.timeout_s,
-        "cpu_run_timeout": presmoke.cpu_run_timeout_s,
-        "werror": int(presmoke.werror),
-    }

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "cli deployments flows tasks server reports records devices processes scheduling suites"
-LAYERS = LAYERS.split()
+LAYERS = (
+    *("cli", "deployments", "flows", "tasks", "server", "presmoke", "runner", "sources"),
+    *("reports", "history", "records", "devices", "processes", "scheduling", "suites"),
+)
 IMPURE = {"asyncio", "datetime", "os", "pathlib", "rich", "socket", "subprocess", "sys", "time"}
 
 

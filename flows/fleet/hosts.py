@@ -24,10 +24,9 @@ from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
 from npuflow.reports.text import one_line
-from npuflow.runner.plan import Notify
 from npuflow.server.api import is_refusal
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.messages import did_you_mean
+from npuflow.suites.messages import Notify, did_you_mean
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +69,7 @@ def find_members(
 
 
 class PrefectHosts:
-    """The `Hosts` of a FleetMonitor. Use it in the fleet's flow, so that shards are its subflows."""
+    """The `Hosts` of a FleetMonitor. Use it in the fleet's flow, so shards are its subflows."""
 
     def __init__(
         self,

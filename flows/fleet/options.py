@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from npuflow.runner.options import RunOptions
 from npuflow.scheduling.workload import Pools
+from npuflow.suites.options import Role
 from npuflow.suites.quantities import parse_seconds
 
 BEAT_S = 2.0
@@ -16,10 +17,7 @@ OF_A_HOST = (
     *("device", "cards", "npu_slots", "jobs", "cpu_run_slots", "memory", "arch", "make_jobs"),
     *("schedule", "schedule_file", "schedule_frontload_count", "batch", "results"),
 )
-PASSED_ON = (
-    *("filter", "exact_filter", "exclude", "timeout", "retries", "max_failures", "priority"),
-    *("no_history", "arch", "modes", "stages", "cpu_run_timeout", "keep_artifacts", "werror"),
-)
+PASSED_ON = RunOptions.with_role(Role.PASSED_ON)
 OF_THE_FLEET = (*PASSED_ON, "schedule_report", "results")
 
 

@@ -14,12 +14,14 @@ from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
 from npuflow.runner.options import RunOptions, ShardChoice
-from npuflow.runner.plan import Notify, RunSetup, needs_card, reported_timings, set_up
+from npuflow.runner.plan import reported_timings
+from npuflow.runner.setup import RunSetup, needs_card, set_up
 from npuflow.runner.shards import picks_of, shares
 from npuflow.runner.start_event import commit_of, planned_case
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
-from npuflow.suites.selection import suite_fingerprint
+from npuflow.suites.fingerprint import suite_fingerprint
+from npuflow.suites.messages import Notify
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,7 @@ def plan_fleet(
 def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
     fit = []
     for host in hosts:
-        if setup.suite.is_presmoke and host.arch not in (arch, None):
+        if "arch" in setup.suite.options and host.arch not in (arch, None):
             notify(f"{host.name} is left out: it has {host.arch}, and this run is for {arch}.")
         else:
             fit.append(host)
@@ -87,7 +89,6 @@ def _whole_run(setup: RunSetup) -> RunStarted:
         suite=suite.name,
         suite_path=str(suite.path),
         fingerprint=suite_fingerprint(suite),
-        is_presmoke=suite.is_presmoke,
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),
         host_memory_bytes=0,

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from npuflow.records.events import Outcome
 from npuflow.records.journal import JOURNAL_NAME, read_record
+from npuflow.records.layout import LOGS
 from npuflow.records.record import Record
-from npuflow.runner.stage import LOGS
 from npuflow.suites.errors import InputError
 
 TAIL_BYTES = 64 * 2**10

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from npuflow.records.journal import read_record
 from npuflow.runner.options import RunOptions
-from npuflow.sources.presmoke.tree import CASES
+from npuflow.sources.presmoke.source import CASES
 
 
 def run_shard(suite, shard, results, *more, **options):

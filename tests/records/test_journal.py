@@ -41,7 +41,7 @@ def test_a_tail_gives_each_event_once_and_only_when_its_line_is_whole(folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":99', "version 99.*Upgrade npuflow"),
+        ('"version":2', '"version":99', "version 99.*Upgrade npuflow"),
         (
             '"event":"stage_ended"',
             '"event":"what"',

@@ -157,7 +157,7 @@ def test_every_run_adds_up(size, seed, widths, killed_at_s, states):
 
 
 def test_a_run_without_cards_is_explained_by_its_cpu_pools(tmp_path):
-    cases = [replace(case, uses_card=False) for case in random_cases(12, seed=1)]
+    cases = [replace(case, cards=0) for case in random_cases(12, seed=1)]
     explanation = explain(play(StagedRun(tmp_path, cases, cards=()), seed=1).record())
     assert "CPU run slots" in summary_lines(explanation)[1]
     assert "card" not in " ".join(summary_lines(explanation)).lower()

@@ -11,7 +11,8 @@ from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.reports.document import report_document
 from npuflow.reports.explanation import explain
 from npuflow.reports.junit import LOGS_BYTES, junit_xml
-from npuflow.suites.case import Suggestion, Variant
+from npuflow.suites.case import Variant
+from npuflow.suites.suite import Suggestion
 
 NPU = Variant("dav-2201", "npu")
 
@@ -38,7 +39,6 @@ def presmoke_run(tmp_path):
         tmp_path,
         cases,
         jobs=2,
-        is_presmoke=True,
         order=(hangs, add, blocked),
         settings={"arch": "dav-2201", "modes": "npu", "make_jobs": 4, "werror": True},
         suggestions=(Suggestion("skipped", "case-runner", "info", "Skipped", "no TensorFlow"),),

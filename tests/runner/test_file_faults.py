@@ -10,8 +10,8 @@ from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import NPUFLOW, results_of
 
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
+from npuflow.records.layout import file_name
 from npuflow.runner.results_folder import set_aside
-from npuflow.runner.stage import file_name
 from npuflow.suites.errors import InputError
 
 # The disk exists for these commands alone, and goes with them.

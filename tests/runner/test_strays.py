@@ -13,8 +13,12 @@ from process_marks import STRAYS, is_alive, pid_in, planted
 
 from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, StageStarted
-from npuflow.runner.stage import WORK, RunContext, StageExecution
-from npuflow.suites.case import Case, Stage, Step, Suite
+from npuflow.records.layout import WORK
+from npuflow.runner.stage import RunContext
+from npuflow.sources.executor import Placement
+from npuflow.sources.shell import ShellExecutor
+from npuflow.suites.case import Case, Stage, Step
+from npuflow.suites.suite import Suite
 
 STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
 
@@ -121,11 +125,12 @@ def test_no_hand_off_waits_on_a_poll(tmp_path):
 def test_a_stage_that_a_survivor_cuts_short_fails_so_that_its_case_gets_a_result(tmp_path):
     (tmp_path / WORK).mkdir()
     two_steps = Case("a", tmp_path, run=(Step("run", "first"), Step("run", "second")))
-    workplace = RunContext(Suite("s", tmp_path, tmp_path, (two_steps,)), tmp_path, {}, 0.0)
-    started = StageStarted(at_s=0.0, case="a", stage=Stage.RUN, attempt=1, log="a.log")
+    context = RunContext(Suite("s", tmp_path, tmp_path, (two_steps,)), tmp_path, {}, 0.0)
+    started = StageStarted(at_s=0.0, case="a", stage=Stage.RUN, attempt=1, log="logs/a.log")
     supervisor = SimpleNamespace(start=lambda _, then: then(Finished(0, 0.0, 1.0, survivors=1)))
+    request = context.request(two_steps, started, Placement(supervisor))
     ended = []
-    StageExecution(workplace, two_steps, started, supervisor, None, ended.append)
+    ShellExecutor(context.suite).start(request, ended.append)
     (result,) = ended
-    assert (result.event.ending, result.survivors) == (Ending.FAILED, 1)
-    assert [step.command for step in result.event.steps] == ["first"]
+    assert (result.ending, result.survivors) == (Ending.FAILED, 1)
+    assert [step.command for step in result.steps] == ["first"]

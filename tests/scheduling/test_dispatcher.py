@@ -82,7 +82,7 @@ def suites(draw):
                 needs=tuple(draw(earlier)),
                 after=tuple(draw(earlier)),
                 group=draw(st.sampled_from([None, None, "g", "h"])),
-                uses_card=draw(st.sampled_from([True, True, True, False])),
+                cards=draw(st.sampled_from([1, 1, 1, 0])),
                 memory_bytes=draw(st.integers(0, 12)),
             )
         )

@@ -67,6 +67,6 @@ def test_cases_timed_at_zero_are_still_spread():
 
 
 def test_a_host_with_no_card_gets_only_cases_that_need_none():
-    cases = [case("a"), case("b"), case("cpu", uses_card=False)]
+    cases = [case("a"), case("b"), case("cpu", cards=0)]
     estimates = {c.id: Estimate(1, 1) for c in cases}
     assert named_shares(cases, estimates, [Pools(64, 0), Pools(1, 1)]) == [{"cpu"}, {"a", "b"}]

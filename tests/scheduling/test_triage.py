@@ -260,7 +260,7 @@ def suites(draw):
             "needs": tuple(draw(edges)),
             "after": tuple(draw(edges)),
             "group": draw(st.sampled_from([None, None, None, "g", "h"])),
-            "uses_card": draw(st.integers(0, 9)) < 9,
+            "cards": int(draw(st.integers(0, 9)) < 9),
             "retries": draw(st.sampled_from([0, 0, 0, 1, 2])),
         }
         cases.append(case(number, **fields))

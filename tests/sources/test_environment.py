@@ -6,8 +6,8 @@ import pytest
 
 from npuflow.sources import environment
 from npuflow.sources.environment import suite_environment
-from npuflow.suites.case import Suite
 from npuflow.suites.errors import InputError
+from npuflow.suites.suite import Suite
 
 BASE = {"PATH": os.defpath, "KEPT": "1", "GONE": "1"}
 

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from npuflow.suites.case import Case, Step, Suite
+from npuflow.suites.case import Case, Step
 from npuflow.suites.errors import InputError
-from npuflow.suites.selection import fingerprint, select, split_skipped
+from npuflow.suites.fingerprint import fingerprint
+from npuflow.suites.selection import select, split_skipped
+from npuflow.suites.suite import Suite
 
 FOLDER = Path("/checkout")
 

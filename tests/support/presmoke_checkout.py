@@ -10,7 +10,8 @@ from commands import npuflow
 from fake_smi import FakeSmi
 
 from npuflow.sources.presmoke import edges as presmoke_edges
-from npuflow.sources.presmoke.tree import CASES, MANIFEST
+from npuflow.sources.presmoke.source import CASES
+from npuflow.sources.presmoke.tree import MANIFEST
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
 

@@ -4,11 +4,12 @@ import subprocess
 import pytest
 
 from npuflow.sources.presmoke import edges as presmoke_edges
-from npuflow.sources.presmoke.tree import CASES, MANIFEST, PresmokeSettings
-from npuflow.sources.registry import load_suite
+from npuflow.sources.presmoke.source import CASES
+from npuflow.sources.presmoke.tree import MANIFEST, PresmokeSettings, read_presmoke_tree
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.selection import fingerprint, select, split_skipped
+from npuflow.suites.fingerprint import fingerprint
+from npuflow.suites.selection import select, split_skipped
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
 
@@ -24,7 +25,7 @@ def tree(root, names, manifest=None):
 
 
 def load(root, arch="dav-2201", **settings):
-    return load_suite(root, PresmokeSettings(arch, **settings))
+    return read_presmoke_tree(root, PresmokeSettings(arch, **settings))
 
 
 def leaves(ids):

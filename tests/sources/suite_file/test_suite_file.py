@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from npuflow.sources.registry import load_suite, locate_suite
 from npuflow.sources.suite_file import document
-from npuflow.suites.case import Nightly, Step
+from npuflow.suites.case import Step
 from npuflow.suites.errors import InputError
+from npuflow.suites.suite import Nightly
 
 
 @pytest.fixture
@@ -223,7 +224,7 @@ CASE = "cases: [{name: a, run: x}]\n"
         ("cases:\n\t- name: a", 2, "not tabs"),
         ("name:\N{NO-BREAK SPACE}a\n" + CASE, 2, "no-break space"),
         (f"```yaml\n{CASE}```", 1, "Markdown fence"),
-        (CASE + "version: 2\nnovelty: 1", 2, "Upgrade npuflow"),
+        (CASE + "version: 3\nnovelty: 1", 2, "Upgrade npuflow"),
         (CASE + "defaults: {needs: a}", 2, "It belongs in a case."),
         (CASE + "defaults: {cwd: gone}", 2, "is not a folder"),
         (CASE + "device: cudaa", 2, 'Did you mean "cuda"?'),

@@ -1,0 +1,60 @@
+"""Have each entry's source list its tests, and then select among them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from npuflow.devices.card import NO_CARD_ENV
+from npuflow.runner.case_options import chosen_cases
+from npuflow.runner.options import PlanOptions
+from npuflow.runner.resources import Resources
+from npuflow.runner.setup import RunSetup
+from npuflow.runner.slots import lock_cards
+from npuflow.sources.executor import Executor, Placement
+from npuflow.sources.registry import sources
+from npuflow.sources.source import Host
+from npuflow.suites.case import Case
+from npuflow.suites.entry import with_tests
+from npuflow.suites.messages import Notify
+
+
+def with_entries_listed(
+    setup: RunSetup, options: PlanOptions, resources: Resources, notify: Notify, *, will_run: bool
+) -> RunSetup:
+    """If the run is stopped first, each entry stays as one case."""
+    host = Host(
+        suite=setup.suite,
+        environ=setup.environ,
+        jobs=setup.pools.jobs,
+        cards=setup.cards,
+        cpu=Placement(resources.cpu, env=NO_CARD_ENV),
+        lock_cards=partial(lock_cards, resources.slots, notify),
+        will_run=will_run,
+        scratch=resources.scratch,
+        notify=notify,
+    )
+    tests: dict[str, Sequence[Case]] = {}
+    executors: dict[str, Executor] = {}
+    for entry in setup.suite.entries:
+        if entry.template.skip:
+            continue
+        work = sources()[entry.source].list_tests(entry, host)
+        listing = resources.run(resources.unless_stopped(work))
+        if listing is None:
+            return setup
+        tests[entry.name], executors[entry.name] = listing.cases, listing.executor
+        resources.executors.append(listing.executor)
+    suite = replace(setup.suite, cases=with_tests(setup.suite.cases, tests))
+    cases = chosen_cases(suite, options, notify)
+    return replace(setup, suite=suite, cases=cases, executors=executors)
+
+
+def listed_only(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunSetup:
+    """For a command that runs nothing. It does not run `prepare` either."""
+    if not setup.suite.entries:
+        return setup
+    with Resources(setup, priority=0, held_fds=(), with_cards=True) as resources:
+        setup = with_entries_listed(setup, options, resources, notify, will_run=False)
+        if resources.stop:
+            raise KeyboardInterrupt
+    return replace(setup, executors={})

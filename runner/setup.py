@@ -1,0 +1,104 @@
+"""From a suite's path and the options to what is run, and on what."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from npuflow.devices.card import Card
+from npuflow.devices.cpus import auto_jobs, usable_cpus
+from npuflow.devices.discovery import Found, find_cards
+from npuflow.processes.commands import without_prefect
+from npuflow.runner.case_options import chosen_cases, fitted_to_cards
+from npuflow.runner.options import PlanOptions
+from npuflow.scheduling.workload import Pools
+from npuflow.sources.environment import suite_environment
+from npuflow.sources.executor import Executor
+from npuflow.sources.registry import find_source, sources
+from npuflow.sources.source import OpenedSuite
+from npuflow.suites.case import Case
+from npuflow.suites.errors import NpuflowError
+from npuflow.suites.messages import Notify
+from npuflow.suites.quantities import parse_bytes, split_ids
+from npuflow.suites.suite import Suite
+
+
+@dataclass(frozen=True, slots=True)
+class RunSetup:
+    suite: Suite
+    cases: Sequence[Case]
+    """The selection, skipped cases included. Until a suite's entries are listed, all its cases."""
+    environ: Mapping[str, str]
+    device: str
+    card_ids: tuple[str, ...]
+    cards: tuple[Card, ...]
+    """Empty if no case uses one, or if the cards were only counted."""
+    card_kind: str | None
+    pools: Pools
+    executors: Mapping[str, Executor] = field(default_factory=dict)
+    """By the name of each entry whose tests have been listed."""
+
+
+def set_up(
+    target: Path | Suite, options: PlanOptions, notify: Notify, *, count_only: bool
+) -> RunSetup:
+    """With `count_only`, cards that are named need not exist on this machine."""
+    opened = _open(target, options, will_run=not count_only)
+    suite, environ = opened.suite, opened.environ
+    if environ is None and count_only and not suite.entries:
+        environ = dict(os.environ)
+    elif environ is None:
+        environ = suite_environment(suite, without_prefect(os.environ))
+    for notice in suite.notices:
+        notify(notice)
+    cases = suite.cases if suite.entries else chosen_cases(suite, options, notify)
+
+    device = (suite.device or "auto") if options.device == "auto" else options.device
+    wanted, found = split_ids(options.cards), opened.found
+    card_ids = tuple(dict.fromkeys(wanted or ()))
+    if not suite.entries and not needs_card(cases):
+        found = Found("host", ())
+    elif count_only and wanted and device != "host":
+        found = None
+        with suppress(NpuflowError):  # listing should see the real cards, where there are any
+            if suite.entries:
+                found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+    elif found is None or (count_only and wanted):
+        found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+    if found:
+        card_ids = tuple(card.id for card in found.cards)
+        for notice in found.notices:
+            notify(notice)
+
+    jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
+    cpu_slots = usable_cpus() if options.cpu_run_slots == "auto" else int(options.cpu_run_slots)
+    budget = parse_bytes(options.memory) if options.memory else None
+    return RunSetup(
+        suite=suite,
+        cases=cases,
+        environ=environ,
+        device=found.device if found else device,
+        card_ids=card_ids,
+        cards=found.cards if found else (),
+        card_kind=(found.cards[0].kind if found.cards else "host") if found else None,
+        pools=Pools(jobs, len(card_ids), options.npu_slots, cpu_slots, budget),
+    )
+
+
+def fitted(setup: RunSetup, options: PlanOptions) -> RunSetup:
+    """Give `cards: all` its number, and refuse a case that wants more cards than the run has."""
+    return replace(setup, cases=fitted_to_cards(setup.cases, len(setup.card_ids), options))
+
+
+def needs_card(cases: Sequence[Case]) -> bool:
+    return any(case.run and case.uses_card and not case.skip for case in cases)
+
+
+def _open(target: Path | Suite, options: PlanOptions, will_run: bool) -> OpenedSuite:
+    if isinstance(target, Suite):
+        return OpenedSuite(target)
+    if options.source:
+        return sources()[options.source].open(target.resolve(), options, will_run=will_run)
+    source, path = find_source(target)
+    return source.open(path, options, will_run=will_run)
