@@ -11,6 +11,8 @@ _ESCAPES = re.compile(
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+# GitHub Actions obeys "::name::" at the start of a line, and "##[name]" anywhere in it.
+_WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=\[)", re.MULTILINE)
 TICK_STEPS_S = [
     *(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
     *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)),
@@ -19,7 +21,17 @@ TICK_STEPS_S = [
 
 def printable(text: str) -> str:
     """Without terminal escapes, and without control characters other than tab and newline."""
-    return _UNPRINTABLE.sub("", _ESCAPES.sub("", text))
+    return text if text.isprintable() else _UNPRINTABLE.sub("", without_escapes(text))
+
+
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text)
+
+
+def for_terminal(text: str) -> str:
+    """Whole lines that neither a terminal nor a CI server that reads it takes for a command."""
+    text = printable(text)
+    return _WORKFLOW_COMMAND.sub(r"\g<0> ", text) if "::" in text or "##[" in text else text
 
 
 def one_line(text: str, limit: int = 300) -> str:
