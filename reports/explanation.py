@@ -22,6 +22,13 @@ CAUSE_WORDS = {
     Cause.QUARANTINED: "quarantined",
     Cause.NOTHING_LEFT: "nothing left",
 }
+_NEW = {
+    "gathering": "gathering cards for a wide case",
+    "lock": "waiting for a lock",
+    "sequence": "waiting for tests that run in order",
+    "unused_share": "shares not in use",
+}
+CAUSE_WORDS |= {cause: _NEW[cause] for cause in Cause if cause in _NEW}
 LOSS_WORDS = {
     Loss.TIMEOUT: "timeouts",
     Loss.RETRY: "repeated attempts",
@@ -146,9 +153,9 @@ def advice_text(explanation: Explanation, advice: Advice) -> str:
         case Change.RETRIES:
             return f"Not having to repeat {cases} {saves}."
         case Change.STAGE:
-            _, stage, _, start_s, end_s = advice.spans[0]
-            took = duration(end_s - start_s)
-            return f"Halving the {took} {STAGES[stage]} of {cases} {saves}."
+            span = advice.spans[0]
+            took = duration(span.end_s - span.start_s)
+            return f"Halving the {took} {STAGES[span.stage]} of {cases} {saves}."
         case Change.FIX_CARDS:
             return f"Fixing the {counted(new - old, 'quarantined card')} {saves}."
         case Change.JOBS:
@@ -167,3 +174,4 @@ def advice_text(explanation: Explanation, advice: Advice) -> str:
         case Change.FEWER_CARDS:
             cost = f"only {duration(-advice.saves_s)}" if advice.saves_s < -0.05 else "no"
             return f"With {counted(new, 'card')} instead of {old}, it would take {cost} longer."
+    return f"Less time on {advice.change} {saves}."

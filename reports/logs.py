@@ -72,8 +72,9 @@ def first_error(path: Path, stage: _Stage = None) -> str:
 
 def _read_end(path: Path, limit_bytes: int) -> str:
     try:
-        # A case may have left a pipe in its log's place, which would never open otherwise.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        if not path.is_file():  # A pipe that a case left in its log's place would never open.
+            return ""
+        with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - limit_bytes))
             return without_escapes(file.read(min(size, limit_bytes)).decode(errors="replace"))

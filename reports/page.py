@@ -23,6 +23,7 @@ FAILURES_SHOWN = 100
 """With their logs. The table of cases has them all."""
 
 _WAIT_WORDS = {
+    **dict.fromkeys(Wait, "a lock"),
     Wait.NOTHING: "",
     Wait.OWN_STAGE: "its own stage",
     Wait.PREREQUISITE: "a prerequisite",

@@ -32,6 +32,7 @@ IDLE_COLOURS = {
     Cause.QUARANTINED: "#e5484d",
     Cause.NOTHING_LEFT: "#8b949e",
 }
+IDLE_COLOURS = dict.fromkeys(Cause, "#8fae3c") | IDLE_COLOURS
 _INK = "#7a838f"
 
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26

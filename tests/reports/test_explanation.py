@@ -123,7 +123,7 @@ def test_a_run_that_follows_its_plan_gets_the_figures_of_the_plan(tmp_path):
     cases = random_cases(30, seed=3)
     run = StagedRun(tmp_path, cases, cards=("0", "1"), jobs=3, predicted_s=1.0)
     plan = planned_health(explain(run.record()))
-    for case, stage, card, start_s, end_s in plan.course.timeline.spans:
+    for case, stage, card, start_s, end_s, *_ in plan.course.timeline.spans:
         name, on = cases[case].name, None if card < 0 else str(card)
         run.stage(name, ("build", "run", "verify")[stage], start_s, end_s, card=on)
     for case, ended_s in zip(cases, plan.course.ended_s, strict=True):
