@@ -90,6 +90,8 @@ class PlannedCase:
     sequence: str | None = None
     cpu_slots: int = 1
     serial: bool = False
+    repeat_of: str | None = None
+    chosen_because: str = ""
     estimate: Estimate | None = None
     """What the plan assumed. `memory_bytes` is the declared need, or else the learned one."""
     usual: Estimate | None = None
@@ -151,6 +153,8 @@ class RunStarted:
     dirty: bool = False
     """Whether the checkout had changes that were not committed."""
     kind: RunKind = "full"
+    changed_since: str | None = None
+    """With this, a run may have no cases, because no change affects any."""
     setup_s: float = 0.0
     """How long the user had waited when the run's clock started. It includes `prepare_s`."""
     prepare_s: float = 0.0

@@ -135,6 +135,8 @@ class Record:
         self.folder = folder
         self.start = start
         self.cases = {case.id: CaseRecord(case) for case in start.cases}
+        self.planned_ids = tuple(self.cases)
+        """The cases at the start, with any placeholders."""
         self.placeholders: dict[str, tuple[str, ...]] = {}
         """The cases that took the place of each placeholder."""
         self.slot_changes: list[SlotChanged] = []
@@ -256,5 +258,7 @@ class Record:
         summary = self.summary
         if summary["FAIL"] or any(case.ended is None for case in self.cases.values()):
             return 1
+        if self.start.changed_since and not self.cases:
+            return 0
         # A shard may hold no runnable case; the merge asks the same of the whole suite.
         return 0 if summary["PASS"] or self.start.dry_run or self.start.shard else 1

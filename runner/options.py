@@ -64,6 +64,12 @@ class PlanOptions(TreeOptions):
     exclude: Annotated[list[str], SELECTION, PASSED_ON] = Field(
         default=[], description="No case whose name contains this."
     )
+    tag: Annotated[str | None, SELECTION, PASSED_ON] = Field(
+        default=None, description='Only cases with these tags, such as "comm and not slow".'
+    )
+    changed_since: Annotated[str | None, SELECTION, PASSED_ON] = Field(
+        default=None, description="Only cases that the changes since this git revision affect."
+    )
     max_cards: Annotated[int | None, SELECTION, KEPT, PASSED_ON] = Field(
         default=None, ge=0, description="Skip the cases that need more cards than this."
     )
@@ -123,6 +129,9 @@ class RunOptions(PlanOptions):
     dry_run: Annotated[bool, OUTPUT] = Field(
         default=False, description="Write the reports and run nothing."
     )
+    live: Annotated[bool, OUTPUT, LOCAL] = Field(
+        default=False, description="Print the commands' output, each line after its case's name."
+    )
     wait_for_prefect: Annotated[bool, OUTPUT, LOCAL] = Field(
         default=False, description="Return only when the embedded Prefect server has the whole run."
     )
@@ -135,6 +144,12 @@ class RunOptions(PlanOptions):
     )
     max_failures: Annotated[int | None, FAILURES, PASSED_ON] = Field(
         default=None, ge=1, description="Stop after this many failed cases."
+    )
+    repeat: Annotated[int | None, FAILURES] = Field(
+        default=None, ge=1, le=100_000, description="Build each case once, and run it this often."
+    )
+    until_fail: Annotated[bool, FAILURES] = Field(
+        default=False, description="Repeat until a run fails, by default at most 1,000 times."
     )
     resume: Annotated[bool, FAILURES, LOCAL] = Field(
         default=False, description="Continue the run in the results folder, or the latest one."

@@ -113,12 +113,29 @@ class Case:
     """Whether `--timeout` leaves `run_timeout` alone."""
     host_variables: frozenset[str] = frozenset()
     """The names in `env` that describe the host or the run, and not the case."""
+    writes_in_cwd: bool = False
+    """Whether its run leaves files in `cwd`, so that two repeats of it must not overlap."""
+    placeholder: bool = False
+    """Whether it stands for tests that can be listed only once something is built."""
+
+    # The run sets these.
+    repeat_of: str | None = None
+    """Under `--repeat`, the name of the case that this is one repeat of."""
+    work_name: str | None = None
+    """What its work folder is named for, if not for its own id."""
+    chosen_because: str = ""
+    """Under `--changed-since`, why it was selected."""
     blocked_by: str | None = None
     """If the case is skipped because a prerequisite cannot pass, the id of that prerequisite."""
 
     @property
     def uses_card(self) -> bool:
         return self.cards > 0
+
+    @property
+    def needs_whole_cards(self) -> bool:
+        """Numbers that are judged against a baseline are measured with no neighbour on the card."""
+        return bool(self.metrics)
 
     @property
     def id(self) -> str:
