@@ -1,10 +1,10 @@
 """The `npuflow` command."""
 
-import io
 import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
+from npuflow.cli.streams import wrap_standard_streams
 from npuflow.suites.errors import InputError, NpuflowError
 
 # Each command's module is imported only when it is called, so that none pays for another's imports.
@@ -26,6 +26,7 @@ COMMANDS = {
     "history": "Show and import the timings of earlier runs.",
     "doctor": "Check the cards, their locks, the Prefect server and the history.",
     "schema": "Print the JSON Schema of npuflow.yaml.",
+    "completion": "Print the script that completes commands and flags in your shell.",
 }
 
 
@@ -39,7 +40,7 @@ def _default_text(value: object) -> str | None:
     return None if value is None or value is False or value in ([], ()) else str(value)
 
 
-def _app() -> App:
+def make_app() -> App:
     app = App(
         name="npuflow",
         help="Build, run and verify accelerator test suites as Prefect flows.",
@@ -48,7 +49,8 @@ def _app() -> App:
         result_action="return_value",
     )
     for name, summary in COMMANDS.items():
-        app.command(f"npuflow.cli.{name}:{name}", name=name, help=summary)
+        function = "list_cases" if name == "list" else name
+        app.command(f"npuflow.cli.{name}:{function}", name=name, help=summary)
     return app
 
 
@@ -68,10 +70,9 @@ def _complaint(error: CycloptsError) -> str:
 
 def main() -> None:
     """A command returns its exit code, or None for 0."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must print in any locale
+    wrap_standard_streams()
     try:
-        sys.exit(_app()(exit_on_error=False, print_error=False))
+        sys.exit(make_app()(exit_on_error=False, print_error=False))
     except CycloptsError as error:
         print(_complaint(error), file=sys.stderr)
         sys.exit(InputError.exit_code)

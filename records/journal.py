@@ -26,14 +26,25 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._dump = _adapter().dump_json
-        self._file = (folder / JOURNAL_NAME).open("a+b", buffering=0)
+        self._path = folder / JOURNAL_NAME
+        self._file = self._path.open("a+b", buffering=0)
+        self._inode = os.fstat(self._file.fileno()).st_ino
         self._file.seek(0)
-        self._file.truncate(self._file.read().rfind(b"\n") + 1)
+        self._size = self._file.truncate(self._file.read().rfind(b"\n") + 1)
 
-    def append(self, event: Event) -> None:
-        line = self._dump(event) + b"\n"
-        while line:  # a short write means a full disk, which the next one reports
-            line = line[self._file.write(line) :]
+    def append(self, *events: Event) -> None:
+        lines = b"".join(self._dump(event) + b"\n" for event in events)
+        while lines:  # a short write means a full disk, which the next one reports
+            written = self._file.write(lines)
+            self._size, lines = self._size + written, lines[written:]
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to it, and to all that was written."""
+        try:
+            found = self._path.stat()
+        except OSError:
+            return False
+        return found.st_ino == self._inode and found.st_size >= self._size
 
     def close(self) -> None:
         with self._file:

@@ -9,6 +9,14 @@ LOGS = "logs"
 WORK = "work"
 PREPARE_LOG = "prepare~.log"
 """The one file that a run writes before its journal."""
+OUTPUT_VARIABLES = {"NPUFLOW_JUNIT": ".junit.xml", "NPUFLOW_METRICS": ".metrics.json"}
+"""Each names a file beside the stage's log, with this ending in place of ".log"."""
+
+
+def of_step(path: str, step: int) -> str:
+    """Each command of a stage has output files of its own, so that none hides another's failure."""
+    stem, dot, ending = path.rpartition(".")
+    return f"{stem}.{step + 1}{dot}{ending}" if step else path
 
 
 def file_name(case_id: str) -> str:

@@ -38,7 +38,7 @@ class _Placed:
     offset_s: float
 
     def card(self, card: str) -> str:
-        return f"{self.host}/{card}"
+        return ",".join(f"{self.host}/{one}" for one in card.split(","))
 
     def log(self, log: str) -> str:
         """Only the name is kept, so that no path in a journal leads out of the merged folder."""
@@ -78,7 +78,7 @@ def merged_events(
         stop=stop,
     )
     return [
-        replace(_opening(whole, shards), started_at=started_at),
+        replace(_merged_start(whole, shards), started_at=started_at),
         *(Notice(at_s=0.0, message=message) for message in notices),
         *(event for _, event in events),
         end,
@@ -99,7 +99,7 @@ def _placed(records: Sequence[Record], started_at: datetime) -> list[_Placed]:
     return sorted(shards, key=lambda shard: shard.number)
 
 
-def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
+def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
     if not shards:
         return replace(whole, shard=None, merged_from=())
     starts = [shard.record.start for shard in shards]
@@ -107,6 +107,11 @@ def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
     cards = _once(shard.card(card) for shard in shards for card in shard.record.start.cards)
     with_cards = [start for start in starts if start.cards] or starts
     planned = {case.id: case for start in starts for case in start.cases}
+    discovered = {
+        placeholder: [planned[name] for name in names if name in planned]
+        for shard in shards
+        for placeholder, names in shard.record.placeholders.items()
+    }
     # Its path is a host's own, so it is best taken from a host with something to repeat.
     telling = max(shards, key=lambda shard: len(shard.record.failures)).record.start
     run_ids = tuple(start.run_id for start in starts)
@@ -122,7 +127,11 @@ def _opening(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         card_kind=", ".join(_once(start.card_kind for start in with_cards)),
         cards=cards,
         pools=_summed([start.pools for start in hosts.values()], len(cards)),
-        cases=tuple(planned.get(case.id, case) for case in whole.cases),
+        cases=tuple(
+            each
+            for case in whole.cases
+            for each in discovered.get(case.id, [planned.get(case.id, case)])
+        ),
         order=_abreast(start.order for start in starts),
         run_order=_abreast(s.run_order or s.order for s in starts)
         if any(s.run_order for s in starts)
@@ -207,6 +216,10 @@ def _of_case(shard: _Placed, case: CaseRecord) -> Iterator[Event]:
             reason=stage.reason,
             detail=stage.detail,
             leaked=stage.leaked,
+            inconclusive=stage.inconclusive,
+            logged=stage.logged,
+            tests=stage.tests,
+            metrics=stage.metrics,
         )
     if case.ended:
         yield replace(case.ended, at_s=max(at_s, case.ended.at_s))

@@ -1,31 +1,96 @@
 """Apply the options that choose cases, or that change what a case does."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from npuflow.runner.options import PlanOptions, RunOptions
+from npuflow.sources.presmoke.options import TreeOptions
+from npuflow.suites.affected import affected
 from npuflow.suites.case import ALL_CARDS, Case, Timeout
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify, quoted_list
 from npuflow.suites.quantities import parse_seconds
-from npuflow.suites.selection import select, split_skipped, without_outside_edges
+from npuflow.suites.selection import (
+    Selection,
+    passing_filters,
+    select,
+    split_skipped,
+    with_all_they_need,
+    without_outside_edges,
+)
 from npuflow.suites.suite import Suite
 
+_REASONS_SHOWN = 20
 
-def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Sequence[Case]:
+
+def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Selection:
     """The selection, as the options leave its cases."""
-    selection = select(suite, options.filter, options.exact_filter, options.exclude)
-    for notice in selection.notices:
+    for notice in _idle_options(suite, options):
+        notify(notice)
+    reasons = _affected(suite, options) if options.changed_since else None
+    filters = (options.filter, options.exact_filter, options.exclude, options.tag)
+    selection = select(suite, *filters, reasons)
+    for notice in (*selection.notices, *_why_chosen(selection, options)):
         notify(notice)
     cases = as_options_say(suite, selection.cases, options)
     wide = [c.id for was, c in zip(selection.cases, cases, strict=True) if c.skip and not was.skip]
     if wide and options.stages == "all":
         notify(f"Skipped, because of --max-cards {options.max_cards}: {quoted_list(wide)}.")
-    if not split_skipped(cases)[0]:
+    if cases and not split_skipped(cases)[0]:
         flag = "--stages build" if options.stages == "build" else "--max-cards"
         raise InputError(f"{flag} leaves none of the selected cases with anything to do.")
-    return cases
+    return replace(selection, cases=tuple(cases))
+
+
+def admitted(suite: Suite, options: PlanOptions, cards: int, cases: Sequence[Case]) -> list[Case]:
+    """Of the tests that were discovered during the run, those that the selection keeps.
+
+    One that wants more cards than the run has raises InputError, as it would at the start.
+    """
+    filters = (options.filter, options.exact_filter, options.exclude, options.tag)
+    kept = with_all_they_need(
+        (c.id for c in passing_filters(cases, *filters)), {c.id: c for c in cases}
+    )
+    chosen = [case for case in cases if case.id in kept]
+    return list(fitted_to_cards(as_options_say(suite, chosen, options), cards, options))
+
+
+def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
+    from npuflow.runner.changed_files import changed_files  # off the path to the first case
+
+    changed = changed_files(suite.folder, options.changed_since or "")
+    if isinstance(options, RunOptions) and options.results:
+        results = options.results.resolve()
+        if not suite.folder.is_relative_to(results):
+            changed = [path for path in changed if not path.is_relative_to(results)]
+    return affected(suite, changed)
+
+
+def _why_chosen(selection: Selection, options: PlanOptions) -> list[str]:
+    if not options.changed_since:
+        return []
+    if not selection.cases:
+        return [f"No case is affected by the changes since {options.changed_since}."]
+    by_reason = defaultdict(list)
+    for case in selection.cases:
+        by_reason[case.chosen_because].append(case.id)
+    lines = [f"Selected {quoted_list(ids)}: {reason}." for reason, ids in by_reason.items()]
+    if len(lines) > _REASONS_SHOWN:
+        lines[_REASONS_SHOWN:] = ["`npuflow list` with the same options gives every reason."]
+    return lines
+
+
+def _idle_options(suite: Suite, options: PlanOptions) -> Iterator[str]:
+    def is_given(name: str) -> bool:
+        return bool(getattr(options, name) != PlanOptions.model_fields[name].default)
+
+    for name in TreeOptions.model_fields:
+        if is_given(name) and suite.options.keys().isdisjoint(TreeOptions.model_fields):
+            yield f"--{name.replace('_', '-')} has no effect, since it is for presmoke trees."
+    if is_given("schedule_frontload_count") and options.schedule != "frontload-build-desc":
+        yield "--schedule-frontload-count has no effect without --schedule frontload-build-desc."
 
 
 def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) -> Sequence[Case]:
@@ -67,6 +132,12 @@ def _cards(case: Case) -> str:
     return f"{case.cards:g} cards" if _least_cards(case) > 1 else "a card"
 
 
+def build_only(case: Case) -> Case:
+    """The case without its other stages, and without all that judges or orders those."""
+    cut = replace(case, run=(), verify=(), cleanup=(), after=(), sequence=None)
+    return replace(cut, xfail=None, junit=(), metrics={})
+
+
 def _builds_only(cases: Sequence[Case], suite: Suite) -> Sequence[Case]:
     """A case with no build is skipped, and holds no other build back."""
 
@@ -77,7 +148,7 @@ def _builds_only(cases: Sequence[Case], suite: Suite) -> Sequence[Case]:
             return replace(case, skip="has no build, and --stages is build", needs=())
         if case.xfail and not suite.strict:
             return replace(case, skip=f"may be expected not to build: {case.xfail}")
-        return replace(case, run=(), verify=(), cleanup=(), xfail=None, junit=(), metrics={})
+        return build_only(case)
 
     built = {case.id: case for case in without_outside_edges([c for c in cases if c.build])}
     return [cut(built.get(case.id, case)) for case in cases]

@@ -83,6 +83,7 @@ class CaseRunner:
         recorder.close()
         self._recorder = None
         resources.release()
+        recorder.check_folder()
         return recorder.record
 
     async def _drive(self, setup: RunSetup, planned: RunPlan, recorder: Recorder) -> Stop | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from npuflow.devices.card import NO_CARD_ENV
-from npuflow.runner.case_options import chosen_cases
+from npuflow.runner.case_options import admitted, chosen_cases
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.resources import Resources
 from npuflow.runner.setup import RunSetup
@@ -45,8 +45,15 @@ def with_entries_listed(
         tests[entry.name], executors[entry.name] = listing.cases, listing.executor
         resources.executors.append(listing.executor)
     suite = replace(setup.suite, cases=with_tests(setup.suite.cases, tests))
-    cases = chosen_cases(suite, options, notify)
-    return replace(setup, suite=suite, cases=cases, executors=executors)
+    selection = chosen_cases(suite, options, notify)
+    return replace(
+        setup,
+        suite=suite,
+        cases=selection.cases,
+        asked=selection.asked,
+        admit=partial(admitted, suite, options, len(setup.card_ids)),
+        executors=executors,
+    )
 
 
 def listed_only(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunSetup:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
-from npuflow.runner.options import PlanOptions
+from npuflow.runner.baseline import Metrics, baseline_path, read_baseline
+from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.batching.batches import batched
@@ -15,8 +17,8 @@ from npuflow.scheduling.ordering.strategies import make_plan
 from npuflow.scheduling.workload import Estimate, Plan, Workload
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
-from npuflow.suites.messages import Notify
-from npuflow.suites.selection import split_skipped
+from npuflow.suites.messages import Notify, quoted_list
+from npuflow.suites.selection import split_skipped, with_all_they_need
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +35,18 @@ class RunPlan:
     """The ids in the schedule file."""
     history: History | None
     past: Mapping[str, Past]
+    baseline: Metrics
+    """The pinned metrics for this kind of card."""
 
 
-def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
-    suite = setup.suite
-    cases, skipped = split_skipped(setup.cases)
-    history = None
+class KnownTimings(NamedTuple):
+    history: History | None
+    past: Mapping[str, Past]
+    timings: dict[str, Estimate]
+
+
+def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> KnownTimings:
+    suite, history = setup.suite, None
     if not options.no_history:
         history = History(suite_key(suite.name, suite.path), setup.card_kind, notify)
     past = history.past() if history else {}
@@ -46,7 +54,14 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
     for case, timing in reported_timings(setup, options).items():
         learned_bytes = timings.get(case, timing).memory_bytes
         timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+    repeats = (case for case in setup.cases if case.repeat_of and case.original_id in timings)
+    timings |= {case.id: timings[case.original_id] for case in repeats}
+    return KnownTimings(history, past, timings)
 
+
+def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
+    cases, skipped = split_skipped(setup.cases)
+    history, past, timings = known_timings(setup, options, notify)
     workload = Workload.of(cases, fill_estimates(cases, timings))
     listed = _listed(setup, cases, options, notify)
     plan = make_plan(
@@ -57,13 +72,25 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
         listed=listed,
         frontload_count=options.schedule_frontload_count,
     )
+    if isinstance(options, RunOptions) and options.max_failures and options.schedule == "auto":
+        plan = _failures_first(plan, cases, past)
     if options.batch == "auto":
         plan = batched(workload, setup.pools, plan, [case.batch for case in cases])
     if options.export_schedule:
         write_schedule(
             options.export_schedule, list(dict.fromkeys(cases[i].name for i in plan.order))
         )
-    return RunPlan(cases, skipped, workload, plan, timings, listed, history, past)
+    return RunPlan(
+        cases,
+        skipped,
+        workload,
+        plan,
+        timings,
+        listed,
+        history,
+        past,
+        _baseline(setup, cases, notify),
+    )
 
 
 def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimate]:
@@ -72,6 +99,36 @@ def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimat
     from npuflow.history.timing_files import read_timings  # off the path to the first case
 
     return read_timings(options.schedule_report, setup.suite.cases)
+
+
+def _failures_first(plan: Plan, cases: Sequence[Case], past: Mapping[str, Past]) -> Plan:
+    """A run that stops at a failure should meet the likeliest ones early."""
+    by_id = {case.id: case for case in cases}
+    failed = [name for name in by_id if name in past and past[name].last_status == "FAIL"]
+    if not failed:
+        return plan
+    urgent = with_all_they_need(failed, by_id)
+
+    def moved(order: Sequence[int]) -> list[int]:
+        return sorted(order, key=lambda number: cases[number].id not in urgent)
+
+    return replace(plan, order=moved(plan.order), run_order=moved(plan.run_order or plan.order))
+
+
+def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics:
+    ruled = {case.original_id: case.metrics for case in cases if case.metrics}
+    if not ruled or not setup.card_kind:
+        return {}
+    path = baseline_path(setup.suite.path)
+    pinned = read_baseline(path).get(setup.card_kind, {})
+    if bare := [
+        name for name, rules in ruled.items() if rules.keys() - pinned.get(name, {}).keys()
+    ]:
+        notify(
+            f"{path.name} has no baseline for {quoted_list(bare)} on {setup.card_kind} cards, so a "
+            "worse number cannot fail them. Pin one with `npuflow baseline SUITE --from RESULTS`."
+        )
+    return pinned
 
 
 def _listed(

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from npuflow.records.events import Event, Notice, Stop
 from npuflow.records.journal import JOURNAL_NAME, Journal
+from npuflow.records.layout import LOGS
 from npuflow.records.record import Record
 from npuflow.suites.errors import MachineError
 
@@ -44,13 +45,15 @@ class Recorder:
 
     def flush(self) -> None:
         events, self._unwritten = self._unwritten, []
-        for event, is_news in events:
+        if events and not self.fault:
             try:
-                if not self.fault:
-                    self._journal.append(event)
+                self._journal.append(*(event for event, _ in events))
             except OSError as error:
                 reason = f"cannot write to {self.record.folder / JOURNAL_NAME}: {error.strerror}"
                 self.fault = Stop(reason, MachineError.exit_code)
+            if not self._journal.is_in_place():
+                self.fault = Stop("its results folder was emptied", MachineError.exit_code)
+        for event, is_news in events:
             self.record.apply(event)
             if is_news:
                 self._listener.hear(event)
@@ -59,3 +62,12 @@ class Recorder:
         self.flush()
         with suppress(OSError):
             self._journal.close()
+
+    def check_folder(self) -> None:
+        """A verdict whose journal and logs are gone can be neither checked nor resumed."""
+        if not (self._journal.is_in_place() and (self.record.folder / LOGS).is_dir()):
+            raise MachineError(
+                f"{self.record.folder}: something removed the journal or the logs during the run, "
+                "so its results are lost. If a case or a clean-up job empties that folder, name "
+                "another with --results DIR. Then start a new run."
+            )

@@ -2,6 +2,7 @@
 
 import errno
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -87,17 +88,14 @@ def remove_empty_work_dirs(folder: Path) -> None:
             path.rmdir()
 
 
-def earlier_results(given: Path | None, suite_path: Path) -> Path:
-    """The folder that was given, if it holds a run, or else the suite's latest."""
+def earlier_results(given: Path | None, suite_path: Path) -> Iterator[Path]:
+    """The folder that was given, if it holds a run, or else the suite's runs from the latest."""
     if given and (given / JOURNAL_NAME).exists():
-        return given.absolute()
-    journals = DEFAULT_ROOT.glob(f"*/{JOURNAL_NAME}")
+        yield given.absolute()
+        return
+    journals = filter(Path.is_file, DEFAULT_ROOT.glob(f"*/{JOURNAL_NAME}"))
     for journal in sorted(journals, key=lambda path: path.stat().st_mtime, reverse=True):
-        with journal.open("rb") as file, suppress(ValueError, KeyError):
+        with suppress(OSError, ValueError, KeyError, TypeError), journal.open("rb") as file:
             start = json.loads(file.readline())
             if start["suite_path"] == str(suite_path) and not start["dry_run"]:
-                return journal.parent.absolute()
-    raise InputError(
-        f"{given or DEFAULT_ROOT}: no earlier run of this suite is there. "
-        "Name its folder with --results DIR."
-    )
+                yield journal.parent.absolute()

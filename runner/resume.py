@@ -9,11 +9,11 @@ from npuflow.records.journal import read_record
 from npuflow.records.record import CaseRecord, Record
 from npuflow.runner.case_options import as_options_say
 from npuflow.runner.options import RunOptions
-from npuflow.runner.results_folder import earlier_results
+from npuflow.runner.results_folder import DEFAULT_ROOT, earlier_results
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.registry import locate_suite
 from npuflow.suites.blocking import blocked, dependents_in
-from npuflow.suites.case import Case
+from npuflow.suites.case import Case, case_id
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.selection import with_all_they_need, without_outside_edges
@@ -28,10 +28,20 @@ def earlier_run(target: Path | Suite, options: RunOptions) -> Record | None:
         raise InputError("--resume and --dry-run exclude each other.")
     if options.resume and options.results:
         return read_record(options.results.absolute())
-    if options.resume or options.rerun_failed:
-        path = target.path if isinstance(target, Suite) else locate_suite(target)
-        return read_record(earlier_results(options.results, path))
-    return None
+    if not (options.resume or options.rerun_failed):
+        return None
+    path = target.path if isinstance(target, Suite) else locate_suite(target)
+    record = None
+    for record in map(read_record, earlier_results(options.results, path)):
+        # Someone who repeats one of a night's failures must not lose sight of the others.
+        if options.resume or record.start.kind == "full" or _to_rerun(record):
+            break
+    if record is None:
+        raise InputError(
+            f"{options.results or DEFAULT_ROOT}: no earlier run of this suite is there. "
+            "Name its folder with --results DIR."
+        )
+    return record
 
 
 def with_kept(earlier: Record, options: RunOptions) -> RunOptions:
@@ -53,6 +63,8 @@ def check_unchanged(earlier: Record, fingerprint: str, commit: str | None) -> No
     start = earlier.start
     if start.dry_run:
         raise InputError(f"{earlier.folder}: that was a dry run. Leave --resume out.")
+    if start.kind == "repeat":
+        raise InputError(f"{earlier.folder}: repeats cannot be resumed. Start them again.")
     if (start.fingerprint, start.commit) != (fingerprint, commit):
         raise InputError(
             f"{earlier.folder}: the suite has changed since that run started, so its results "
@@ -116,16 +128,23 @@ def pins_of(earlier: Record, card_ids: Sequence[str]) -> dict[str, int]:
 def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     """What failed, was blocked by a failure or was not run, and all that those need."""
     selected = {case.id: case for case in setup.cases}
-    again = [
-        name
-        for name, case in earlier.cases.items()
-        if name in selected and (_went_wrong(earlier, case) or case.outcome is Outcome.NOT_RUN)
-    ]
+    wrong = _to_rerun(earlier)
+    again = [name for name in wrong if name in selected]
+    if len(again) < len(wrong):  # the others may be tests that must be discovered anew
+        again += (case.id for case in setup.cases if case.placeholder)
     if not again:
         raise InputError(f"{earlier.folder}: no selected case failed there, so nothing is rerun.")
     chosen = with_all_they_need(again, selected)
     cases = [case for case in setup.cases if case.id in chosen]
-    return replace(setup, cases=without_outside_edges(cases))
+    return replace(setup, cases=without_outside_edges(cases), asked=frozenset(again))
+
+
+def _to_rerun(record: Record) -> set[str]:
+    return {
+        case_id(case.case.repeat_of or case.case.name, case.case.variant)
+        for case in record.cases.values()
+        if _went_wrong(record, case) or case.outcome is Outcome.NOT_RUN
+    }
 
 
 def _went_wrong(record: Record, case: CaseRecord) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
-from npuflow.records.journal import read_record
+from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, explain
@@ -20,6 +20,7 @@ from npuflow.runner.listing import with_entries_listed
 from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import plan_cases
 from npuflow.runner.recorder import Listener
+from npuflow.runner.repeat import for_repeats, with_repeats
 from npuflow.runner.resources import Resources
 from npuflow.runner.results_folder import remove_empty_work_dirs, results_folder, set_aside
 from npuflow.runner.resume import check_unchanged, earlier_run, failures_of, rest_of, with_kept
@@ -67,7 +68,7 @@ class _Run:
         reading: ExitStack,
     ) -> None:
         self._began_s = time.monotonic()
-        self._options = options
+        self._options = for_repeats(options)
         self._flow = flow
         self._notify_only = notify
         self._held = held
@@ -75,6 +76,7 @@ class _Run:
         self._notices: list[str] = []
         self._held_fds: list[int] = []
         self._resumed: Record | None = None
+        self._has_journal = False
 
     def carry_out(self, target: Path | Suite, listener: Listener) -> RunResult:
         if earlier := earlier_run(target, self._options):
@@ -97,17 +99,18 @@ class _Run:
         elif earlier:
             setup = failures_of(earlier, setup)
         setup, shard = share_of(setup, options, self._notify)
-        setup = fitted(setup, options)
+        setup = with_repeats(fitted(setup, options), options)
         self._flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
         planned = plan_cases(setup, options, self._notify)
 
-        with _writing():
+        with self._writing():
             if not suite.entries:
                 self._take_resources(setup)
             self._lay_out_results(suite)
             record = self._resumed or Record(
                 self._folder, start_event(setup, planned, options, version, commit, shard)
             )
+            self._has_journal = True
             began_s = None if self._resumed else self._began_s
             record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
             explanation = explain(record)
@@ -119,7 +122,7 @@ class _Run:
         return RunResult(record, explanation)
 
     def _listed(self, setup: RunSetup) -> RunSetup:
-        with _writing():
+        with self._writing():
             self._take_resources(setup)
             self._prepare(setup.suite, self._resources.scratch / PREPARE_LOG)
         if self._resources.stop:
@@ -165,6 +168,20 @@ class _Run:
         self._notify_only(message)
 
     @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "--resume continues the run" if self._can_resume() else "start the run again"
+            raise MachineError(
+                f"Cannot write {error.filename or 'the results'}: {error.strerror}. "
+                f"Once that is fixed, {fix}."
+            ) from error
+
+    def _can_resume(self) -> bool:
+        return self._has_journal and (self._folder / JOURNAL_NAME).is_file()
+
+    @contextmanager
     def _locked(self, folder: Path, suite: Suite) -> Iterator[tuple[int, ...]]:
         """Two runs in one folder would overwrite each other's builds, or results."""
         with closing(FolderLock(folder, f"{suite.name}, process {os.getpid()}")) as lock:
@@ -175,14 +192,3 @@ class _Run:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MachineError(
-            f"Cannot write {error.filename or 'the results'}: {error.strerror}. "
-            "Once that is fixed, --resume continues the run."
-        ) from error

@@ -1,7 +1,7 @@
 """From a suite's path and the options to what is run, and on what."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from npuflow.suites.case import Case
 from npuflow.suites.errors import NpuflowError
 from npuflow.suites.messages import Notify
 from npuflow.suites.quantities import parse_bytes, split_ids
+from npuflow.suites.selection import Selection
 from npuflow.suites.suite import Suite
 
 
@@ -36,6 +37,10 @@ class RunSetup:
     """Empty if no case uses one, or if the cards were only counted."""
     card_kind: str | None
     pools: Pools
+    asked: frozenset[str] = frozenset()
+    """The ids that were selected for their own sake, and not as prerequisites."""
+    admit: Callable[[Sequence[Case]], Sequence[Case]] = list
+    """Applies the selection and the options to tests that are discovered during the run."""
     executors: Mapping[str, Executor] = field(default_factory=dict)
     """By the name of each entry whose tests have been listed."""
 
@@ -52,7 +57,8 @@ def set_up(
         environ = suite_environment(suite, without_prefect(os.environ))
     for notice in suite.notices:
         notify(notice)
-    cases = suite.cases if suite.entries else chosen_cases(suite, options, notify)
+    selection = Selection(suite.cases) if suite.entries else chosen_cases(suite, options, notify)
+    cases = selection.cases
 
     device = (suite.device or "auto") if options.device == "auto" else options.device
     wanted, found = split_ids(options.cards), opened.found
@@ -77,6 +83,7 @@ def set_up(
     return RunSetup(
         suite=suite,
         cases=cases,
+        asked=selection.asked,
         environ=environ,
         device=found.device if found else device,
         card_ids=card_ids,

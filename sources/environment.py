@@ -54,7 +54,14 @@ def _source(
     # The script sees no arguments and cannot reach stdout, where the listing goes; its traps go
     # with the `exec`. It stands on a line of its own, since `&&` would turn off its `set -e`.
     env = shutil.which("env", path=os.defpath) or "env"
-    command = f"source {shlex.quote(str(script))} >&2\n(exit $?) && exec {env} -0"
+    # Its status is only that of its last line, often a test such as `[ -d x ] && export Y=1`.
+    # Bash also gives 2 for a syntax error, after which the rest of the script was never read.
+    path = shlex.quote(str(script))
+    command = (
+        f"source {path} >&2\n"
+        f'[ $? != 2 ] || "$BASH" -O extglob -n {path} 2>/dev/null || exit 2\n'
+        f"exec {env} -0"
+    )
     with subprocess.Popen(
         ["bash", "--norc", "-c", command],
         cwd=folder,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from npuflow.processes.commands import Command, Finished
 from npuflow.records.events import Ending, StepResult
+from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.reports.logs import log_tail
 from npuflow.sources.executor import Executor, StageRequest, StageResult
 from npuflow.suites.suite import Suite
@@ -66,13 +67,15 @@ class _Steps:
 
     def start_next(self) -> None:
         request, suite = self._request, self._executor.suite
-        spent_s = sum(step.duration_s for step in self._results)
+        spent_s = sum(result.duration_s for result in self._results)
+        step = len(self._results)
+        outputs = {name: of_step(request.env[name], step) for name in OUTPUT_VARIABLES}
         command = Command(
-            self._steps[len(self._results)].command,
+            self._steps[step].command,
             cwd=request.case.cwd,
             log=request.log,
             append=bool(self._results),
-            env=request.env,
+            env={**request.env, **outputs},
             timeout_s=request.timeout_s and max(request.timeout_s - spent_s, 1e-3),
             fatal_markers=suite.fatal_markers,
             skip_markers=[suite.skip_marker] if suite.skip_marker else (),

@@ -142,6 +142,11 @@ class Case:
         return case_id(self.name, self.variant)
 
     @property
+    def original_id(self) -> str:
+        """The id, or for a repeat the id of the case that it repeats."""
+        return case_id(self.repeat_of or self.name, self.variant)
+
+    @property
     def stages(self) -> tuple[Stage, ...]:
         return tuple(stage for stage in STAGES if self.steps(stage))
 

@@ -8,6 +8,7 @@ from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import did_you_mean, quoted_list
 from npuflow.suites.suite import Suite
+from npuflow.suites.tags import parse_tags
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,8 @@ class Selection:
     cases: tuple[Case, ...]
     """In the suite's order, with no edge to a case outside. Skipped cases are among them."""
     notices: tuple[str, ...] = ()
+    asked: frozenset[str] = frozenset()
+    """The ids that were selected for their own sake, and not as prerequisites."""
 
 
 def select(
@@ -22,31 +25,67 @@ def select(
     filter: Sequence[str] = (),
     exact_filter: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    tag: str | None = None,
+    affected: Mapping[str, str] | None = None,
 ) -> Selection:
-    """The cases that hit both kinds of filter and no exclusion, and the cases that they need.
+    """The cases that hit every kind of filter and no exclusion, and the cases that they need.
 
     An exclusion always holds, so what needs an excluded case is skipped. With `literal_filters` an
-    edge counts only when both its ends are chosen.
+    edge counts only when both its ends are chosen. `affected` narrows the choice to its ids, and
+    only then may the selection be empty.
     """
     parts, names, unwanted = ([t for t in terms if t] for terms in (filter, exact_filter, exclude))
     notices = _unmatched_terms(suite, parts, names, unwanted)
-    excluded = {case.id for case in suite.cases if any(term in case.name for term in unwanted)}
-    chosen = [case for case in _matching(suite, parts, names) if case.id not in excluded]
+    notices += _unknown_tags(suite, tag)
+    chosen = passing_filters(suite.cases, parts, names, unwanted, tag)
     if not chosen:
-        raise InputError(f"No case is selected: {_why_empty(suite, parts, names, notices)}")
-    if not suite.literal_filters:
+        why = _why_empty(suite, parts, names, notices)
+        if tag and passing_filters(suite.cases, parts, names, unwanted, None):
+            why = f'none {"of the filtered cases " * any((parts, names))}fits --tag "{tag}".'
+        raise InputError(f"No case is selected: {why}")
+    if affected is not None:
+        chosen = [case for case in chosen if case.id in affected]
+    asked = frozenset(case.id for case in chosen)
+    if not suite.literal_filters or (affected is not None and not any((parts, names, unwanted))):
+        excluded = {case.id for case in suite.cases if any(t in case.name for t in unwanted)}
         chosen, more = _with_prerequisites(suite, chosen, excluded)
         notices += more
     cases = without_outside_edges(chosen)
     runnable, reasons = split_skipped(cases)
-    if not runnable:
+    if affected is not None:
+        needed = "another selected case needs it"
+        cases = tuple(replace(c, chosen_because=affected.get(c.id, needed)) for c in cases)
+        cases = cases if runnable else ()
+    elif not runnable:
         first, reason = next(iter(reasons.items()))
         rest = f" and {len(reasons) - 1:,} more" if len(reasons) > 1 else ""
         raise InputError(
             f'Every selected case is skipped: "{first}" ({reason}){rest}. '
             "Select a case that can run."
         )
-    return Selection(cases, tuple(notices))
+    return Selection(cases, tuple(notices), asked)
+
+
+def passing_filters(
+    cases: Sequence[Case],
+    parts: Sequence[str],
+    names: Sequence[str],
+    unwanted: Sequence[str],
+    tag: str | None,
+) -> list[Case]:
+    """A placeholder always passes, since the tests that it stands for are not known yet."""
+    wanted, has_tags = set(names), parse_tags(tag).matches if tag else None
+    return [
+        case
+        for case in cases
+        if case.placeholder
+        or (
+            (not parts or any(part in case.name for part in parts))
+            and (not wanted or not wanted.isdisjoint(_exact_names(case)))
+            and not (unwanted and any(term in case.name for term in unwanted if term))
+            and (not has_tags or has_tags(case.tags))
+        )
+    ]
 
 
 def split_skipped(cases: Sequence[Case]) -> tuple[list[Case], dict[str, str]]:
@@ -65,13 +104,25 @@ def _exact_names(case: Case) -> list[str]:
 
 
 def _matching(suite: Suite, parts: Sequence[str], names: Sequence[str]) -> list[Case]:
-    wanted = set(names)
-    return [
-        case
-        for case in suite.cases
-        if (not parts or any(part in case.name for part in parts))
-        and (not wanted or not wanted.isdisjoint(_exact_names(case)))
-    ]
+    return passing_filters(suite.cases, parts, names, (), None)
+
+
+def _unknown_tags(suite: Suite, tag: str | None) -> list[str]:
+    known = {name for case in suite.cases for name in case.tags} if tag else set()
+    unknown = [name for name in parse_tags(tag).tags if name not in known] if tag else []
+    if not unknown:
+        return []
+    others = f"The tags are {quoted_list(sorted(known))}." if known else "No case has any tag."
+    notice = (
+        f'--tag: no case has the tag "{unknown[0]}". {did_you_mean(unknown[0], known) or others}'
+    )
+    if not _may_grow(suite):
+        raise InputError(notice)
+    return [notice]
+
+
+def _may_grow(suite: Suite) -> bool:
+    return any(case.placeholder for case in suite.cases)
 
 
 def _unmatched_terms(
@@ -83,7 +134,7 @@ def _unmatched_terms(
         notice = f"--exact-filter {quoted_list(unknown)} names no case."
         notices.append(f"{notice} {did_you_mean(unknown[0], known)}".rstrip())
         # A presmoke caller's list is shared between archs, so it may name cases that are absent.
-        if not suite.literal_filters:
+        if not suite.literal_filters and not _may_grow(suite):
             raise InputError(notices[0])
     for flag, terms in (("--filter", parts), ("--exclude", unwanted)):
         if idle := [term for term in terms if not any(term in case.name for case in suite.cases)]:

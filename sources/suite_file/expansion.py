@@ -2,16 +2,19 @@
 
 import gc
 import graphlib
+import itertools
 import math
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from npuflow.sources.shell_syntax import can_hide_a_failure
 from npuflow.sources.suite_file.case_fields import contradicts_itself, fields_of, with_defaults
-from npuflow.sources.suite_file.document import Document, read_document
+from npuflow.sources.suite_file.document import Document, Place, read_document
 from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
-from npuflow.sources.suite_file.model import SOURCE_KEYS, SuiteFile, validate
+from npuflow.sources.suite_file.model import SOURCE_KEYS, Defaults, SuiteFile, validate
 from npuflow.suites.case import STAGES, Case, Step
 from npuflow.suites.entry import Entry, Override
 from npuflow.suites.errors import InputError
@@ -50,6 +53,7 @@ def read_suite_file(path: Path) -> Suite:
         cases=cases,
         entries=tuple(expansion.listed),
         strict=file.version > 1,
+        notices=() if file.version > 1 else _advice_to_upgrade(document, file),
         ignore_paths=file.ignore_paths,
         env_script=_within(path.parent, script) if script else None,
         prepare=file.prepare,
@@ -58,6 +62,26 @@ def read_suite_file(path: Path) -> Suite:
         fatal_markers=file.fatal_markers,
         nightly=Nightly(file.nightly.cron, file.nightly.timezone) if file.nightly else Nightly(),
     )
+
+
+def _advice_to_upgrade(document: Document, file: SuiteFile) -> tuple[str, ...]:
+    """One notice, on the first command whose failure /bin/sh would hide."""
+    owners: list[tuple[Place, Defaults]] = [(("defaults",), file.defaults)] if file.defaults else []
+    owners += ((("cases", index), entry) for index, entry in enumerate(file.cases))
+    commands = [(("prepare",), text) for text in file.prepare]
+    places: Iterator[tuple[Place, str]] = itertools.chain(
+        commands,
+        (((*at, str(s)), text) for at, keys in owners for s in STAGES for text in getattr(keys, s)),
+    )
+    for place, text in places:
+        if can_hide_a_failure(text):
+            shown = textwrap.shorten(text.strip().replace("\n", " \\n "), 100, placeholder=" ...")
+            message = (
+                f"`{place[-1]}: {shown}` can pass although one of its commands fails, because only "
+                "the last one counts. Add `version: 2` to the file, and every command must succeed."
+            )
+            return (str(document.error(place, message)),)
+    return ()
 
 
 def _within(folder: Path, text: str) -> Path:

@@ -1,0 +1,62 @@
+"""`npuflow list`"""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from npuflow.cli.options import PlanFlags, SuitePath, notify
+from npuflow.reports.text import counted, duration, one_line
+from npuflow.runner.listing import listed_only
+from npuflow.runner.options import PlanOptions
+from npuflow.runner.plan import known_timings
+from npuflow.runner.setup import set_up
+from npuflow.scheduling.workload import Estimate
+from npuflow.suites.blocking import with_skips_spread
+from npuflow.suites.case import ALL_CARDS, Case
+
+_NAME_COLUMNS = 70
+
+
+def list_cases(
+    suite: SuitePath = Path(),
+    /,
+    *,
+    options: PlanFlags = None,
+    as_json: Annotated[bool, Parameter(name="--json", help="Print a JSON list.")] = False,
+) -> None:
+    """Show the cases that a selection holds, with their tags, cards and expected time."""
+    options = options or PlanOptions()
+    setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
+    timings = known_timings(setup, options, notify).timings
+    rows = [_row(case, timings.get(case.id)) for case in with_skips_spread(setup.cases)]
+    print(json.dumps(rows) if as_json else "\n".join(_lines(rows)))
+
+
+def _row(case: Case, estimate: Estimate | None) -> dict[str, Any]:
+    has_stage = (bool(case.build), bool(case.run), bool(case.verify))
+    return {
+        "name": case.name,
+        "id": case.id,
+        "tags": case.tags,
+        "cards": "all" if case.cards == ALL_CARDS else case.cards,
+        "expected_s": sum(estimate.of_stages(has_stage)) if estimate else None,
+        "skip": case.skip,
+        "chosen_because": case.chosen_because or None,
+    }
+
+
+def _lines(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Plain columns, since a table that measures its cells takes minutes over 50,000 cases."""
+    width = min(max((len(row["id"]) for row in rows), default=0), _NAME_COLUMNS)
+    yield f"{'Case':{width}}  Cards  Expected  Tags"
+    for row in rows:
+        time = "?" if row["expected_s"] is None else duration(row["expected_s"])
+        remark = f"skipped: {row['skip']}" if row["skip"] else row["chosen_because"]
+        rest = one_line(" ".join([*row["tags"], *[f"({remark})"] * bool(remark)]))
+        yield f"{one_line(row['id']):{width}}  {row['cards']!s:>5.5}  {time:>8}  {rest}".rstrip()
+    known = [row["expected_s"] for row in rows if row["expected_s"] and not row["skip"]]
+    work = f", of which {len(known):,} are known to take {duration(sum(known))} together"
+    yield counted(len(rows), "case") + work * bool(known)

@@ -1,0 +1,71 @@
+"""Which cases a set of changed files affects. Where it cannot tell, a case runs."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from npuflow.suites.blocking import blocked, dependents_in
+from npuflow.suites.suite import Suite
+
+
+def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
+    """For each case that must run, why. `changed` are absolute paths."""
+
+    def shown(path: Path) -> str:
+        return os.path.relpath(path, suite.folder)
+
+    patterns = {pattern for case in suite.cases for pattern in case.paths}
+    hits = {pattern: _matching(suite.folder, pattern, changed) for pattern in patterns}
+    claimed = {path for paths in hits.values() for path in paths}
+    claimed.update(p for glob in suite.ignore_paths for p in _matching(suite.folder, glob, changed))
+    for path in changed:
+        if path in (suite.path, suite.path.resolve(), suite.env_script) or path not in claimed:
+            why = "changed, and no case's paths name it" if path not in claimed else "changed"
+            return dict.fromkeys((case.id for case in suite.cases), f"{shown(path)} {why}")
+
+    reasons = {}
+    for case in suite.cases:
+        if path_hit := next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None):
+            reasons[case.id] = f"{shown(path_hit)} changed"
+    for name, cause in list(blocked(reasons, dependents_in(suite.cases).__getitem__)):
+        reasons[name] = f"it needs {cause}, which is affected"
+    always = {
+        case.id: "it has no paths, so it always runs" for case in suite.cases if not case.paths
+    }
+    return always | reasons
+
+
+def _matching(folder: Path, pattern: str, changed: Iterable[Path]) -> list[Path]:
+    """A pattern that names a folder names all below it."""
+    parts = Path(os.path.normpath(pattern)).parts
+    while parts[:1] == ("..",):
+        folder, parts = folder.parent, parts[1:]
+    if parts[:1] == ("/",):
+        folder, parts = Path("/"), parts[1:]
+    # Most patterns begin with plain folders, which rule out nearly every file at once.
+    plain = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+    start = (*folder.parts, *parts[:plain])
+    return [
+        path
+        for path in changed
+        if (path.parts[: len(start)] == start and _match(parts[plain:], path, len(start)))
+        or (start[: len(path.parts)] == path.parts and path.is_dir())
+    ]
+
+
+def _match(pattern: Sequence[str], path: Path, start: int) -> bool:
+    """Git names a submodule by its folder alone, so a folder matches if a file in it could."""
+    names = path.parts
+    reached = {start}
+    for part in pattern:
+        if len(names) in reached and path.is_dir():
+            return True
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
+        if not reached:
+            return False
+    return True
