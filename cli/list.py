@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from npuflow.cli.options import PlanFlags, SuitePath, notify
-from npuflow.reports.text import counted, duration, one_line
+from npuflow.reports.text import counted, duration, for_terminal, one_line
 from npuflow.runner.listing import listed_only
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.plan import known_timings
@@ -32,7 +32,7 @@ def list_cases(
     setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
     timings = known_timings(setup, options, notify).timings
     rows = [_row(case, timings.get(case.id)) for case in with_skips_spread(setup.cases)]
-    print(json.dumps(rows) if as_json else "\n".join(_lines(rows)))
+    print(json.dumps(rows) if as_json else for_terminal("\n".join(_lines(rows))))
 
 
 def _row(case: Case, estimate: Estimate | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import sys
 from cyclopts import App, CycloptsError, Parameter
 
 from npuflow.cli.streams import wrap_standard_streams
+from npuflow.reports.text import for_terminal
 from npuflow.suites.errors import InputError, NpuflowError
 
 # Each command's module is imported only when it is called, so that none pays for another's imports.
@@ -74,10 +75,10 @@ def main() -> None:
     try:
         sys.exit(make_app()(exit_on_error=False, print_error=False))
     except CycloptsError as error:
-        print(_complaint(error), file=sys.stderr)
+        print(for_terminal(_complaint(error)), file=sys.stderr)
         sys.exit(InputError.exit_code)
     except NpuflowError as error:
-        print(error, file=sys.stderr)
+        print(for_terminal(str(error)), file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

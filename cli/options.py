@@ -6,6 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from npuflow.reports.text import for_terminal
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.suites.options import OUTPUT
 
@@ -18,4 +19,4 @@ NoPrefect = Annotated[bool, OUTPUT, Parameter(help="Run the same pipeline withou
 
 
 def notify(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)
+    print(for_terminal(f"note: {message}"), file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from npuflow.runner.options import PlanOptions
 from npuflow.runner.plan import plan_cases
 from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
+from npuflow.suites.suite import Suite
 
 
 def plan(
@@ -31,7 +32,17 @@ def plan(
 
     Shows when the run would end, the lower bound, and the resource that sets it.
     """
-    options = options or PlanOptions()
+    show_plan(suite, options or PlanOptions(), compare=compare, what_if=what_if, as_json=as_json)
+
+
+def show_plan(
+    suite: Path | Suite,
+    options: PlanOptions,
+    *,
+    compare: bool = False,
+    what_if: bool = False,
+    as_json: bool = False,
+) -> None:
     setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
     setup = fitted(setup, options)
     planned = plan_cases(setup, options, notify)

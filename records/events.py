@@ -88,6 +88,8 @@ class PlannedCase:
     locks: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     sequence: str | None = None
+    splittable: bool = False
+    needs_whole_cards: bool = False
     cpu_slots: int = 1
     serial: bool = False
     repeat_of: str | None = None
@@ -261,6 +263,8 @@ class StageEnded:
     """The same for a person: "exit 3", "killed by SIGSEGV", "still running after 120 s"."""
     leaked: int = 0
     """How many processes it left behind."""
+    marker: str = ""
+    """The output that a fatal marker matched."""
     inconclusive: bool = False
     """It failed, perhaps for an outside cause. The case is tried again, and this does not count."""
     logged: bool = True
@@ -331,6 +335,15 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class RunFailed:
+    """A failure that belongs to no case, such as too little coverage. A resume keeps it."""
+
+    event: Literal["run_failed"] = "run_failed"
+    at_s: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunEnded:
     """Missing from the journal of a run that was killed."""
 
@@ -351,5 +364,6 @@ Event = (
     | CardQuarantined
     | Spilled
     | Notice
+    | RunFailed
     | RunEnded
 )

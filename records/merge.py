@@ -216,6 +216,7 @@ def _of_case(shard: _Placed, case: CaseRecord) -> Iterator[Event]:
             reason=stage.reason,
             detail=stage.detail,
             leaked=stage.leaked,
+            marker=stage.marker,
             inconclusive=stage.inconclusive,
             logged=stage.logged,
             tests=stage.tests,

@@ -17,6 +17,7 @@ from npuflow.records.events import (
     Outcome,
     PlannedCase,
     RunEnded,
+    RunFailed,
     RunResumed,
     RunStarted,
     SlotChanged,
@@ -48,6 +49,7 @@ class StageRecord:
     reason: str = ""
     detail: str = ""
     leaked: int = 0
+    marker: str = ""
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
@@ -147,6 +149,7 @@ class Record:
         self.end: RunEnded | None = None
         self.now_s = 0.0
         """The time of the latest event."""
+        self._failure: Stop | None = None
         self._open: dict[str, StageRecord] = {}
         for event in events:
             self.apply(event)
@@ -168,6 +171,7 @@ class Record:
                 stage.end_s, stage.ending, stage.steps = event.at_s, event.ending, event.steps
                 stage.reason, stage.detail, stage.leaked = event.reason, event.detail, event.leaked
                 stage.inconclusive, stage.logged = event.inconclusive, event.logged
+                stage.marker = event.marker
                 stage.tests, stage.metrics = event.tests, event.metrics
             case CasesAdded():
                 self._add_cases(event)
@@ -183,6 +187,8 @@ class Record:
                 self.spills.append(event)
             case Notice():
                 self.notices.append(event)
+            case RunFailed():
+                self._failure = self._failure or Stop(event.reason, 1)
             case RunResumed():
                 self._interrupt_open_stages()
                 self._open.clear()
@@ -239,7 +245,7 @@ class Record:
 
     @property
     def stop(self) -> Stop | None:
-        return self.end.stop if self.end else KILLED
+        return (self.end.stop or self._failure) if self.end else KILLED
 
     @property
     def summary(self) -> dict[Status, int]:

@@ -109,8 +109,12 @@ def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) ->
     return cases
 
 
+def most_cards(count: int, options: PlanOptions) -> int:
+    return max(1, min(count, options.max_cards or count))
+
+
 def fitted_to_cards(cases: Sequence[Case], count: int, options: PlanOptions) -> Sequence[Case]:
-    everything = max(1, min(count, options.max_cards or count))
+    everything = most_cards(count, options)
     cases = [replace(c, cards=everything) if c.cards == ALL_CARDS else c for c in cases]
     if not any(case.cards > max(count, 1) for case in cases):
         return cases

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from npuflow.devices.card import NO_CARD_ENV
-from npuflow.runner.case_options import admitted, chosen_cases
+from npuflow.runner.case_options import admitted, chosen_cases, most_cards
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.resources import Resources
 from npuflow.runner.setup import RunSetup
@@ -27,6 +27,7 @@ def with_entries_listed(
         environ=setup.environ,
         jobs=setup.pools.jobs,
         cards=setup.cards,
+        max_cards=most_cards(len(setup.card_ids), options),
         cpu=Placement(resources.cpu, env=NO_CARD_ENV),
         lock_cards=partial(lock_cards, resources.slots, notify),
         will_run=will_run,

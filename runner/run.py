@@ -1,5 +1,6 @@
 """One run of a suite on this host, from the options to the reports."""
 
+import itertools
 import os
 import shutil
 import time
@@ -31,6 +32,9 @@ from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
+
+# The user's wait for a process's first run began before the imports, which are all CPU time.
+_BEGINNINGS = itertools.chain([time.monotonic() - time.process_time()], iter(time.monotonic, None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +71,7 @@ class _Run:
         held: ExitStack,
         reading: ExitStack,
     ) -> None:
-        self._began_s = time.monotonic()
+        self._began_s = next(_BEGINNINGS)
         self._options = for_repeats(options)
         self._flow = flow
         self._notify_only = notify
@@ -115,6 +119,8 @@ class _Run:
             record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
             explanation = explain(record)
             write_reports(record, explanation)
+            for executor in () if options.dry_run else setup.executors.values():
+                executor.reports_written(self._folder)
         if planned.history and not options.dry_run:
             planned.history.add(record)
         if not record.stop:

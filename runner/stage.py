@@ -66,6 +66,7 @@ class RunContext:
             reason=result.reason,
             detail=result.detail,
             leaked=result.leaked,
+            marker=result.marker,
             inconclusive=result.inconclusive,
             logged=result.logged,
             tests=result.tests,

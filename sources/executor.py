@@ -38,6 +38,13 @@ class StageRequest:
     work_dir: Path
     """The case's own folder. The executor makes it if the case needs one."""
 
+    def make_work_dir(self, *, empty: bool) -> None:
+        """With `empty`, the folder of an earlier attempt is first moved aside."""
+        folder = self.work_dir
+        if empty and self.attempt > 1 and folder.exists():
+            folder.rename(folder.with_name(f"{folder.name}~attempt-{self.attempt - 1}"))
+        folder.mkdir(exist_ok=True)
+
     @property
     def timeout_detail(self) -> str:
         learned = ", the limit learned from its history" if self.timeout_is_learned else ""
@@ -55,6 +62,7 @@ class StageResult:
     detail: str = ""
     outcome: Outcome | None = None
     """The case's final outcome, if its tool has decided one that `ending` cannot say."""
+    marker: str = ""
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
@@ -82,6 +90,9 @@ class RunControl(Protocol):
 
     def notify(self, message: str) -> None: ...
 
+    def fail(self, reason: str) -> None:
+        """The run goes on, and ends with exit 1 whatever its cases do."""
+
     def stop(self, why: Stop) -> None: ...
 
 
@@ -108,6 +119,9 @@ class Executor:
 
     async def leave(self, slot: int) -> None:
         """End every idle process that has seen this slot's card, which is about to be unlocked."""
+
+    def reports_written(self, results: Path) -> None:
+        """The reports are in `results`. This comes last, after `close`, and may block."""
 
     async def close(self) -> None:
         """The run is over. This is called even if `begin` was not."""

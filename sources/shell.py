@@ -55,15 +55,9 @@ class _Steps:
         self._fault = ""
         if request.stage is request.case.stages[0]:
             try:
-                self._make_work_dir()
+                request.make_work_dir(empty=executor.suite.strict)
             except OSError as error:
                 self._fault = f"{error.filename}: {error.strerror}"
-
-    def _make_work_dir(self) -> None:
-        folder, attempt = self._request.work_dir, self._request.attempt
-        if self._executor.suite.strict and attempt > 1 and folder.exists():
-            folder.rename(folder.with_name(f"{folder.name}~attempt-{attempt - 1}"))
-        folder.mkdir(exist_ok=True)
 
     def start_next(self) -> None:
         request, suite = self._request, self._executor.suite
@@ -116,6 +110,7 @@ class _Steps:
                 tuple(self._results),
                 reason,
                 detail,
+                marker=finished.fatal_marker,
                 leaked=self._leaked,
                 survivors=finished.survivors,
                 machine_fault=fault and f"cannot write to {fault}",

@@ -36,9 +36,11 @@ class Host:
     cards: tuple[Card, ...]
     """The run's cards. A plan for cards that this machine lacks has none."""
     cpu: Placement
-    lock_cards: Callable[[int, int], Awaitable[list[Placement]]]
-    """`lock_cards(width, most)` waits for one placement of `width` cards. It returns up to `most`
-    that are free. They stay locked until the executor has been told to `leave` them."""
+    max_cards: int
+    """The most cards that a case may have, and so what `cards: all` means."""
+    lock_cards: Callable[[Executor, int, int], Awaitable[list[Placement]]]
+    """`lock_cards(executor, width, most)` waits for one placement of `width` cards, and returns up
+    to `most` that are free. They stay locked until the executor has been told to `leave` them."""
     will_run: bool
     """False under `plan`, `list` and `--dry-run`, which must build and change nothing."""
     scratch: Path

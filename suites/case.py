@@ -93,6 +93,8 @@ class Case:
     junit: tuple[str, ...] = ()
     """Globs, relative to `cwd`, of the JUnit files that the case must write."""
     metrics: Mapping[str, MetricRule] = field(default_factory=dict)
+    isolate: bool = False
+    """Whether a listed test gets a process of its own."""
 
     # No suite file has keys for the fields below. Sources set them.
     entry: str | None = None
@@ -115,6 +117,9 @@ class Case:
     """The names in `env` that describe the host or the run, and not the case."""
     writes_in_cwd: bool = False
     """Whether its run leaves files in `cwd`, so that two repeats of it must not overlap."""
+    always_selected: bool = False
+    """Whether only `--exact-filter` and `--exclude` can leave it out. It is for a file whose tests
+    could not be listed, since any of them might fit the selection."""
     placeholder: bool = False
     """Whether it stands for tests that can be listed only once something is built."""
 

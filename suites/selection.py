@@ -44,7 +44,7 @@ def select(
             why = f'none {"of the filtered cases " * any((parts, names))}fits --tag "{tag}".'
         raise InputError(f"No case is selected: {why}")
     if affected is not None:
-        chosen = [case for case in chosen if case.id in affected]
+        chosen = [case for case in chosen if case.id in affected or case.always_selected]
     asked = frozenset(case.id for case in chosen)
     if not suite.literal_filters or (affected is not None and not any((parts, names, unwanted))):
         excluded = {case.id for case in suite.cases if any(t in case.name for t in unwanted)}
@@ -80,10 +80,10 @@ def passing_filters(
         for case in cases
         if case.placeholder
         or (
-            (not parts or any(part in case.name for part in parts))
+            (not parts or case.always_selected or any(part in case.name for part in parts))
             and (not wanted or not wanted.isdisjoint(_exact_names(case)))
             and not (unwanted and any(term in case.name for term in unwanted if term))
-            and (not has_tags or has_tags(case.tags))
+            and (not has_tags or case.always_selected or has_tags(case.tags))
         )
     ]
 
@@ -122,7 +122,7 @@ def _unknown_tags(suite: Suite, tag: str | None) -> list[str]:
 
 
 def _may_grow(suite: Suite) -> bool:
-    return any(case.placeholder for case in suite.cases)
+    return any(case.placeholder or case.always_selected for case in suite.cases)
 
 
 def _unmatched_terms(

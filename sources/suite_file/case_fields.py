@@ -7,7 +7,7 @@ from npuflow.sources.suite_file.model import CaseKeys, Defaults, EntryKeys
 from npuflow.suites.case import STAGES, Step
 
 _RENAMED = {"timeout": "run_timeout", "memory": "memory_bytes"}
-_COPIED = {*CaseKeys.model_fields, "xfail", "skip"} - {"card"}
+_COPIED = {*CaseKeys.model_fields, "xfail", "skip", "isolate"} - {"card"}
 _ADDED_UP = {"tags", "locks", "paths"}
 _CARD_KEYS = {"card", "cards"}
 

@@ -59,6 +59,7 @@ class _Expectation(_Section):
 class OverrideKeys(CaseKeys, _Expectation):
     """Changes some tests of an entry. With both `match` and `tag`, a test must have both."""
 
+    isolate: kinds.Flag = Field(False, description="Give each such pytest test a fresh process.")
     match: kinds.Text = Field(None, description="A glob for the test's own id.")
     tag: kinds.Text = Field(None, description="A tag, a pytest mark or a CTest label.")
 
