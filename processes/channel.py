@@ -5,8 +5,11 @@ They are pickled. That is safe because the socket is one end of a pair that only
 
 import os
 import pickle
+import socket
 import struct
-from contextlib import suppress
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 Message = dict[str, Any]
@@ -14,6 +17,7 @@ Message = dict[str, Any]
 _Sent = TypeVar("_Sent")
 _Received = TypeVar("_Received")
 _LENGTH = struct.Struct("!I")
+_MOST_FDS = 253  # that Linux passes at once
 
 
 class Channel(Generic[_Sent, _Received]):
@@ -25,16 +29,35 @@ class Channel(Generic[_Sent, _Received]):
         """What a descriptor that does not block had no room for, until `flush`."""
         self._unfinished = bytearray()
         self._early: list[_Received] = []
+        self._fds: list[int] = []
 
     @property
     def has_early(self) -> bool:
         """Whether `wait` read more than it returned, so that `receive` will not block."""
         return bool(self._early)
 
-    def send(self, message: _Sent) -> None:
-        """That the other end has gone is left for `receive` to find out."""
+    def send(self, message: _Sent, fds: Sequence[int] = ()) -> None:
+        """That the other end has gone is left for `receive` to find out.
+
+        It gets copies of `fds` from `take_fds`. Only an end that blocks may send any.
+        """
         data = pickle.dumps(message)
-        self.flush(_LENGTH.pack(len(data)) + data)
+        data = _LENGTH.pack(len(data)) + data
+        for first in range(0, len(fds), _MOST_FDS):
+            with self._socket() as end, suppress(ConnectionError):
+                socket.send_fds(end, [data[:1]], fds[first : first + _MOST_FDS])
+            data = data[1:]
+        self.flush(data)
+
+    def take_fds(self, count: int) -> list[int]:
+        """Those of the message just received. There are fewer if we may open no more files."""
+        fds, self._fds = self._fds[:count], self._fds[count:]
+        return fds
+
+    def hang_up(self) -> None:
+        """Let the other end find `closed`, while we can still hear from it."""
+        with self._socket() as end:
+            end.shutdown(socket.SHUT_WR)
 
     def flush(self, more: bytes = b"") -> None:
         data, self.unsent = self.unsent + more, b""
@@ -52,8 +75,10 @@ class Channel(Generic[_Sent, _Received]):
             messages, self._early = self._early, []
             return messages
         data = b""
-        with suppress(ConnectionError):
-            data = os.read(self.fd, 2**16)
+        with self._socket() as end, suppress(ConnectionError):
+            room = socket.CMSG_SPACE(4 * _MOST_FDS)
+            data, extras, _, _ = end.recvmsg(2**16, room, socket.MSG_CMSG_CLOEXEC)
+            self._fds += [fd for _, _, fds in extras for fd in array("i", fds)]
         self.closed = not data
         self._unfinished += data
         messages = []
@@ -70,3 +95,11 @@ class Channel(Generic[_Sent, _Received]):
         while not self._early and not self.closed:
             self._early = self.receive()
         return self._early.pop(0) if self._early else None
+
+    @contextmanager
+    def _socket(self) -> Iterator[socket.socket]:
+        end = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, self.fd)
+        try:
+            yield end
+        finally:
+            end.detach()

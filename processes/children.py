@@ -5,8 +5,8 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import IO
+from contextlib import ExitStack, suppress
+from typing import IO, Any
 
 from npuflow.processes.channel import Channel
 
@@ -17,27 +17,40 @@ def start_child(
     environ: Mapping[str, str] | None = None,
     fds: Sequence[int] = (),
     output: IO[bytes] | None = None,
-) -> tuple[subprocess.Popen[bytes], Channel]:
-    """The child's first argument is its end of the channel, whose closing tells it that we died.
+) -> tuple[subprocess.Popen[bytes], Channel[Any, Any]]:
+    """The child's first argument is its end of the channel, whose closing tells it that we died."""
+    process, (channel,) = start_with_channels(module, 1, environ=environ, fds=fds, output=output)
+    return process, channel
 
-    It has a session of its own, so that Ctrl-C reaches us alone and we decide what ends when.
-    """
-    ours, theirs = socket.socketpair()
-    with theirs:
+
+def start_with_channels(
+    module: str,
+    count: int,
+    *,
+    environ: Mapping[str, str] | None = None,
+    fds: Sequence[int] = (),
+    output: IO[bytes] | None = None,
+) -> tuple[subprocess.Popen[bytes], list[Channel[Any, Any]]]:
+    """It has a session of its own, so that Ctrl-C reaches us alone and we decide what ends when."""
+    with ExitStack() as sockets:
+        pairs = [[sockets.enter_context(end) for end in socket.socketpair()] for _ in range(count)]
+        theirs = [end.fileno() for _, end in pairs]
         process = subprocess.Popen(
             # -P keeps the user's folder, with its own modules, off the child's import path.
-            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", module, *map(str, theirs)],
             env=environ,
-            pass_fds=(theirs.fileno(), *fds),
+            pass_fds=(*theirs, *fds),
             stdin=subprocess.DEVNULL,
             stdout=output or subprocess.DEVNULL,
             stderr=output,
             start_new_session=True,
         )
-    return process, Channel(ours.detach())
+        return process, [Channel(ours.detach()) for ours, _ in pairs]
 
 
-def end_child(process: subprocess.Popen[bytes], channel: Channel, patience_s: float) -> int:
+def end_child(
+    process: subprocess.Popen[bytes], channel: Channel[Any, Any], patience_s: float
+) -> int:
     """Hang up on it, and kill it if it is still there after `patience_s`. Return its exit code."""
     os.close(channel.fd)
     with suppress(subprocess.TimeoutExpired):

@@ -3,15 +3,29 @@
 import asyncio
 import os
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
-from npuflow.processes.children import start_child
+from npuflow.processes.channel import Channel
+from npuflow.processes.children import start_with_channels
 from npuflow.processes.descendants import orphans, signal_groups
-from npuflow.processes.supervised import KILL_S, MARK
+from npuflow.processes.messages import (
+    Ended,
+    Leaving,
+    Pause,
+    Reply,
+    Request,
+    Setup,
+    Start,
+    Started,
+    Stop,
+)
+from npuflow.processes.messages import Finished as Finished
+from npuflow.processes.shortages import shortage
+from npuflow.processes.supervised import KILL_S
 from npuflow.suites.errors import MachineError
 
 
@@ -30,34 +44,25 @@ class Command:
     """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
-    rc: int
-    started_at: float
-    """By `time.monotonic`, which all processes of a host share."""
-    ended_at: float
-    """When the last of its processes was gone."""
-    timed_out: bool = False
-    stopped: bool = False
-    peak_bytes: int = 0
-    leaked: int = 0
-    survivors: int = 0
-    """Processes that outlived KILL."""
-    fatal_marker: str = ""
-    skip_marker: str = ""
-    error: str = ""
-    """Why it could not start, or was lost."""
-    log_error: str = ""
-
-
 @dataclass(slots=True, eq=False)
-class _Running:
+class Running:
+    """A command that has been started."""
+
+    _connection: "_Connection"
     command: Command
+    fds: Sequence[int]
     then: Callable[[Finished], None]
-    started_at: float
-    session: int = 0
-    """0 until the supervisor says that it has started."""
+    id: int = 0
+    started_at: float = 0.0
+    pid: int = 0
+    """Of its first process, which leads its session. 0 until the supervisor has started it."""
     stopped: bool = False
+
+    def stop(self) -> None:
+        """End it with all that it spawned. If it has already ended, this does nothing."""
+        self.stopped = True
+        if self.id in self._connection.running:
+            self._connection.send(Stop(self.id))
 
 
 def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
@@ -76,45 +81,30 @@ class Supervisor:
         held_fds: Sequence[int] = (),
         inherited_fds: Sequence[int] = (),
     ) -> None:
-        """The supervisor keeps `held_fds` open; its commands keep `inherited_fds` open as well."""
-        self._name = os.urandom(8).hex()
-        self._fds = (*held_fds, *inherited_fds)
-        self._setup = {
-            "name": self._name,
-            "environ": without_prefect(environ),
-            "exclusive": exclusive,
-            "held_fds": list(held_fds),
-        }
-        self._ids = count(1)
-        self._running: dict[int, _Running] = {}
-        self._spawn()
+        """The supervisor keeps `held_fds`, and these first `inherited_fds`, as long as it lives."""
+        ids_from = (2**29 + int.from_bytes(os.urandom(4)) % 2**29) * 2**32
+        ids = range(ids_from, ids_from + 2**32)
+        fds = tuple({*held_fds, *inherited_fds})
+        self._connection = _Connection(
+            Setup(ids, without_prefect(environ), exclusive, len(fds)), fds
+        )
+        self.inherited_fds = inherited_fds
+        """Read at each `start`, and may be any descriptors. The command inherits copies, and the
+        supervisor keeps copies until the last of the command's processes is gone."""
+
+    @staticmethod
+    def spawn(supervisors: Sequence["Supervisor"]) -> None:
+        """Start their processes, without waiting. Many together cost little more than one."""
+        _spawn([supervisor._connection for supervisor in supervisors])
 
     def connect(self) -> None:
-        """Wait until it is up. Apart from the constructor, so that several can start at once."""
-        self._channel.send(self._setup)
-        if not self._channel.wait():
-            raise MachineError(
-                f"A supervisor process could not start (exit {self._process.wait()})."
-            )
-        asyncio.get_running_loop().add_reader(self._channel.fd, self._receive)
+        """Wait until it is up. It is spawned first, if need be."""
+        self._connection.connect()
 
-    def start(self, command: Command, then: Callable[[Finished], None]) -> None:
-        number = next(self._ids)
-        self._running[number] = _Running(command, then, time.monotonic())
-        self._channel.send(
-            {
-                "id": number,
-                "shell": command.shell,
-                "argv": list(command.argv),
-                "cwd": str(command.cwd),
-                "log": str(command.log),
-                "append": command.append,
-                "env": dict(command.env),
-                "timeout_s": command.timeout_s,
-                "fatal_markers": command.fatal_markers,
-                "skip_markers": command.skip_markers,
-            }
-        )
+    def start(self, command: Command, then: Callable[[Finished], None]) -> Running:
+        running = Running(self._connection, command, tuple(self.inherited_fds), then)
+        self._connection.start(running)
+        return running
 
     async def run(self, command: Command) -> Finished:
         finished: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
@@ -122,45 +112,116 @@ class Supervisor:
         return await asyncio.shield(finished)
 
     def stop_all(self) -> None:
-        for number, running in self._running.items():
-            running.stopped = True
-            self._channel.send({"stop": number})
+        for running in self._connection.running.values():
+            running.stop()
+
+    def pause(self, paused: bool) -> None:
+        """Stop the processes of its commands and their timeouts, or let them go on."""
+        self._connection.send(Pause(paused))
 
     def hang_up(self) -> None:
         """Tell it to end whatever is left, and then itself."""
-        asyncio.get_running_loop().remove_reader(self._channel.fd)
-        os.close(self._channel.fd)
+        self._connection.hang_up()
 
     def wait(self) -> None:
-        self._process.wait()
+        """Return once it has gone, after `hang_up`."""
+        self._connection.wait()
 
-    def _spawn(self) -> None:
-        self._process, self._channel = start_child(
-            "npuflow.processes.supervisor", environ=without_prefect(os.environ), fds=self._fds
+
+@dataclass(slots=True)
+class _Interpreter:
+    """The parent of the supervisors that were spawned together. It ends with the last of them."""
+
+    process: subprocess.Popen[bytes]
+    supervisors: int
+
+
+class _Connection:
+    def __init__(self, setup: Setup, fds: Sequence[int]) -> None:
+        self.running: dict[int, Running] = {}
+        self._setup = setup
+        self._fds = fds
+        self._ids = iter(setup.ids)
+        self._channel: Channel[Request, Reply] | None = None
+        self._left_in_order = False
+
+    def attach(self, interpreter: _Interpreter, channel: Channel[Request, Reply]) -> None:
+        self._interpreter, self._channel, self._left_in_order = interpreter, channel, False
+
+    def connect(self) -> None:
+        if not self._channel:
+            _spawn([self])
+        assert self._channel
+        self.send(self._setup, self._fds)
+        if self._channel.wait() is None:
+            raise MachineError(
+                "A supervisor process could not start. The host may be short of memory or of "
+                "processes: see `ulimit -u`, or use fewer cards."
+            )
+        asyncio.get_running_loop().add_reader(self._channel.fd, self._receive, self._channel)
+
+    def send(self, request: Request, fds: Sequence[int] = ()) -> None:
+        if self._channel:
+            self._channel.send(request, fds)
+
+    def start(self, running: Running) -> None:
+        running.id, running.started_at = next(self._ids), time.monotonic()
+        self.running[running.id] = running
+        command = running.command
+        request = Start(
+            running.id,
+            command.shell,
+            tuple(command.argv),
+            str(command.cwd),
+            str(command.log),
+            command.append,
+            dict(command.env),
+            command.timeout_s,
+            tuple(command.fatal_markers),
+            tuple(command.skip_markers),
+            len(running.fds),
         )
+        self.send(request, running.fds)
 
-    def _receive(self) -> None:
-        for reply in self._channel.receive():
-            if "session" in reply:
-                self._running[reply["id"]].session = reply["session"]
-            else:
-                self._running.pop(reply.pop("id")).then(Finished(**reply))
-        if self._channel.closed:
+    def hang_up(self) -> None:
+        if self._channel:
+            asyncio.get_running_loop().remove_reader(self._channel.fd)
+            self._channel.hang_up()
+
+    def wait(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            # The guard has the other end as well, so this waits for its sweep.
+            while not channel.closed:
+                channel.receive()
+            os.close(channel.fd)
+            self._interpreter.supervisors -= 1
+            if not self._interpreter.supervisors:
+                self._interpreter.process.wait()
+
+    def _receive(self, channel: Channel[Request, Reply]) -> None:
+        for reply in channel.receive():
+            match reply:
+                case Started(id, pid):
+                    self.running[id].pid = pid
+                case Ended(id, finished):
+                    self.running.pop(id).then(finished)
+                case Leaving():
+                    self._left_in_order = True
+        if channel.closed:
             self._replace()
 
     def _replace(self) -> None:
         self.hang_up()
         self.wait()
-        lost, self._running = list(self._running.values()), {}
-        left_in_order = not self._process.returncode
-        survivors = _kill_orphans(f"{MARK}={self._name}-", {each.session for each in lost} - {0})
-        self._spawn()
-        self.connect()
+        lost, self.running = list(self.running.values()), {}
         # A supervisor that left in order never read these. They go first, so that a stop that
         # follows from another's end reaches them.
-        unread = [each for each in lost if left_in_order and not (each.session or each.stopped)]
+        unread = [each for each in lost if self._left_in_order and not (each.pid or each.stopped)]
+        survivors = _kill_orphans(self._setup.ids, {each.pid for each in lost} - {0})
+        self.connect()
         for each in unread:
-            self.start(each.command, each.then)
+            self.start(each)
         for each in lost:
             if each not in unread:
                 times = (each.started_at, time.monotonic())
@@ -168,10 +229,22 @@ class Supervisor:
                 each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
 
 
-def _kill_orphans(mark: str, sessions: set[int]) -> int:
+def _spawn(connections: Sequence[_Connection]) -> None:
+    try:
+        process, channels = start_with_channels(
+            "npuflow.processes.supervisor", len(connections), environ=without_prefect(os.environ)
+        )
+    except OSError as error:
+        raise MachineError(f"A supervisor could not start: {shortage(error) or error}.") from None
+    interpreter = _Interpreter(process, len(connections))
+    for connection, channel in zip(connections, channels, strict=True):
+        connection.attach(interpreter, channel)
+
+
+def _kill_orphans(marks: range, sessions: set[int]) -> int:
     """Kill what is left if the guard died with its supervisor. Return how many survive."""
     give_up_at = time.monotonic() + KILL_S
-    while (found := orphans(mark, sessions)) and time.monotonic() < give_up_at:
+    while (found := orphans(marks, sessions)) and time.monotonic() < give_up_at:
         sessions = {process.session for process in found}
         signal_groups(found, signal.SIGKILL)
         time.sleep(0.01)

@@ -1,46 +1,80 @@
 """Find and signal the processes that commands started, from /proc.
 
-A supervisor imports this instead of psutil: there is one per card slot, so each must stay small.
+A supervisor imports this instead of psutil, since its start is on the path to the first build.
 """
 
 import os
+import resource
 import signal
 import time
-from collections import namedtuple
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
-Process = namedtuple("Process", "pid parent group session started rss_bytes alive")
+MARK = "NPUFLOW_COMMAND_ID"
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_RLIMIT_LOCKS = 10
 
 
-def descendants(strangers: set[int] | None = None) -> list[Process]:
-    """Every process below this one, parents first.
-
-    Zombies are among them: they are all that a scan sees of a process that keeps forking and
-    exiting, and they name its group.
-
-    `strangers` remembers the other processes between calls, so that frequent sampling on a busy
-    host reads little. A reused pid can hide in it, so a sweep passes none.
-    """
-    pids, own_pid = _pids(), os.getpid()
-    found = _families(pids - (strangers or set()), lambda process: process.parent == own_pid)
-    if strangers is not None:
-        strangers.clear()
-        strangers.update(pids - {process.pid for process in found})
-    return found
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    started: bytes
+    rss_bytes: int
+    alive: bool
 
 
-def orphans(mark: str, sessions: set[int]) -> list[Process]:
-    """The live processes that have `mark` or are in one of `sessions`, and all below those."""
-    found = _families(_pids(), lambda p: p.session in sessions or carries(p.pid, mark))
+class Descendants:
+    """Remembers the other processes between scans, so that a scan of a busy host reads little."""
+
+    def __init__(self) -> None:
+        self._strangers: dict[int, int] = {}
+
+    def scan(self) -> list[Process]:
+        """Every process below this one, parents first.
+
+        Zombies are among them: they are all that a scan sees of a process that keeps forking and
+        exiting, and they name its group.
+        """
+        inodes, own_pid = _inodes(), os.getpid()
+        # A pid that is used again has a new inode.
+        known = {pid: inode for pid, inode in self._strangers.items() if inodes.get(pid) == inode}
+        others = _read_all(inodes.keys() - known.keys() - {own_pid})
+        # A process whose parent vanished during the scan is in neither family, and is read again.
+        strangers = _families(others, lambda other: not other.parent or other.parent in known)
+        self._strangers = known | {process.pid: inodes[process.pid] for process in strangers}
+        return _families(others, lambda process: process.parent == own_pid)
+
+
+def orphans(marks: range, sessions: set[int]) -> list[Process]:
+    """The live processes that have one of `marks` or of `sessions`, and all below those."""
+    everyone = _read_all(_inodes())
+    found = _families(everyone, lambda p: p.session in sessions or mark_of(p.pid, marks))
     return [process for process in found if process.alive]
 
 
-def carries(pid: int, mark: str) -> bool:
-    """Whether the process started with a variable whose NAME=value begins with `mark`."""
-    return b"\0" + mark.encode() in b"\0" + _contents(f"/proc/{pid}/environ")
+def pass_on_mark(mark: int) -> dict[str, str]:
+    """Mark the children that we start from now on. They also need the returned variable.
+
+    A daemon drops its parent, its session and often its variables, but it keeps its limits. So the
+    mark is also the limit on file locks, which Linux has not enforced since 2.4.
+    """
+    with suppress(OSError, ValueError):
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    return {MARK: str(mark)}
+
+
+def mark_of(pid: int, marks: range) -> int:
+    """Which of `marks` the process has inherited, or 0."""
+    for file, label, end in ("limits", "\nMax file locks", b" "), ("environ", f"\0{MARK}=", b"\0"):
+        rest = (b"\0" + _contents(f"/proc/{pid}/{file}")).partition(label.encode())[2]
+        with suppress(ValueError):
+            if (mark := int(rest.lstrip().partition(end)[0])) in marks:
+                return mark
+    return 0
 
 
 def signal_groups(processes: Iterable[Process], number: int) -> None:
@@ -53,29 +87,36 @@ def signal_groups(processes: Iterable[Process], number: int) -> None:
             os.killpg(group, number)
 
 
-def kill_newborns(for_s: float) -> None:
-    """Catch a child that leaves its group at every fork, and so is gone before a scan ends."""
+def kill_newborns(for_s: float, mark: int = 0) -> None:
+    """Catch a child that leaves its group at every fork, and so is gone before a scan ends.
+
+    With a `mark`, children that lack it are left alone.
+    """
     own_pid, until = os.getpid(), time.monotonic() + for_s
     while time.monotonic() < until:
         newest = int(_contents("/proc/loadavg").rpartition(b" ")[2] or 0)
-        recent = filter(None, map(_read, range(newest, newest - 3, -1)))
-        for process in recent:
-            if process.alive and process.parent == own_pid:
+        for process in filter(None, map(_read, range(newest, newest - 3, -1))):
+            is_ours = process.alive and process.parent == own_pid
+            if is_ours and (not mark or mark_of(process.pid, range(mark, mark + 1))):
                 signal_groups([process], signal.SIGKILL)
 
 
-def _families(pids: set[int], is_root: Callable[[Process], bool]) -> list[Process]:
+def _families(processes: list[Process], is_root: Callable[[Process], object]) -> list[Process]:
     found: list[Process] = []
     children: dict[int, list[Process]] = {}
-    for process in filter(None, map(_read, pids)):
+    for process in processes:
         (found if is_root(process) else children.setdefault(process.parent, [])).append(process)
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
 
 
-def _pids() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
+def _inodes() -> dict[int, int]:
+    return {int(entry.name): entry.inode() for entry in os.scandir("/proc") if entry.name.isdigit()}
+
+
+def _read_all(pids: Iterable[int]) -> list[Process]:
+    return list(filter(None, map(_read, pids)))
 
 
 def _read(pid: int) -> Process | None:

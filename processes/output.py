@@ -1,11 +1,9 @@
-"""A command's output: streamed to a log of capped size, and searched for markers on the way."""
+"""A command's output, streamed to a log of capped size."""
 
 import os
-import re
 
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2 * 2**20
-_LONGEST_LINE_BYTES = 4096  # searched in one piece; longer lines are searched in overlapping pieces
 
 
 class Log:
@@ -46,29 +44,3 @@ class Log:
                 data = data[os.write(self._fd, data) :]
         except OSError as error:
             self.error = f"{self._path}: {error.strerror}"
-
-
-class Markers:
-    """Finds the first match of any pattern, by whole lines, in all output and not just the log."""
-
-    def __init__(self, patterns: list[str]) -> None:
-        self.found = ""
-        self._patterns = [re.compile(pattern, re.MULTILINE) for pattern in patterns]
-        self._unfinished = b""
-
-    def feed(self, data: bytes) -> None:
-        if self.found or not self._patterns:
-            return
-        data = self._unfinished + data
-        lines, _, self._unfinished = data.rpartition(b"\n")
-        if len(self._unfinished) > _LONGEST_LINE_BYTES:
-            lines, self._unfinished = data, data[-_LONGEST_LINE_BYTES:]
-        text = lines.decode(errors="replace")
-        for pattern in self._patterns:
-            if match := pattern.search(text):
-                self.found = match[0].strip()[:200] or pattern.pattern
-                return
-
-    def finish(self) -> str:
-        self.feed(b"\n")
-        return self.found

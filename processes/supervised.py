@@ -1,75 +1,88 @@
 """One command inside a supervisor, from its start until the last of its processes is gone."""
 
 import os
-import shutil
 import signal
 import time
 from collections.abc import Mapping
-from typing import Any
 
-from npuflow.processes.descendants import Process, signal_groups
-from npuflow.processes.output import Log, Markers
+from npuflow.processes.clock import Clock
+from npuflow.processes.descendants import Process, pass_on_mark, signal_groups
+from npuflow.processes.markers import OutputCheck
+from npuflow.processes.messages import Finished, Start
+from npuflow.processes.output import Log
+from npuflow.processes.shortages import check_open_files, shortage
 
 SETTLE_S = 0.1  # a child such as `tee` may outlive its command by this much and not count as a leak
 TERM_S = 1.0  # from TERM to KILL
 KILL_S = 10.0  # from KILL until we give up on a process
-MARK = "NPUFLOW_COMMAND_ID"
 
 _CANNOT_START = 127
 _TIMED_OUT = 124
+_ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Supervised:
-    """`request` is a `processes.commands.Command`, and `reply()` a `Finished`, as JSON objects."""
-
-    def __init__(self, request: dict[str, Any], environ: Mapping[str, str], name: str) -> None:
-        self.id: int = request["id"]
-        self.mark = f"{MARK}={name}-{self.id}."
+    def __init__(
+        self, request: Start, fds: list[int], environ: Mapping[str, str], clock: Clock
+    ) -> None:
+        """`fds` are kept open until `finish`."""
+        self.id = request.id
         self.pid = 0
+        self.pipe = -1
+        self.at_eof = True
         self.rc: int | None = None
         self.peak_bytes = 0
+        self.had_neighbours = False
         self.term_at: float | None = None
-        """When its remaining processes are, or were, told to end."""
+        """When its remaining processes are, or were, told to end. By `clock`, like `deadline`."""
         self._killed_at: float | None = None
-        self._started_at = time.monotonic()
-        self.deadline = self._started_at + (request["timeout_s"] or float("inf"))
+        self._clock = clock
+        self._began, self._started_at = clock.now(), time.monotonic()
+        self.deadline = self._began + (request.timeout_s or float("inf"))
         self._timed_out = self._stopped = self._told = False
         self._leaked = self._survivors = 0
-        self._error = ""
-
-        self.pipe, write_end = os.pipe()
-        os.set_blocking(self.pipe, False)
-        self.at_eof = False
+        self._error = self._shortage = ""
+        self._fds = fds
         try:
-            os.chdir(request["cwd"])
-            env = {**environ, **request["env"], "PWD": request["cwd"], MARK: f"{name}-{self.id}."}
-            argv = request["argv"]
-            program = (
-                (shutil.which(argv[0], path=env.get("PATH")) or argv[0]) if argv else "/bin/sh"
-            )
-            self.pid = os.posix_spawn(
-                program,
-                argv or ["sh", "-c", request["shell"]],
+            self._spawn(request, environ)
+        except (OSError, ValueError) as error:
+            self.rc, self._error = _CANNOT_START, f"could not start: {error}"
+            self._shortage = shortage(error)
+
+        # The log is opened only now, to keep it out of the gap between two runs.
+        self._log = Log(request.log, request.append)
+        self._log.write(f"$ {request.shell}\n".encode(errors="replace"))
+        if self._error:
+            self._log.write(f"{self._error}\n".encode(errors="replace"))
+        self._check = OutputCheck(request.fatal_markers, request.skip_markers)
+
+    def _spawn(self, request: Start, environ: Mapping[str, str]) -> None:
+        os.chdir(request.cwd)
+        env = {**environ, **request.env, "PWD": request.cwd, **pass_on_mark(self.id)}
+        os.putenv("PATH", env.get("PATH", os.defpath))  # which is where posix_spawnp looks
+        self.pipe, write_end = os.pipe()
+        try:
+            check_open_files(write_end, missing=request.fds - len(self._fds))
+            os.set_blocking(self.pipe, False)
+            for fd in self._fds:
+                os.set_inheritable(fd, True)
+            self.pid = os.posix_spawnp(
+                request.argv[0] if request.argv else "/bin/sh",
+                list(request.argv or ("sh", "-c", request.shell)),
                 env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],
                 setsid=True,
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+                setsigdef=_ALL_SIGNALS,
             )
-        except (OSError, ValueError) as error:
-            self.rc, self._error = _CANNOT_START, f"could not start: {error}"
-        os.close(write_end)
-
-        # The log is opened only now, to keep it out of the gap between two runs.
-        self._log = Log(request["log"], request["append"])
-        self._log.write(f"$ {request['shell']}\n".encode(errors="replace"))
-        if self._error:
-            self._log.write(f"{self._error}\n".encode(errors="replace"))
-        self._fatal = Markers(request["fatal_markers"])
-        self._skip = Markers(request["skip_markers"])
+            self.at_eof = False
+        finally:
+            os.close(write_end)
+            for fd in self._fds:
+                os.set_inheritable(fd, False)
 
     def read(self) -> None:
         """Take what the pipe holds, but leave the supervisor time for its other commands."""
-        for _ in range(16):
+        for _ in range(0 if self.at_eof else 16):
             try:
                 data = os.read(self.pipe, 2**16)
             except BlockingIOError:
@@ -78,8 +91,7 @@ class Supervised:
                 self.at_eof = True
                 return
             self._log.write(data)
-            self._fatal.feed(data)
-            self._skip.feed(data)
+            self._check.feed(data)
 
     def exited(self, status: int, peak_bytes: int) -> None:
         code = os.waitstatus_to_exitcode(status)
@@ -103,11 +115,11 @@ class Supervised:
     def stop(self, timed_out: bool) -> None:
         if self.rc is None and self.term_at is None:
             self._timed_out, self._stopped = timed_out, not timed_out
-            self.term_at = time.monotonic()
+            self.term_at = self._clock.now()
 
-    def sweep(self, processes: list[Process], more_unseen: bool) -> bool:
-        """Take the next step in ending these, its processes. Return whether it is over."""
-        now = time.monotonic()
+    def sweep(self, processes: list[Process], more_unseen: bool, to_blame: bool) -> bool:
+        """Take the next step in ending these processes. Return whether it is over."""
+        now = self._clock.now()
         if self.term_at is None:
             self.term_at = now + SETTLE_S
         if not processes and not more_unseen and self.rc is not None:
@@ -119,7 +131,7 @@ class Supervised:
             return True
         if now >= self.term_at and not self._told:
             self._told = True
-            self._leaked = 0 if self.cut_short else count
+            self._leaked = count if to_blame and not self.cut_short else 0
             signal_groups(processes, signal.SIGTERM)
             signal_groups(processes, signal.SIGCONT)
         elif now > self.term_at + TERM_S:
@@ -127,23 +139,27 @@ class Supervised:
             signal_groups(processes, signal.SIGKILL)
         return False
 
-    def reply(self) -> dict[str, Any]:
+    def finish(self) -> Finished:
         self.read()
-        os.close(self.pipe)
+        for fd in {self.pipe, *self._fds} - {-1}:
+            os.close(fd)
         self._log.close()
         rc = 128 + signal.SIGKILL if self.rc is None else self.rc
-        return {
-            "id": self.id,
-            "rc": _TIMED_OUT if self._timed_out else rc,
-            "started_at": self._started_at,
-            "ended_at": time.monotonic(),
-            "timed_out": self._timed_out,
-            "stopped": self._stopped,
-            "peak_bytes": self.peak_bytes,
-            "leaked": self._leaked,
-            "survivors": self._survivors,
-            "fatal_marker": self._fatal.finish(),
-            "skip_marker": self._skip.finish(),
-            "error": self._error,
-            "log_error": self._log.error,
-        }
+        fatal_marker, skip_marker = self._check.finish()
+        ran_s, ended_at = self._clock.now() - self._began, time.monotonic()
+        return Finished(
+            _TIMED_OUT if self._timed_out else rc,
+            self._started_at,
+            ended_at,
+            timed_out=self._timed_out,
+            stopped=self._stopped,
+            peak_bytes=self.peak_bytes,
+            leaked=self._leaked,
+            survivors=self._survivors,
+            fatal_marker=fatal_marker,
+            skip_marker=skip_marker,
+            error=self._error,
+            log_error=self._log.error,
+            shortage=self._shortage,
+            paused_s=max(0.0, round(ended_at - self._started_at - ran_s, 2)),
+        )

@@ -1,29 +1,43 @@
 """The supervisor: a small, long-lived process that starts commands and outlives none of them.
 
 It is a subreaper, so whatever a command spawns stays below it, however it detaches. When the
-runner's socket closes, for any reason, it ends them all before it lets go of the locks that it
-inherited. A card's supervisor is `exclusive`: it has one command at a time, which owns every
-process below. The CPU pools share one, which tells processes apart by ancestry, session and mark.
-Its parent is a guard, which sleeps unless the supervisor itself is killed.
+runner hangs up or dies, it ends them all before it lets go of the locks that it holds. It tells the
+processes of its commands apart by ancestry, session and mark. A card's supervisor is `exclusive`:
+no daemon outlives its command, and nothing at all outlives the last command.
+
+Its parent is a guard, which sleeps unless the supervisor itself is killed. One interpreter forks
+the guards of all the supervisors that start together.
 """
 
 import ctypes
 import os
-import resource
 import select
 import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from npuflow.processes.channel import Channel
+from npuflow.processes.clock import TICK_S, Clock
 from npuflow.processes.descendants import (
+    Descendants,
     Process,
-    carries,
-    descendants,
     kill_newborns,
+    mark_of,
     signal_groups,
+)
+from npuflow.processes.messages import (
+    Ended,
+    Leaving,
+    Pause,
+    Ready,
+    Reply,
+    Request,
+    Setup,
+    Start,
+    Started,
+    Stop,
 )
 from npuflow.processes.supervised import KILL_S, Supervised
 
@@ -34,14 +48,14 @@ _SAMPLE_EVERY_S = 0.5
 
 
 class _Supervisor:
-    def __init__(self, channel: Channel, setup: dict[str, Any]) -> None:
+    def __init__(self, channel: Channel[Reply, Request], setup: Setup) -> None:
         self._channel = channel
-        self._name: str = setup["name"]
-        self._environ: dict[str, str] = setup["environ"]
-        self._exclusive: bool = setup["exclusive"]
+        self._setup = setup
         self._commands: dict[int, Supervised] = {}
         self._owners: dict[tuple[int, bytes], int] = {}
-        self._strangers: set[int] = set()
+        self._descendants = Descendants()
+        self._clock = Clock()
+        self._paused: list[Process] = []
         self._sample_at = 0.0
         self._childless = True
         self._closing = False
@@ -56,13 +70,16 @@ class _Supervisor:
         while self._commands or not self._closing:
             self._wait()
             self._reap()
-            now = time.monotonic()
+            if self._closing and self._clock.paused:
+                self._pause(False)
+            now = self._clock.now()
             for command in self._commands.values():
                 if self._closing or now >= command.deadline:
                     command.stop(timed_out=not self._closing)
             self._finish()
             if self._commands and now >= self._sample_at:
                 self._sample()
+        self._channel.send(Leaving())
 
     def _close(self, *_: object) -> None:
         self._closing = True
@@ -87,28 +104,44 @@ class _Supervisor:
 
     def _patience_ms(self) -> float | None:
         commands = self._commands.values()
-        if not commands:
+        if not commands or self._clock.paused:
             return None
         if any(command.term_at is not None for command in commands):
             return 1000 * _SWEEP_EVERY_S
-        until = min(self._sample_at, *(command.deadline for command in commands))
-        return 1000 * max(0.0, until - time.monotonic())
+        left_s = min(command.deadline for command in commands) - self._clock.now()
+        return 1000 * max(0.0, min(left_s, TICK_S))
 
     def _obey(self) -> None:
         for request in self._channel.receive():
-            if "stop" not in request:
-                self._start(request)
-            elif command := self._commands.get(request["stop"]):
-                command.stop(timed_out=False)
+            match request:
+                case Start():
+                    self._start(request)
+                case Stop(id) if id in self._commands:
+                    self._commands[id].stop(timed_out=False)
+                case Pause(paused):
+                    self._pause(paused)
         self._closing |= self._channel.closed
 
-    def _start(self, request: dict[str, Any]) -> None:
+    def _start(self, request: Start) -> None:
+        fds = self._channel.take_fds(request.fds)
+        command = Supervised(request, fds, self._setup.environ, self._clock)
         if self._commands:
-            _allow_open_files(2 * len(self._commands) + 64)
+            command.had_neighbours = next(iter(self._commands.values())).had_neighbours = True
         else:
-            self._sample_at = time.monotonic() + _SAMPLE_EVERY_S
-        command = self._commands[request["id"]] = Supervised(request, self._environ, self._name)
-        self._channel.send({"id": command.id, "session": command.pid})
+            self._sample_at = self._clock.now() + _SAMPLE_EVERY_S
+        self._commands[command.id] = command
+        self._channel.send(Started(command.id, command.pid))
+
+    def _pause(self, paused: bool) -> None:
+        self._clock.now()
+        self._clock.paused = paused
+        if not paused:
+            signal_groups(self._paused, signal.SIGCONT)
+            self._paused = []
+            return
+        for _ in range(2):  # a process may move to a new group during the first scan
+            self._paused += self._descendants.scan()
+            signal_groups(self._paused, signal.SIGSTOP)
 
     def _reap(self) -> None:
         leaders = {command.pid: command for command in self._commands.values()}
@@ -125,25 +158,35 @@ class _Supervisor:
                 leaders[pid].exited(status, 1024 * usage.ru_maxrss)
 
     def _finish(self) -> None:
-        members = None
+        everyone = members = None
         for command in list(self._commands.values()):
             if command.term_at is None and command.rc is None:
                 continue
             if not command.settling or self._may_have_leaked(command):
-                members = members or self._members(descendants())
-                # A process that forks and exits can slip through a scan, but not past wait4.
-                unseen = self._exclusive and not self._childless
-                if not command.sweep(members[command.id], unseen):
-                    if unseen and command.killing:
-                        kill_newborns(_SWEEP_EVERY_S / 5)
+                if everyone is None or members is None:
+                    everyone = self._descendants.scan()
+                    members = self._members(everyone)
+                if not self._sweep(command, members[command.id], everyone):
                     continue
-            self._channel.send(self._commands.pop(command.id).reply())
+            self._channel.send(Ended(command.id, self._commands.pop(command.id).finish()))
+
+    def _sweep(self, command: Supervised, own: list[Process], everyone: list[Process]) -> bool:
+        """A card's last command also ends what has no known owner, and may not be its own."""
+        is_last = self._setup.exclusive and len(self._commands) == 1
+        # A process that forks and exits can slip through a scan, but not past wait4.
+        unseen = is_last and not self._childless
+        to_blame = bool(own) or not command.had_neighbours
+        if command.sweep(everyone if is_last else own, unseen, to_blame):
+            return True
+        if command.killing:
+            kill_newborns(_SWEEP_EVERY_S / 5, 0 if is_last else command.id)
+        return False
 
     def _may_have_leaked(self, command: Supervised) -> bool:
         """A cheap test. It lets a build's proper daemon, such as a compiler cache, live on."""
         if self._childless or not command.pid:
             return False
-        if self._exclusive or not command.at_eof:
+        if self._setup.exclusive or not command.at_eof:
             return True
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(command.pid, 0)
@@ -165,24 +208,17 @@ class _Supervisor:
         self._owners = owners
         return members
 
-    def _adopter(self, orphan: Process) -> int | None:
-        for number, command in self._commands.items():
-            if self._exclusive or carries(orphan.pid, command.mark):
-                return number
-        return None
+    def _adopter(self, orphan: Process) -> int:
+        only = next(iter(self._commands.values()))
+        if self._setup.exclusive and not only.had_neighbours:
+            return only.id
+        return mark_of(orphan.pid, self._setup.ids)
 
     def _sample(self) -> None:
-        for number, processes in self._members(descendants(self._strangers)).items():
+        for number, processes in self._members(self._descendants.scan()).items():
             command = self._commands[number]
             command.peak_bytes = max(command.peak_bytes, sum(p.rss_bytes for p in processes))
-        self._sample_at = time.monotonic() + _SAMPLE_EVERY_S
-
-
-def _allow_open_files(count: int) -> None:
-    """Commands inherit the limit, so it is raised only if need be."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * count, hard), hard))
+        self._sample_at = self._clock.now() + _SAMPLE_EVERY_S
 
 
 def _kill_the_rest() -> None:
@@ -190,7 +226,7 @@ def _kill_the_rest() -> None:
     with suppress(ChildProcessError):
         while time.monotonic() < give_up_at:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                signal_groups(descendants(), signal.SIGKILL)
+                signal_groups(Descendants().scan(), signal.SIGKILL)
                 kill_newborns(_SWEEP_EVERY_S / 5)
                 time.sleep(_SWEEP_EVERY_S)
 
@@ -200,33 +236,47 @@ def _become_subreaper() -> None:
         sys.exit(f"npuflow: cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
 
 
-def _guard(supervisor: int) -> NoReturn:
+def _guard(channel: Channel[Reply, Request]) -> None:
     """Inherit the processes of a supervisor that is killed, and end them with the locks held."""
-    for number in _ENDING_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    _, status = os.waitpid(supervisor, 0)
-    _kill_the_rest()
-    os._exit(bool(status))
-
-
-def main() -> None:
-    _become_subreaper()
-    if supervisor_pid := os.fork():
-        _guard(supervisor_pid)
-    _become_subreaper()
-    channel = Channel(int(sys.argv[1]))
-    if not (setup := channel.wait()):
+    os.setsid()
+    if not isinstance(setup := channel.wait(), Setup):
         return
-    for fd in (channel.fd, *setup["held_fds"]):
-        os.set_inheritable(fd, False)
-    supervisor = _Supervisor(channel, setup)
-    channel.send({"ready": True})
-    # A runner that is stopped, or itself busy writing to us, must not hold up a timeout.
-    os.set_blocking(channel.fd, False)
+    channel.take_fds(setup.fds)
+    os.set_inheritable(channel.fd, False)
+    _become_subreaper()
     try:
-        supervisor.serve()
+        if supervisor_pid := os.fork():
+            for number in _ENDING_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            os.waitpid(supervisor_pid, 0)
+        else:
+            _become_subreaper()
+            supervisor = _Supervisor(channel, setup)
+            channel.send(Ready())
+            # A runner that is stopped, or itself busy writing to us, must not hold up a timeout.
+            os.set_blocking(channel.fd, False)
+            supervisor.serve()
     finally:
         _kill_the_rest()
+
+
+def main() -> NoReturn:
+    """Each argument is the channel of one supervisor."""
+    fds = [int(argument) for argument in sys.argv[1:]]
+    # When a fork fails, its channel closes with no answer, and the runner says what to do.
+    with suppress(BlockingIOError):
+        while fds:
+            fd = fds.pop(0)
+            if not os.fork():
+                for other in fds:
+                    os.close(other)
+                _guard(Channel(fd))
+                os._exit(0)
+            os.close(fd)
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+    os._exit(0)
 
 
 if __name__ == "__main__":

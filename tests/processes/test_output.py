@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES, Log, Markers
+from npuflow.processes.markers import Markers
+from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES, Log
 
 
 @pytest.mark.parametrize("size", [0, HEAD_BYTES, HEAD_BYTES + TAIL_BYTES])

@@ -6,9 +6,10 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from process_marks import STRAYS, is_alive, pid_in
 
@@ -221,3 +222,113 @@ def test_a_flood_keeps_its_head_and_tail_is_searched_whole_and_takes_no_memory(c
     assert finished.fatal_marker == "FATAL 7" and memory[0] < 40 * 1024
     assert 0 < len(log) - HEAD_BYTES - TAIL_BYTES < 100
     assert b"\nfirst\n" in log[:1000] and log.endswith(b"last\n") and b"left out 109,5" in log
+
+
+WAIT = "until [ -e go ]; do sleep 0.02; done"
+
+
+@pytest.mark.parametrize("ending", ["exit", "timeout", "stop"])
+def test_commands_on_one_card_end_their_own_daemons_and_no_others(tmp_path, ending):
+    def with_daemon(name, then, **more):
+        (folder := tmp_path / name).mkdir()
+        return Command(f"{STRAYS['a full daemon']}; {then}", folder, folder / "log", **more)
+
+    async def main():
+        async with supervising() as supervisor:
+            stays = asyncio.ensure_future(supervisor.run(with_daemon("stays", WAIT)))
+            neighbours = await asyncio.to_thread(pid_in, tmp_path / "stays" / "pid")
+            clean = await supervisor.run(Command("true", tmp_path, tmp_path / "log"))
+            assert not clean.leaked
+
+            ended = asyncio.get_running_loop().create_future()
+            then, timeout_s = "true" if ending == "exit" else "sleep 300", ending == "timeout"
+            command = with_daemon("ends", then, timeout_s=timeout_s or None)
+            running = supervisor.start(command, ended.set_result)
+            own = await asyncio.to_thread(pid_in, tmp_path / "ends" / "pid")
+            if ending == "stop":
+                running.stop()
+            finished = await ended
+            seen = {
+                "exit": finished.leaked,
+                "timeout": finished.timed_out,
+                "stop": finished.stopped,
+            }
+            assert seen == {name: name == ending for name in seen}
+            assert not is_alive(own) and is_alive(neighbours) and not stays.done()
+
+            (tmp_path / "stays" / "go").touch()
+            assert (await stays).leaked == 1 and not is_alive(neighbours)
+
+    asyncio.run(main())
+
+
+def test_a_stray_with_no_known_owner_ends_with_the_last_command_and_blames_none(command, tmp_path):
+    unmarked = STRAYS["a full daemon"].replace("setsid", "prlimit --locks=9 setsid")
+
+    async def main():
+        async with supervising() as supervisor:
+            last = asyncio.ensure_future(supervisor.run(command(WAIT)))
+            await asyncio.sleep(0)
+            await supervisor.run(command(unmarked))
+            (tmp_path / "go").touch()
+            assert not (await last).leaked and not is_alive(pid_in(tmp_path / "pid"))
+
+    asyncio.run(main())
+
+
+def test_a_child_that_keeps_forking_is_caught_beside_a_neighbour(command, tmp_path):
+    async def main():
+        async with supervising() as supervisor:
+            neighbour = asyncio.ensure_future(supervisor.run(command(WAIT)))
+            await asyncio.sleep(0)
+            shell = shlex.join(["env", "-i", sys.executable, "-S", "-c", HOPPER, "sessions"])
+            assert (await supervisor.run(command(shell))).leaked
+            assert is_free(tmp_path / "held")
+            (tmp_path / "go").touch()
+            assert (await neighbour).rc == 0
+
+    asyncio.run(main())
+
+
+def is_free(path):
+    with path.open() as file, suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def test_a_further_lock_is_kept_for_its_command_alone_and_until_that_is_gone(command, tmp_path):
+    async def main():
+        async with supervising() as supervisor:
+            ended = asyncio.get_running_loop().create_future()
+            with (tmp_path / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                shell = f"ls -l /proc/$$/fd > own; {WAIT}"
+                supervisor.inherited_fds = [lock.fileno()]
+                supervisor.start(command(shell), ended.set_result)
+            supervisor.inherited_fds = ()
+            await supervisor.run(command("ls -l /proc/$$/fd > other"))
+            assert not is_free(tmp_path / "lock")
+            (tmp_path / "go").touch()
+            await ended
+            assert is_free(tmp_path / "lock")
+
+    asyncio.run(main())
+    assert f"{tmp_path}/lock" in (tmp_path / "own").read_text()
+    assert f"{tmp_path}/lock" not in (tmp_path / "other").read_text()
+
+
+def test_supervisors_that_start_together_end_one_by_one(command):
+    async def main():
+        supervisors = [Supervisor(os.environ, exclusive=True) for _ in range(3)]
+        Supervisor.spawn(supervisors)
+        for supervisor in supervisors:
+            supervisor.connect()
+        for supervisor in supervisors:
+            assert (await supervisor.run(command("true"))).rc == 0
+            supervisor.hang_up()
+            supervisor.wait()
+
+    before = psutil.Process().children()
+    asyncio.run(main())
+    assert psutil.Process().children() == before

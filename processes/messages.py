@@ -1,0 +1,87 @@
+"""What the runner and a supervisor say to each other.
+
+These are named tuples, since importing dataclasses would slow the supervisor's start.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Setup(NamedTuple):
+    """The first message. It carries `fds` descriptors to hold."""
+
+    ids: range
+    """Those that its commands will have, and no other supervisor's. Each is also a mark."""
+    environ: Mapping[str, str]
+    exclusive: bool
+    fds: int
+
+
+class Start(NamedTuple):
+    """A `Command`, which describes the fields. It carries `fds` descriptors."""
+
+    id: int
+    shell: str
+    argv: Sequence[str]
+    cwd: str
+    log: str
+    append: bool
+    env: Mapping[str, str]
+    timeout_s: float | None
+    fatal_markers: Sequence[str]
+    skip_markers: Sequence[str]
+    fds: int
+
+
+class Stop(NamedTuple):
+    id: int
+
+
+class Pause(NamedTuple):
+    paused: bool
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Started(NamedTuple):
+    id: int
+    pid: int
+
+
+class Finished(NamedTuple):
+    rc: int
+    started_at: float
+    """By `time.monotonic`, which all processes of a host share."""
+    ended_at: float
+    """When the last of its processes was gone."""
+    timed_out: bool = False
+    stopped: bool = False
+    peak_bytes: int = 0
+    leaked: int = 0
+    survivors: int = 0
+    """Processes that outlived KILL."""
+    fatal_marker: str = ""
+    """The text that matched, or why the output could not be searched."""
+    skip_marker: str = ""
+    error: str = ""
+    """Why it could not start, or was lost."""
+    log_error: str = ""
+    shortage: str = ""
+    """What the host ran out of, with the fix. The command is then not to blame for `rc`."""
+    paused_s: float = 0.0
+    """How long it was paused between its start and its end, which its timeout leaves out."""
+
+
+class Ended(NamedTuple):
+    id: int
+    finished: Finished
+
+
+class Leaving(NamedTuple):
+    """The last message of a supervisor that has reported on every command that it read."""
+
+
+Request = Setup | Start | Stop | Pause
+Reply = Ready | Started | Ended | Leaving
