@@ -18,6 +18,7 @@ from npuflow.processes.messages import (
     Pause,
     Reply,
     Request,
+    SetTimeout,
     Setup,
     Start,
     Started,
@@ -42,6 +43,8 @@ class Command:
     skip_markers: Sequence[str] = ()
     argv: Sequence[str] = ()
     """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
+    raw_output: Path | None = None
+    """A file that also gets the output, whole and with nothing added."""
 
 
 @dataclass(slots=True, eq=False)
@@ -61,8 +64,11 @@ class Running:
     def stop(self) -> None:
         """End it with all that it spawned. If it has already ended, this does nothing."""
         self.stopped = True
-        if self.id in self._connection.running:
-            self._connection.send(Stop(self.id))
+        self._connection.send(Stop(self.id))
+
+    def set_timeout(self, timeout_s: float | None) -> None:
+        """Give it this long from now, in place of its own timeout. None is no limit."""
+        self._connection.send(SetTimeout(self.id, timeout_s))
 
 
 def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
@@ -128,6 +134,17 @@ class Supervisor:
         self._connection.wait()
 
 
+def suspend(supervisors: Sequence[Supervisor]) -> None:
+    """Answer Ctrl-Z: pause every command, and stop this process until it is continued."""
+    for supervisor in supervisors:
+        supervisor.pause(True)
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
+    for supervisor in supervisors:
+        supervisor.pause(False)
+
+
 @dataclass(slots=True)
 class _Interpreter:
     """The parent of the supervisors that were spawned together. It ends with the last of them."""
@@ -179,6 +196,7 @@ class _Connection:
             command.timeout_s,
             tuple(command.fatal_markers),
             tuple(command.skip_markers),
+            str(command.raw_output or ""),
             len(running.fds),
         )
         self.send(request, running.fds)

@@ -30,11 +30,17 @@ class Start(NamedTuple):
     timeout_s: float | None
     fatal_markers: Sequence[str]
     skip_markers: Sequence[str]
+    raw_output: str
     fds: int
 
 
 class Stop(NamedTuple):
     id: int
+
+
+class SetTimeout(NamedTuple):
+    id: int
+    timeout_s: float | None
 
 
 class Pause(NamedTuple):
@@ -72,6 +78,8 @@ class Finished(NamedTuple):
     """What the host ran out of, with the fix. The command is then not to blame for `rc`."""
     paused_s: float = 0.0
     """How long it was paused between its start and its end, which its timeout leaves out."""
+    signal: int = 0
+    """The signal that ended its first process, if one did."""
 
 
 class Ended(NamedTuple):
@@ -83,5 +91,5 @@ class Leaving(NamedTuple):
     """The last message of a supervisor that has reported on every command that it read."""
 
 
-Request = Setup | Start | Stop | Pause
+Request = Setup | Start | Stop | SetTimeout | Pause
 Reply = Ready | Started | Ended | Leaving

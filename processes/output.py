@@ -7,12 +7,12 @@ TAIL_BYTES = 2 * 2**20
 
 
 class Log:
-    """Keeps the first HEAD_BYTES and the last TAIL_BYTES. A failed write is kept in `error`."""
+    """Keeps the first `head_bytes` and the last TAIL_BYTES. A failed write is kept in `error`."""
 
-    def __init__(self, path: str, append: bool) -> None:
+    def __init__(self, path: str, append: bool, head_bytes: int = HEAD_BYTES) -> None:
         self.error = ""
         self._path = path
-        self._room = HEAD_BYTES
+        self._room = head_bytes
         self._tail = bytearray()
         self._left_out = 0
         self._fd = -1

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Mapping
 
@@ -38,9 +39,9 @@ class Supervised:
         self._killed_at: float | None = None
         self._clock = clock
         self._began, self._started_at = clock.now(), time.monotonic()
-        self.deadline = self._began + (request.timeout_s or float("inf"))
+        self.set_timeout(request.timeout_s or None)
         self._timed_out = self._stopped = self._told = False
-        self._leaked = self._survivors = 0
+        self._leaked = self._survivors = self._signal = 0
         self._error = self._shortage = ""
         self._fds = fds
         try:
@@ -54,6 +55,7 @@ class Supervised:
         self._log.write(f"$ {request.shell}\n".encode(errors="replace"))
         if self._error:
             self._log.write(f"{self._error}\n".encode(errors="replace"))
+        self._raw = Log(request.raw_output, False, sys.maxsize) if request.raw_output else None
         self._check = OutputCheck(request.fatal_markers, request.skip_markers)
 
     def _spawn(self, request: Start, environ: Mapping[str, str]) -> None:
@@ -91,11 +93,14 @@ class Supervised:
                 self.at_eof = True
                 return
             self._log.write(data)
+            if self._raw:
+                self._raw.write(data)
             self._check.feed(data)
 
     def exited(self, status: int, peak_bytes: int) -> None:
         code = os.waitstatus_to_exitcode(status)
         self.rc = code if code >= 0 else 128 - code
+        self._signal = max(-code, 0)
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         self.read()
 
@@ -111,6 +116,9 @@ class Supervised:
     @property
     def killing(self) -> bool:
         return self._killed_at is not None
+
+    def set_timeout(self, timeout_s: float | None) -> None:
+        self.deadline = float("inf") if timeout_s is None else self._clock.now() + timeout_s
 
     def stop(self, timed_out: bool) -> None:
         if self.rc is None and self.term_at is None:
@@ -143,7 +151,9 @@ class Supervised:
         self.read()
         for fd in {self.pipe, *self._fds} - {-1}:
             os.close(fd)
-        self._log.close()
+        logs = [self._log, self._raw] if self._raw else [self._log]
+        for log in logs:
+            log.close()
         rc = 128 + signal.SIGKILL if self.rc is None else self.rc
         fatal_marker, skip_marker = self._check.finish()
         ran_s, ended_at = self._clock.now() - self._began, time.monotonic()
@@ -159,7 +169,8 @@ class Supervised:
             fatal_marker=fatal_marker,
             skip_marker=skip_marker,
             error=self._error,
-            log_error=self._log.error,
+            log_error=max(log.error for log in logs),
             shortage=self._shortage,
             paused_s=max(0.0, round(ended_at - self._started_at - ran_s, 2)),
+            signal=self._signal,
         )

@@ -34,6 +34,7 @@ from npuflow.processes.messages import (
     Ready,
     Reply,
     Request,
+    SetTimeout,
     Setup,
     Start,
     Started,
@@ -118,6 +119,8 @@ class _Supervisor:
                     self._start(request)
                 case Stop(id) if id in self._commands:
                     self._commands[id].stop(timed_out=False)
+                case SetTimeout(id, timeout_s) if id in self._commands:
+                    self._commands[id].set_timeout(timeout_s)
                 case Pause(paused):
                     self._pause(paused)
         self._closing |= self._channel.closed

@@ -332,3 +332,22 @@ def test_supervisors_that_start_together_end_one_by_one(command):
     before = psutil.Process().children()
     asyncio.run(main())
     assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize(("shell", "number"), [("exit 137", 0), ("kill -9 $$", 9)])
+def test_a_signal_is_told_from_its_exit_code_and_raw_output_is_bare(
+    command, tmp_path, shell, number
+):
+    finished = run(command(f"echo out; {shell}", raw_output=tmp_path / "raw"))
+    assert (finished.rc, finished.signal) == (137, number)
+    assert (tmp_path / "raw").read_text() == "out\n"
+
+
+def test_a_running_command_can_be_given_a_new_timeout(command):
+    async def main():
+        async with supervising() as supervisor:
+            ended = asyncio.get_running_loop().create_future()
+            supervisor.start(command("sleep 300"), ended.set_result).set_timeout(0.01)
+            assert (await ended).timed_out
+
+    asyncio.run(main())
