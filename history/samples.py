@@ -1,6 +1,6 @@
 """What one run showed of one case, and what the history concludes from several such samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_low
 from typing import NamedTuple
@@ -23,6 +23,7 @@ class Sample(NamedTuple):
     outcome: str
     seconds: Seconds
     memory_bytes: int = 0
+    metrics: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True, slots=True)

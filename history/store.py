@@ -48,7 +48,7 @@ class History:
         self._key, self._kind, self._warn = suite_key, card_kind, warn
         self._warned: set[str] = set()
 
-    def past(self) -> dict[str, Past]:
+    def past(self, viewpoint: object = None) -> dict[str, Past]:
         """By case id."""
 
         def read(db: Connection) -> dict[str, Past]:
@@ -87,7 +87,13 @@ class History:
             db.execute("UPDATE suites SET written_epoch_s = ? WHERE id = ?", (now_s, suite))
             for case_id, sample in new.items():
                 kept = learn.with_sample(_stored(db, suite, case_id), sample)
-                row = (suite, case_id, now_s, *_conclusions(kept), json.dumps(kept))
+                row = (
+                    suite,
+                    case_id,
+                    now_s,
+                    *_conclusions(kept),
+                    json.dumps([s[:5] for s in kept]),
+                )
                 db.execute(f"REPLACE INTO cases VALUES ({','.join('?' * len(row))})", row)
             _forget(db, suite, before_s=now_s - FORGET_AFTER_S)
             return True

@@ -23,6 +23,8 @@ def shard_of(record: Record) -> Shard:
 def difference(start: RunStarted, other: RunStarted) -> str | None:
     """How the first shard differs from the other in what it tested, if it does."""
     assert start.shard and other.shard
+    if problem := start.commit_problem or other.commit_problem:
+        return f"nothing shows that they tested the same commit, since {problem}"
     if start.commit != other.commit:
         return f"it tested {_commit(start)}, not {_commit(other)}"
     if start.fingerprint != other.fingerprint:
@@ -48,6 +50,11 @@ def check_shards(records: Sequence[Record]) -> None:
             raise InputError(
                 f"{record.folder}: this shard was a dry run. Run it without --dry-run."
             )
+        if problem := record.start.commit_problem:
+            raise InputError(
+                f"{record.folder}: this shard's commit is unknown, so it may have tested other "
+                f"code than the rest. Fix the cause and run it again: {problem}"
+            )
         if differs := difference(record.start, first.start):
             raise InputError(
                 f"{record.folder} does not belong with {first.folder}: {differs}. Run every shard "
@@ -60,7 +67,7 @@ def check_shards(records: Sequence[Record]) -> None:
             )
         by_number[shard.number] = record
     whole = shard_of(first)
-    times = Counter(case for record in records for case in record.cases)
+    times = Counter(case for record in records for case in record.planned_ids)
     if twice := [case for case, count in times.items() if count > 1]:
         raise InputError(f"More than one shard ran {quoted_list(twice)}. {_SAME_SPLIT}")
     if strays := times.keys() - set(whole.suite_cases):

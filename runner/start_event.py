@@ -11,6 +11,7 @@ from pathlib import Path
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
 from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
+from npuflow.runner.git_state import run_kind
 from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import RunPlan
 from npuflow.runner.setup import RunSetup
@@ -32,7 +33,7 @@ def start_event(
     planned: RunPlan,
     options: RunOptions,
     fingerprint: str,
-    commit: str | None,
+    commit: str | None = None,
     shard: Shard | None = None,
 ) -> RunStarted:
     suite, workload, plan = setup.suite, planned.workload, planned.plan
@@ -58,7 +59,9 @@ def start_event(
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),
         host_memory_bytes=usable_memory_bytes(),
-        commit=commit,
+        commit=commit or commit_of(suite.folder),
+        kind=run_kind(suite, options),
+        changed_since=options.changed_since,
         device=setup.device,
         card_kind=setup.card_kind or setup.device,
         cards=setup.card_ids,
@@ -96,8 +99,12 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
         locks=case.locks,
         tags=case.tags,
         sequence=case.sequence,
+        splittable=case.splittable,
+        needs_whole_cards=case.needs_whole_cards,
         cpu_slots=case.cpu_slots,
         serial=case.serial,
+        repeat_of=case.repeat_of,
+        chosen_because=case.chosen_because,
         estimate=estimate,
         usual=past.estimate if past else None,
         last_status=past.last_status if past else None,
