@@ -6,9 +6,18 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from functools import partial
 
 from npuflow.processes.supervised import KILL_S
-from npuflow.records.events import Outcome, SlotChanged, SlotState, Spilled, StageStarted, Stop
+from npuflow.records.events import (
+    Outcome,
+    RunFailed,
+    SlotChanged,
+    SlotState,
+    Spilled,
+    StageStarted,
+    Stop,
+)
 from npuflow.records.layout import log_name
 from npuflow.runner.card_probe import probe, reported_fault
+from npuflow.runner.case_outputs import CaseOutputs
 from npuflow.runner.cleanup import Cleanup
 from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
@@ -47,7 +56,10 @@ class Pipeline:
         self._cpu = Placement(resources.cpu)
         self._loop = asyncio.get_running_loop()
         record = recorder.record
-        self._context = RunContext(setup.suite, record.folder, planned.past, recorder.origin)
+        outputs = CaseOutputs(planned.baseline)
+        self._context = RunContext(
+            setup.suite, record.folder, planned.past, recorder.origin, outputs
+        )
         self._attempts = [len(record.cases[case.id].attempts) for case in planned.cases]
         pins = pins_of(record, setup.card_ids)
         self.results = record.folder
@@ -103,6 +115,9 @@ class Pipeline:
 
     def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
         raise NotImplementedError
+
+    def fail(self, reason: str) -> None:
+        self._recorder.add(RunFailed(at_s=self._recorder.now_s(), reason=reason))
 
     def notify(self, message: str) -> None:
         self._recorder.notify(message)
@@ -184,6 +199,7 @@ class Pipeline:
         self, case: int, slot: Slot | None, request: StageRequest, result: StageResult
     ) -> None:
         self._running.remove(case)
+        result = self._context.outputs.judged(request, result)
         event = self._context.event(request, result)
         self._recorder.add(event)
         if result.machine_fault:

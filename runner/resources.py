@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from npuflow.processes.commands import Supervisor
+from npuflow.processes.commands import Supervisor, suspend
 from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import Stop
 from npuflow.runner.setup import RunSetup
@@ -39,6 +39,7 @@ class Resources:
             setup.environ,
             held_fds,
         )
+        Supervisor.spawn(self.supervisors)
         self._runner = asyncio.Runner()
         self._exits = ExitStack()
         self._is_released = False
@@ -49,6 +50,9 @@ class Resources:
             self._loop = exits.enter_context(self._runner).get_loop()
             for number, handler in on_stop_signals(self._signalled).items():
                 exits.callback(signal.signal, number, handler)
+            if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
+                handler = signal.signal(signal.SIGTSTP, self._suspended)
+                exits.callback(signal.signal, signal.SIGTSTP, handler)
             exits.callback(self.release)
             self.run(self._connect())
             self._exits = exits.pop_all()
@@ -127,3 +131,6 @@ class Resources:
     def _signalled(self, number: int, _: object) -> None:
         why = Stop(f"stopped by {signal.Signals(number).name}", 128 + number)
         self._loop.call_soon_threadsafe(self.halt, why)
+
+    def _suspended(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(suspend, self.supervisors)
