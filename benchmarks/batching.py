@@ -43,7 +43,7 @@ def generated(cases: int, needs: Callable[[int], Sequence[int]]) -> Workload:
         needs=[needs(case) for case in range(cases)],
         after=[()] * cases,
         groups=[None] * cases,
-        uses_card=[True] * cases,
+        cards=[1] * cases,
         memory_bytes=[0] * cases,
     )
 

@@ -50,7 +50,7 @@ def generated(count: int, edges: bool, seed: int = 0) -> Workload:
         needs=[earlier(case, 0.3) for case in cases],
         after=[earlier(case, 0.1) for case in cases],
         groups=[f"g{rng.randrange(5)}" if edges and rng.random() < 0.1 else None for _ in cases],
-        uses_card=[True] * count,
+        cards=[1] * count,
         memory_bytes=[0] * count,
     )
 

@@ -1,158 +1,363 @@
-"""The one queue of ready runs that all cards share, and which slot takes which run."""
+"""The one queue of ready runs that all cards share, and which slots take which run.
+
+Runs start in the order of their ranks. The first that does not fit has slots reserved for it, and
+later runs may use those only if they should end before it can start (EASY backfilling).
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Set
-from heapq import heappop, heappush
+from collections.abc import Collection, Mapping, Set
+from functools import cache
+from itertools import chain, count
+from math import ceil
 
-from npuflow.scheduling.workload import Pools, Workload
+from npuflow.scheduling.card_slots import Allocation, CardSlots, Demand, Reservation, Slots
+from npuflow.scheduling.named_locks import NamedLocks, Names
+from npuflow.scheduling.sequences import Piece, Sequences
+from npuflow.scheduling.topology import Cards
+from npuflow.scheduling.waiting_runs import Entry, WaitingRuns
+from npuflow.scheduling.workload import RUN, Pools, Workload
 
-_Entry = tuple[int, int]  # rank, case
+BEGUN_RANK = -1
+"""A sequence that has begun goes ahead of all but second attempts."""
+
+_BACKFILL_DEPTH = 128
+"""How many runs of each heap are looked at to fill a wait. This keeps large suites linear."""
+
+_demand = cache(Demand)
 
 
 class CardQueue:
     """A slot takes runs only while it is open, which in a real run means that its lock is held.
 
-    A group is pinned to the card of its first run. A suspended card takes only second attempts,
+    A group is pinned to the cards of its first run. A suspended card takes only second attempts,
     and those only if no other card can. A quarantined card takes nothing, for good.
     """
 
-    def __init__(self, workload: Workload, pools: Pools, pins: Mapping[str, int]) -> None:
-        self._groups = workload.groups
-        self._slots = pools.slots
-        self._cards = range(pools.cards)
-        self._free: list[int] = []
-        self._open: set[int] = set()
-        self._shared: list[_Entry] = []
-        self._pinned: list[list[_Entry]] = [[] for _ in self._cards]
-        self._again: list[int] = []
-        self._avoid: dict[int, Set[int]] = {}
-        self._unfinished = Counter(filter(None, workload.groups))
-        self._pins = {group: card for group, card in pins.items() if group in self._unfinished}
+    def __init__(
+        self,
+        workload: Workload,
+        pools: Pools,
+        pins: Mapping[str, int],
+        locks: NamedLocks,
+        sequences: Sequences,
+    ) -> None:
+        self.healthy = list(range(pools.cards))
+        self._trusted = set(self.healthy)
         self._suspended: set[int] = set()
-        self._quarantined: set[int] = set()
-        self._waiting = 0
+        self._per_card = pools.slots
+        self._slots = CardSlots(pools)
+        self._locks = locks
+        self._sequences = sequences
+        self._waiting = WaitingRuns()
+        self._following: list[int] = []
+        """Ready runs whose sequence has kept slots for them."""
+        self._allocations: dict[int, Allocation] = {}
+        self._reservation: Reservation | None = None
+        self._avoid: dict[int, frozenset[int]] = {}
+        self._second_ranks = count(-(2**62))
+        self._unfinished: Counter[str] = Counter()
+        self.extend(workload, 0)
+        self._pins: dict[str, Cards] = {g: (c,) for g, c in pins.items() if g in self._unfinished}
 
-    @property
-    def healthy(self) -> list[int]:
-        return [card for card in self._cards if card not in self._quarantined]
+    def extend(self, workload: Workload, first: int) -> None:
+        """The cases from `first` on are new."""
+        self._workload = workload
+        self._unfinished.update(filter(None, workload.groups[first:]))
+        self._unshared = workload.unshared if self._per_card > 1 else frozenset()
+        self._slots.packs = len(set(workload.cards) - {0}) > 1 or bool(self._unshared)
+
+    def open(self, slot: int) -> None:
+        self._slots.open_slot(slot)
+
+    def close(self, slot: int) -> None:
+        """Close a slot, which may be running its last runs."""
+        self._slots.close_slot(slot)
 
     def is_quarantined(self, card: int) -> bool:
-        return card in self._quarantined
+        return card not in self.healthy
 
     def is_suspended(self, card: int) -> bool:
         return card in self._suspended
 
-    def open(self, slot: int) -> None:
-        self._open.add(slot)
-        self._free.append(slot)
-
-    def close(self, slot: int) -> None:
-        """Close a slot, which may be running its last run."""
-        self._open.discard(slot)
-        if slot in self._free:
-            self._free.remove(slot)
-
     def suspend(self, card: int) -> None:
         self._suspended.add(card)
+        self._trusted.discard(card)
 
     def resume(self, card: int) -> None:
         self._suspended.discard(card)
+        if card in self.healthy:
+            self._trusted.add(card)
 
     def quarantine(self, card: int) -> None:
-        self._quarantined.add(card)
-        self._pins = {group: pin for group, pin in self._pins.items() if pin != card}
-        self._unpin_ready(card)
+        self.healthy = [other for other in self.healthy if other != card]
+        self._trusted.discard(card)
+        self._pins = {group: pin for group, pin in self._pins.items() if card not in pin}
+        self._unpin_waiting()
 
     def move_group(self, group: str, card: int) -> None:
-        old, self._pins[group] = self._pins.get(group), card
-        if old is not None:
-            self._unpin_ready(old)
+        self._pins[group] = (card,)
+        self._unpin_waiting()
 
-    def has_run_for(self, slot: int) -> bool:
-        """Whether the slot, if it were open and free, would take a run now."""
-        card = slot // self._slots
-        if card in self._quarantined:
-            return False
-        if self._second_attempt_for(card) is not None:
-            return True
-        return card not in self._suspended and self._best_heap(card) is not None
+    def slots_of(self, case: int) -> Slots:
+        """Those of its latest run."""
+        return self._allocations[case].slots if case in self._allocations else ()
+
+    def cards_of(self, case: int) -> Cards:
+        return self._allocations[case].cards
+
+    def lane_of(self, case: int) -> int:
+        """Tells the runs that share a slot apart."""
+        return self._allocations[case].lane if case in self._allocations else 0
+
+    def in_sequence(self, slot: int) -> bool:
+        """Whether a sequence holds the slot, and has runs to come."""
+        return any(allocation.is_kept for allocation in self._slots.taken[slot])
+
+    def has_sequence_on(self, card: int) -> bool:
+        return any(map(self.in_sequence, range(card * self._per_card, (card + 1) * self._per_card)))
+
+    def has_run_for(self, slot: int, alone: bool = False) -> bool:
+        """Whether a waiting run could use the slot. `alone` leaves out those that need others."""
+        card, is_first = slot // self._per_card, not slot % self._per_card
+        halves = (
+            self._demand_of(c) for piece, c, _ in self._sequences.halves() if piece.allocation
+        )
+        return any(
+            (demand.size >= 1 or (demand.size > 0 and is_first))
+            and not (alone and demand.is_wide)
+            and card in self._cards_for(demand)
+            for demand in chain(self._lacking_only_slots(), halves)
+        )
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._slots.free or self._slots.shared)
+
+    @property
+    def gathering(self) -> int:
+        """The number of cards of the first waiting run that needs several slots, or 0."""
+        wide = [(self._waiting[d][0], d.size) for d in self._lacking_only_slots() if d.is_wide]
+        return int(min(wide)[1]) if wide else 0
+
+    @property
+    def stranded(self) -> list[int]:
+        """The ready runs that need more cards than are healthy."""
+        heaps = (heap for demand, heap in self._waiting.items() if demand.size > len(self.healthy))
+        return sorted(case for heap in heaps for _, case in heap)
 
     def expect_again(self, case: int, avoid: Set[int]) -> None:
         """The case's next run goes ahead of first attempts, off the `avoid` cards if possible."""
-        self._avoid[case] = avoid
+        self._avoid[case] = frozenset(avoid)
 
     def add(self, case: int, rank: int) -> None:
-        self._waiting += 1
-        if case in self._avoid:
-            self._again.append(case)
+        piece = self._sequences.fronts.get(case)
+        if piece and piece.allocation:
+            self._following.append(case)
         else:
-            heappush(self._shared, (rank, case))
+            self._push((next(self._second_ranks) if case in self._avoid else rank, case))
 
-    def run_ended(self, slot: int) -> None:
-        if slot in self._open:
-            self._free.append(slot)
+    def run_ended(self, case: int) -> None:
+        """The slots of a run in a sequence stay taken until `let_go`."""
+        if case not in self._sequences.fronts:
+            self._slots.release(self._allocations[case])
+
+    def let_go(self, piece: Piece) -> None:
+        if piece.allocation:
+            self._slots.release(piece.allocation)
+            piece.allocation = None
 
     def case_ended(self, case: int) -> None:
-        if group := self._groups[case]:
+        if group := self._workload.groups[case]:
             self._unfinished[group] -= 1
             if not self._unfinished[group]:
                 self._pins.pop(group, None)
 
-    def take(self) -> list[tuple[int, int]]:
-        """Hand ready runs to free slots; return (case, slot) pairs."""
-        taken: list[tuple[int, int]] = []
-        while self._waiting and self._free and (match := self._match()):
-            case, slot = match
-            self._waiting -= 1
-            self._free.remove(slot)
-            if group := self._groups[case]:
-                self._pins[group] = slot // self._slots
-            taken.append(match)
+    def would_start(self, case: int, run_s: float) -> bool:
+        """Whether a further run would start at once. Ask straight after `take`."""
+        return self._place(case, self._demand_of(case), self._reservation, run_s) is not None
+
+    def take(self, now_s: float) -> list[int]:
+        """Hand ready runs to slots that have room."""
+        taken = self._follow(now_s) if self._following else []
+        slots, waiting = self._slots, self._waiting
+        reservation: Reservation | None = None
+        passed: set[Demand] = set()
+        while (slots.free or slots.shared) and not self._locks.exclusive:
+            firsts = [(heap[0], demand) for demand, heap in waiting.items() if demand not in passed]
+            if not firsts:
+                self._reservation = reservation
+                break
+            (_, case), demand = min(firsts)
+            if not self._stays(case, demand):
+                continue
+            if found := self._choose(case, demand, reservation):
+                taken += self._start(demand, *found, now_s, reservation)
+            else:
+                passed.add(demand)
+                if slots.packs and not reservation:
+                    reservation = self._reserve(case, demand, now_s)
+                    self._reservation = reservation or self._reservation
         return taken
 
-    def _match(self) -> tuple[int, int] | None:
-        for slot in self._by_preference():
-            card = slot // self._slots
-            if card in self._quarantined:
+    def _follow(self, now_s: float) -> list[int]:
+        """Go on with each sequence in the slots that it has kept, or else queue it for others."""
+        following, self._following, taken = self._following, [], []
+        for case in following:
+            piece = self._sequences.fronts.get(case)
+            if piece and piece.allocation and self._may_follow(case, piece.allocation):
+                piece.allocation.end_s = now_s + self._sequences.left_s(piece)
+                self._started(case, piece.allocation, piece)
+                taken.append(case)
                 continue
-            if self._again and (case := self._second_attempt_for(card)) is not None:
-                self._again.remove(case)
-                del self._avoid[case]
-                return case, slot
-            if card not in self._suspended and (heap := self._best_heap(card)):
-                return heappop(heap)[1], slot
+            if piece:
+                self.let_go(piece)
+            self._push((BEGUN_RANK, case))
+        return taken
+
+    def _may_follow(self, case: int, allocation: Allocation) -> bool:
+        locks, names = self._locks, self._workload.locks.get(case)
+        if locks.exclusive or not self._is_usable(allocation):
+            return False
+        if self._workload.groups[case] or self._unshared:
+            demand = self._demand_of(case)
+            count = ceil(demand.size) * (self._per_card if demand.unshared else 1)
+            if len(allocation.slots) != count or not {*demand.pin} <= {*allocation.cards}:
+                return False
+        return not names or (not locks.block(names) and locks.acquire(names))
+
+    def _choose(
+        self, first: int, demand: Demand, reservation: Reservation | None
+    ) -> tuple[int, Slots] | None:
+        """A run with this demand that can start now, as its index in the heap, and its slots."""
+        if demand.locks and self._locks.block(demand.locks):
+            return None
+        if slots := self._place(first, demand, reservation, reservation and self._run_s(first)):
+            return 0, slots
+        if not reservation or len(self._slots.with_room(demand.size, self.healthy)) < demand.size:
+            return None
+        # The longest run that fits in the wait leaves the least of it idle.
+        heap = self._waiting[demand]
+        fitting = [
+            (run_s, -rank, index, case)
+            for index, (rank, case) in enumerate(heap[:_BACKFILL_DEPTH])
+            if reservation.has_time_for(run_s := self._run_s(case))
+        ]
+        for run_s, _, index, case in sorted(fitting, reverse=True):
+            if self._demand_of(case, demand.locks) == demand:
+                slots = self._place(case, demand, reservation, run_s)
+                return (index, slots) if slots else None
         return None
 
-    def _by_preference(self) -> list[int]:
-        """Free slots: those of cards that no group waits for first, then of the emptiest cards."""
-        if len(self._free) == 1 or (not self._pins and self._slots == 1):
-            return self._free
+    def _place(
+        self, case: int, demand: Demand, reservation: Reservation | None, run_s: float | None
+    ) -> Slots | None:
+        size, cards = demand.size, self._cards_for(demand)
+        slots = self._slots.with_room(size, cards)
+        if reservation:
+            locks = self._workload.locks
+            if case in locks and not set(locks[case]).isdisjoint(locks.get(reservation.case, ())):
+                return None
+            if not reservation.has_time_for(run_s or 0.0):
+                slots = [slot for slot in slots if reservation.spare.get(slot, size) >= size]
+        return self._slots.best(demand, slots, cards, self._owed() if self._pins else {})
+
+    def _reserve(self, case: int, demand: Demand, now_s: float) -> Reservation | None:
+        """A run that needs one slot gets the next anyway, unless shares keep filling them."""
+        if not (demand.is_wide or self._slots.shared) or self._locks.block(demand.locks):
+            return None
+        return self._slots.reserve(case, demand, self._cards_for(demand), now_s, self._reservation)
+
+    def _start(
+        self,
+        demand: Demand,
+        index: int,
+        slots: Slots,
+        now_s: float,
+        reservation: Reservation | None,
+    ) -> list[int]:
+        """Return the case, unless another invocation turns out to hold one of its locks."""
+        _, case = entry = self._waiting.remove(demand, index)
+        if (names := self._workload.locks.get(case)) and not self._locks.acquire(names):
+            self._push(entry)
+            return []
+        size, run_s = demand.size, self._run_s(case)
+        if reservation and slots[0] in reservation.spare and not reservation.has_time_for(run_s):
+            reservation.spare[slots[0]] -= size
+        piece = self._sequences.fronts.get(case)
+        lane = piece.homes[size].lane if piece and size in piece.homes else 0
+        allocation = self._slots.allocate(slots, size, now_s + run_s, lane)
+        if piece:
+            piece.allocation = piece.homes[size] = allocation
+        self._started(case, allocation, piece)
+        return [case]
+
+    def _started(self, case: int, allocation: Allocation, piece: Piece | None) -> None:
+        self._locks.runs += 1
+        self._allocations[case] = allocation
+        self._avoid.pop(case, None)
+        if piece:
+            allocation.is_kept = piece.start + 1 < piece.end
+        if group := self._workload.groups[case]:
+            self._pins[group] = tuple(dict.fromkeys(self._pins.get(group, ()) + allocation.cards))
+
+    def _demand_of(self, case: int, waited_for: Names = ()) -> Demand:
+        workload = self._workload
+        size, group = workload.cards[case], workload.groups[case]
+        pin: Cards = ()
+        if group and group in self._pins:
+            pin = self._pins[group][: ceil(size)]
+        elif (piece := self._sequences.fronts.get(case)) and not piece.splittable:
+            home = piece.homes.get(size)
+            pin = home.cards if home and self._is_usable(home) else ()
+        names = workload.locks.get(case, ())
+        if names and not waited_for and not self._locks.block(names):
+            names = ()
+        return _demand(size, case in self._unshared, pin, self._avoid.get(case), names)
+
+    def _cards_for(self, demand: Demand) -> Collection[int]:
+        size, _, pin, avoid, _ = demand
+        if avoid is None:
+            return self._trusted.intersection(pin) if len(pin) >= size else self._trusted
+        if len(pin) >= size:
+            return pin
+        others = [card for card in self.healthy if card in pin or card not in avoid]
+        allowed = others if len(others) >= size else self.healthy
+        trusted = [card for card in allowed if card in pin or card in self._trusted]
+        return trusted if len(trusted) >= size else allowed
+
+    def _lacking_only_slots(self) -> list[Demand]:
+        waiting = self._waiting
+        while not all(self._stays(heap[0][1], demand) for demand, heap in list(waiting.items())):
+            pass
+        healthy = len(self.healthy)
+        return [d for d in waiting if d.size <= healthy and not self._locks.block(d.locks)]
+
+    def _stays(self, first: int, demand: Demand) -> bool:
+        """A run's demand can change as it waits. It is moved once it is the first of its heap."""
+        if self._demand_of(first, demand.locks) == demand:
+            return True
+        self._push(self._waiting.remove(demand))
+        return False
+
+    def _unpin_waiting(self) -> None:
+        for heap in [self._waiting.pop(demand) for demand in list(self._waiting) if demand.pin]:
+            for entry in heap:
+                self._push(entry)
+
+    def _push(self, entry: Entry) -> None:
+        self._waiting.push(self._demand_of(entry[1]), entry)
+
+    def _run_s(self, case: int) -> float:
+        """How long the run, or the sequence that it opens, should hold its slots."""
+        piece = self._sequences.fronts.get(case)
+        return self._sequences.left_s(piece) if piece else self._workload.seconds[case][RUN]
+
+    def _is_usable(self, allocation: Allocation) -> bool:
+        is_open = self._slots.open.issuperset(allocation.slots)
+        return is_open and self._trusted.issuperset(allocation.cards)
+
+    def _owed(self) -> Counter[int]:
         owed: Counter[int] = Counter()
-        for group, card in self._pins.items():
-            owed[card] += self._unfinished[group]
-        free = Counter(slot // self._slots for slot in self._free)
-        return sorted(
-            self._free, key=lambda slot: (owed[slot // self._slots], -free[slot // self._slots])
-        )
-
-    def _best_heap(self, card: int) -> list[_Entry] | None:
-        """The heap whose top is the card's best run. Pinned runs leave the shared one lazily."""
-        shared, own = self._shared, self._pinned[card]
-        while shared and (group := self._groups[shared[0][1]]) and group in self._pins:
-            heappush(self._pinned[self._pins[group]], heappop(shared))
-        if own and (not shared or own[0] < shared[0]):
-            return own
-        return shared or None
-
-    def _unpin_ready(self, card: int) -> None:
-        while self._pinned[card]:
-            heappush(self._shared, self._pinned[card].pop())
-
-    def _second_attempt_for(self, card: int) -> int | None:
-        return next((case for case in self._again if card in self._cards_for(case)), None)
-
-    def _cards_for(self, case: int) -> list[int]:
-        if (group := self._groups[case]) and group in self._pins:
-            return [self._pins[group]]
-        allowed = [card for card in self.healthy if card not in self._avoid[case]] or self.healthy
-        return [card for card in allowed if card not in self._suspended] or allowed
+        for group, pin in self._pins.items():
+            owed[pin[0]] += self._unfinished[group]
+        return owed

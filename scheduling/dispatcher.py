@@ -9,17 +9,22 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from heapq import heappop, heappush
 from itertools import count
 
-from npuflow.scheduling.card_queue import CardQueue
-from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
+from npuflow.scheduling.card_queue import BEGUN_RANK, CardQueue
+from npuflow.scheduling.cpu_queue import CpuQueue
+from npuflow.scheduling.named_locks import NamedLocks, TakeLocks
+from npuflow.scheduling.sequences import Piece, Sequences
+from npuflow.scheduling.topological_order import topological_order
+from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Estimate, Plan, Pools, Workload
 from npuflow.suites.blocking import blocked
+from npuflow.suites.case import Case
 
 NO_SLOT = -1
 
 Start = tuple[int, int, int]
-"""A case, its stage, and the card slot that it takes or NO_SLOT."""
+"""A case, its stage, and the lowest card slot that it takes or NO_SLOT."""
 
 # A case that is in no stage is in one of these states.
-_NEEDS, _HELD, _AFTER, _QUEUED, _PARKED, _ENDED = range(3, 9)
+_NEEDS, _HELD, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 12)
 
 
 class Dispatcher:
@@ -30,80 +35,99 @@ class Dispatcher:
         plan: Plan,
         pins: Mapping[str, int] | None = None,
         held: Iterable[int] = (),
+        take_locks: TakeLocks | None = None,
     ) -> None:
         """`pins` gives the card of each group that has already run on one. Slots start closed."""
-        self.cards = CardQueue(workload, pools, pins or {})
+        self.workload = workload
+        self.locks = NamedLocks(take_locks)
+        self._sequences = Sequences()
+        self.cards = CardQueue(workload, pools, pins or {}, self.locks, self._sequences)
         self.unfinished = len(workload)
         self.memory_in_use = 0
         self.held_back: int | None = None
         """The case whose build has a worker, and waits for memory."""
 
-        self._workload = workload
+        self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
         self._held = set(held)
         self._pools = pools
         self._build_rank = _ranks(plan.order)
-        self._run_rank = None if plan.run_order is None else _ranks(plan.run_order)
-        self._verify_rank = None if plan.verify_order is None else _ranks(plan.verify_order)
+        self._run_rank = _ranks(plan.run_order or ())
+        self._verify_rank = _ranks(plan.verify_order or ())
         self._arrivals = count()
         self._state = [_NEEDS] * len(workload)
-        self._slot = [NO_SLOT] * len(workload)
         self._needs_left = list(map(len, workload.needs))
         self._after_left = list(map(len, workload.after))
         self._builds: list[tuple[int, int]] = []
-        self._cpu_runs: list[tuple[int, int]] = []
         self._verifies: list[tuple[int, int]] = []
-        self._building = self._cpu_running = self._verifying = 0
+        self._building = self._verifying = 0
+        if workload.sequences:
+            self.line_up(topological_order(workload))
         for case in plan.order:
             if not self._needs_left[case]:
                 self._begin(case)
 
-    def starts(self) -> list[Start]:
-        """Everything that can start now, runs first."""
-        starts = [(case, RUN, slot) for case, slot in self.cards.take()]
-        while self._cpu_runs and self._cpu_running < self._pools.cpu_slots:
-            self._cpu_running += 1
-            starts.append((heappop(self._cpu_runs)[1], RUN, NO_SLOT))
+    def starts(self, now_s: float = 0.0) -> list[Start]:
+        """Everything that can start now, runs first. Only backfilling needs the time."""
+        starts = self._run_starts(now_s)
+        while self._sequences.dividing and self._halve_a_sequence():
+            starts += self._run_starts(now_s)
         self.held_back = None
         while self._builds and self._building < self._pools.jobs and self._next_build_fits():
             case = heappop(self._builds)[1]
             self._building += 1
-            self.memory_in_use += self._workload.memory_bytes[case]
+            self.memory_in_use += self.workload.memory_bytes[case]
+            self._state[case] = BUILD
             starts.append((case, BUILD, NO_SLOT))
         while self._verifies and self._verifying < self._pools.jobs:
+            case = heappop(self._verifies)[1]
             self._verifying += 1
-            starts.append((heappop(self._verifies)[1], VERIFY, NO_SLOT))
-        for case, stage, slot in starts:
-            self._state[case] = stage
-            self._slot[case] = slot
+            self._state[case] = VERIFY
+            starts.append((case, VERIFY, NO_SLOT))
         return starts
 
     def stage_ended(self, case: int, passed: bool) -> bool:
         """Free the stage's worker. Return True if the attempt is over and the case is parked."""
-        stage = self._state[case]
+        stage, workload = self._state[case], self.workload
+        _, has_run, has_verify = workload.has_stage[case]
         if stage == BUILD:
             self._building -= 1
-            self.memory_in_use -= self._workload.memory_bytes[case]
+            self.memory_in_use -= workload.memory_bytes[case]
+            if passed and (has_run or has_verify):
+                self._built(case)
+                return False
         elif stage == VERIFY:
             self._verifying -= 1
-        elif self._slot[case] == NO_SLOT:
-            self._cpu_running -= 1
         else:
-            self.cards.run_ended(self._slot[case])
-
-        _, has_run, has_verify = self._workload.has_stage[case]
-        if passed and stage == BUILD and (has_run or has_verify):
-            self._built(case)
-        elif passed and stage == RUN and has_verify:
+            self.locks.runs -= 1
+            if case in workload.locks:
+                self.locks.release(workload.locks[case])
+            (self.cards if workload.cards[case] else self._cpu).run_ended(case)
+        if case in self._sequences.places:
+            self._leave_sequence(case)
+        if passed and stage == RUN and has_verify:
             self._queue_verify(case)
-        else:
-            self._state[case] = _PARKED
-            return True
-        return False
+            return False
+        self._state[case] = _PARKED
+        return True
 
     def restart(self, case: int, avoid: Set[int] = frozenset()) -> None:
         """Start a parked case again from its build, to run off the `avoid` cards if possible."""
         self.cards.expect_again(case, avoid)
         self._begin(case)
+
+    def line_up(self, cases: Iterable[int]) -> None:
+        """Have the next runs of `cases` go in this order, where they are of one sequence."""
+        self._sequences.add(self.workload, cases, self._run_rank or self._build_rank)
+
+    def quarantine(self, card: int) -> None:
+        """A run that is left with too few cards does not hold up the rest of its sequence."""
+        self.cards.quarantine(card)
+        sizes, healthy = self.workload.cards, len(self.cards.healthy)
+        for case in [case for case in self._sequences.places if sizes[case] > healthy]:
+            if self._state[case] != RUN:
+                self._leave_sequence(case)
+                if self._state[case] == _TURN:
+                    self._queue_run(case)
 
     def hold(self, case: int) -> None:
         """Keep the case's next attempt from beginning, until `release`."""
@@ -116,39 +140,120 @@ class Dispatcher:
 
     def case_ended(self, case: int, passed: bool) -> list[tuple[int, int]]:
         """Fire a parked case's edges. Return each case that this skips, with its prerequisite."""
-        if passed:
-            self._end(case)
-            for dependent in self._workload.dependents[case]:
-                self._needs_left[dependent] -= 1
-                if not self._needs_left[dependent]:
-                    self._begin(dependent)
-            return []
-        self._end(case)
-        skipped = list(blocked([case], self._unfinished_dependents))
-        for dependent, _ in skipped:
-            self._end(dependent)
-        return skipped
+        if not passed:
+            self._end(case, _NOT_PASSED)
+            return self._skip_dependents([case])
+        self._end(case, _PASSED)
+        for dependent in self.workload.dependents[case]:
+            self._needs_left[dependent] -= 1
+            if not self._needs_left[dependent] and self._state[dependent] == _NEEDS:
+                self._begin(dependent)
+        return []
+
+    def extend(
+        self, placeholder: int, cases: Sequence[Case], estimates: Mapping[str, Estimate]
+    ) -> list[tuple[int, int]]:
+        """Put `cases` in the place of a held case. They are numbered last, and start held.
+
+        Return those that are skipped at once, as `case_ended` does.
+        """
+        state, first = self._state, len(self.workload)
+        if placeholder not in self._held or state[placeholder] not in (_NEEDS, _HELD):
+            raise ValueError(f'"{self.workload.ids[placeholder]}" is not held')
+        workload = self.workload.replacing(placeholder, cases, estimates)
+        added = [case for case in topological_order(workload) if case >= first]
+
+        self.workload = self._cpu.workload = workload
+        self.cards.extend(workload, first)
+        self.unfinished += len(added)
+        self._held.update(added)
+        for ranks in filter(None, (self._build_rank, self._run_rank, self._verify_rank)):
+            ranks += [ranks[placeholder]] * len(added)
+        state += [_NEEDS] * len(added)
+        self._needs_left = [sum(state[o] != _PASSED for o in own) for own in workload.needs]
+        self._after_left = [sum(state[o] < _PASSED for o in own) for own in workload.after]
+        self.line_up(added)
+        for case in added:
+            if not self._needs_left[case]:
+                self._begin(case)
+        self.case_ended(placeholder, passed=True)
+        needed = {other for case in added for other in workload.needs[case]}
+        return self._skip_dependents(sorted(o for o in needed if state[o] == _NOT_PASSED))
 
     def validate(self) -> None:
         """Raise AssertionError unless the counts agree with the states of the cases."""
-        states = self._state
-        runs = [self._slot[case] for case, state in enumerate(states) if state == RUN]
-        on_cards = [slot for slot in runs if slot != NO_SLOT]
-        assert len(on_cards) == len(set(on_cards))
+        states, load = self._state, dict[int, float]()
+        runs = [case for case, state in enumerate(states) if state == RUN]
+        for case in runs:
+            for slot in self.cards.slots_of(case):
+                load[slot] = load.get(slot, 0) + min(self.workload.cards[case], 1)
+        assert max(load.values(), default=0) < 1 + 1e-6
+        assert self.locks.runs == len(runs)
         assert self._building == states.count(BUILD) <= self._pools.jobs
         assert self._verifying == states.count(VERIFY) <= self._pools.jobs
-        assert self._cpu_running == runs.count(NO_SLOT) <= self._pools.cpu_slots
-        assert self.unfinished == len(states) - states.count(_ENDED)
+        assert 0 <= self._cpu.free <= self._pools.cpu_slots
+        assert self.unfinished == sum(state < _PASSED for state in states)
 
-    def _unfinished_dependents(self, case: int) -> list[int]:
-        return [other for other in self._workload.dependents[case] if self._state[other] != _ENDED]
+    def _run_starts(self, now_s: float) -> list[Start]:
+        starts = [(case, RUN, self.cards.slots_of(case)[0]) for case in self.cards.take(now_s)]
+        if self._cpu.waiting:
+            starts += [(case, RUN, NO_SLOT) for case in self._cpu.take()]
+        for case, _, _ in starts:
+            self._state[case] = RUN
+            if case in self._sequences.fronts:
+                self._sequences.begin(self._sequences.fronts[case])
+        return starts
+
+    def _halve_a_sequence(self) -> bool:
+        """Give an idle slot the later half of the longest sequence that may be split."""
+        all_on_cards = all(piece.allocation for piece in self._sequences.dividing)
+        if self.locks.exclusive or (all_on_cards and not self.cards.has_room):
+            return False
+        for piece, case, run_s in self._sequences.halves():
+            if self._state[case] == _TURN and self._would_start(case, run_s):
+                self._sequences.cut(piece, case)
+                self._queue_run(case)
+                return True
+        return False
+
+    def _would_start(self, case: int, run_s: float) -> bool:
+        if self.locks.block(self.workload.locks.get(case, ())):
+            return False
+        on_cards = self.workload.cards[case]
+        return self.cards.would_start(case, run_s) if on_cards else self._cpu.would_start(case)
+
+    def _leave_sequence(self, case: int) -> None:
+        if moved := self._sequences.remove(case):
+            piece, front = moved
+            if front is None or not self._can_follow(piece, front):
+                self.cards.let_go(piece)
+            if front is not None and self._state[front] == _TURN:
+                self._queue_run(front)
+
+    def _can_follow(self, piece: Piece, case: int) -> bool:
+        """Slots are kept for a build, which is sure to end, but not for another case."""
+        return (
+            piece.allocation is not None
+            and piece.allocation.size == self.workload.cards[case]
+            and self._state[case] in (_TURN, _TO_BUILD, BUILD)
+            and not self._after_left[case]
+        )
+
+    def _skip_dependents(self, causes: Sequence[int]) -> list[tuple[int, int]]:
+        def unfinished(case: int) -> list[int]:
+            return [o for o in self.workload.dependents[case] if self._state[o] < _PASSED]
+
+        skipped = list(blocked(causes, unfinished))
+        for dependent, _ in skipped:
+            self._end(dependent, _NOT_PASSED)
+        return skipped
 
     def _next_build_fits(self) -> bool:
         # No smaller build overtakes one that is held back, or a large one could wait for ever.
         budget, case = self._pools.memory_bytes, self._builds[0][1]
         if budget is None or not self._building:
             return True
-        if self.memory_in_use + self._workload.memory_bytes[case] <= budget:
+        if self.memory_in_use + self.workload.memory_bytes[case] <= budget:
             return True
         self.held_back = case
         return False
@@ -156,8 +261,8 @@ class Dispatcher:
     def _begin(self, case: int) -> None:
         if case in self._held:
             self._state[case] = _HELD
-        elif self._workload.has_stage[case][BUILD]:
-            self._state[case] = _QUEUED
+        elif self.workload.has_stage[case][BUILD]:
+            self._state[case] = _TO_BUILD
             heappush(self._builds, (self._build_rank[case], case))
         else:
             self._built(case)
@@ -165,26 +270,32 @@ class Dispatcher:
     def _built(self, case: int) -> None:
         if self._after_left[case]:
             self._state[case] = _AFTER
-        elif not self._workload.has_stage[case][RUN]:
+        elif not self.workload.has_stage[case][RUN]:
             self._queue_verify(case)
+        elif case in self._sequences.places and case not in self._sequences.fronts:
+            self._state[case] = _TURN
         else:
-            self._state[case] = _QUEUED
-            rank = self._run_rank[case] if self._run_rank else next(self._arrivals)
-            if self._workload.uses_card[case]:
-                self.cards.add(case, rank)
-            else:
-                heappush(self._cpu_runs, (rank, case))
+            self._queue_run(case)
+
+    def _queue_run(self, case: int) -> None:
+        self._state[case] = _QUEUED
+        rank = self._run_rank[case] if self._run_rank else next(self._arrivals)
+        if (piece := self._sequences.fronts.get(case)) and piece.begun:
+            rank = BEGUN_RANK
+        (self.cards if self.workload.cards[case] else self._cpu).add(case, rank)
 
     def _queue_verify(self, case: int) -> None:
         self._state[case] = _QUEUED
         rank = self._verify_rank[case] if self._verify_rank else next(self._arrivals)
         heappush(self._verifies, (rank, case))
 
-    def _end(self, case: int) -> None:
-        self._state[case] = _ENDED
+    def _end(self, case: int, state: int) -> None:
+        self._state[case] = state
         self.unfinished -= 1
         self.cards.case_ended(case)
-        for follower in self._workload.followers[case]:
+        if case in self._sequences.places:
+            self._leave_sequence(case)
+        for follower in self.workload.followers[case]:
             self._after_left[follower] -= 1
             if not self._after_left[follower] and self._state[follower] == _AFTER:
                 self._built(follower)

@@ -2,7 +2,7 @@
 
 from heapq import heappop, heappush
 
-from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
 from npuflow.scheduling.timeline import Span, Spill, Timeline
 from npuflow.scheduling.workload import Plan, Pools, Workload
 
@@ -16,10 +16,11 @@ def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
     running: list[tuple[float, int, int]] = []
     now_s = 0.0
     while dispatcher.unfinished:
-        for case, stage, slot in dispatcher.starts():
+        for case, stage, slot in dispatcher.starts(now_s):
             end_s = now_s + seconds[case][stage]
             heappush(running, (end_s, len(spans), case))
-            spans.append(Span(case, stage, slot, now_s, end_s))
+            others = () if slot == NO_SLOT else dispatcher.cards.slots_of(case)[1:]
+            spans.append(Span(case, stage, slot, now_s, end_s, others))
         next_s = running[0][0]
         if (held := dispatcher.held_back) is not None:
             if spills and spills[-1].case == held and spills[-1].end_s == now_s:
@@ -42,7 +43,7 @@ def makespan(workload: Workload, pools: Pools, plan: Plan) -> float:
     running: list[tuple[float, int, int]] = []
     now_s, started = 0.0, 0
     while dispatcher.unfinished:
-        for case, stage, _ in dispatcher.starts():
+        for case, stage, _ in dispatcher.starts(now_s):
             started += 1
             heappush(running, (now_s + seconds[case][stage], started, case))
         now_s = running[0][0]

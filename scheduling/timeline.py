@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from npuflow.scheduling.dispatcher import NO_SLOT
+
 
 class Span(NamedTuple):
     case: int
     stage: int
     slot: int
-    """The card slot, or NO_SLOT."""
+    """The lowest card slot, or NO_SLOT."""
     start_s: float
     end_s: float
+    other_slots: tuple[int, ...] = ()
+    """One on each further card of a wide run."""
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return () if self.slot == NO_SLOT else (self.slot, *self.other_slots)
 
 
 class Spill(NamedTuple):

@@ -4,6 +4,9 @@ A failure on a card is held until that card passes a later case, which clears it
 streak of failures has the card probed. If the probe finds nothing, an experiment decides: the last
 case runs again on the same card, and if it fails again the suspects run on other cards. The card is
 quarantined only if they pass there, so a commit that breaks every case quarantines none.
+
+That experiment needs a case that had one card to itself, and that means the same when it is run
+alone. After a wide run, a shared one or a test in a sequence, only a probe can condemn a card.
 """
 
 from collections import Counter, defaultdict
@@ -59,7 +62,7 @@ class _Trial(Enum):
 
 
 @dataclass(slots=True)
-class _Docket:
+class _Evidence:
     """What stands against one card since its last pass."""
 
     streak: list[_Failure] = field(default_factory=list)
@@ -70,6 +73,14 @@ class _Docket:
     probing: bool = False
     settling: bool = False
     quarantined_for: str = ""
+    held: dict[int, _Failure] = field(default_factory=dict)
+    """Those of the streak whose cases are parked."""
+    for_probe: list[_Failure] = field(default_factory=list)
+    """The failures that no experiment can judge, and that no probe has followed yet."""
+    in_probe: list[_Failure] = field(default_factory=list)
+    probe_at: int = STREAK
+    """Doubles with each probe that finds nothing, so that plain failures stay cheap."""
+    hung: bool = False
 
 
 class Triage:
@@ -85,171 +96,228 @@ class Triage:
     ) -> None:
         """`rooted_groups` have a passed run on a card, from before the run was resumed."""
         self.verdicts: list[Verdict] = []
-        self.held: dict[int, _Failure] = {}
-        """The parked cases that wait for a verdict on their card."""
-        self._groups = workload.groups
+        self.held: dict[int, list[_Failure]] = {}
+        """The parked cases that wait for a verdict, with a failure for each card in question."""
+        self._workload = workload
         self._dispatcher = dispatcher
         self._cards = dispatcher.cards
         self._retries = list(retries)
         self._can_probe = can_probe
-        self._dockets = {card: _Docket() for card in self._cards.healthy}
+        self._evidence = {card: _Evidence() for card in self._cards.healthy}
         self._run_numbers = count()
-        self._runs: dict[int, tuple[int, int]] = {}
+        self._runs: dict[int, tuple[Sequence[int], int]] = {}
         self._failures: defaultdict[int, list[_Failure]] = defaultdict(list)
         self._moves: Counter[int] = Counter()
         self._rooted_groups: set[str] = set(rooted_groups)
 
+    def extend(self, retries: Iterable[int]) -> None:
+        """Follow `Dispatcher.extend`."""
+        self._workload = self._dispatcher.workload
+        self._retries += retries
+
     def run_started(self, case: int, card: int) -> None:
-        self._runs[case] = (card, next(self._run_numbers))
+        """`card` is the lowest of its cards."""
+        cards = self._cards.cards_of(case) if self._workload.cards[case] > 1 else (card,)
+        self._runs[case] = (cards, next(self._run_numbers))
 
     def passed(self, case: int) -> None:
-        card, run_number = self._runs.pop(case, (None, 0))
-        if card is not None and (group := self._groups[case]):
+        cards, run_number = self._runs.pop(case, ((), 0))
+        if cards and (group := self._workload.groups[case]):
             self._rooted_groups.add(group)
         failures = self._failures.pop(case, [])
         for failure in failures:
-            failure.passed_elsewhere = failure.card != card
-        if card is not None:
+            failure.passed_elsewhere = failure.card not in cards
+        for card in cards:
             self._clear(card, run_number)
-        self._review_after(case, {failure.card for failure in failures} | {card})
+        self._review_after(case, {*cards, *(failure.card for failure in failures)})
 
     def withdrawn(self, case: int) -> None:
         """The attempt ended in a way that says nothing about its card, and is final."""
-        self._runs.pop(case, None)
-        self._review_after(case, set())
+        cards, _ = self._runs.pop(case, ((), 0))
+        self._review_after(case, {card for card in cards if self._evidence[card].for_probe})
 
     def failed(self, case: int, timed_out: bool) -> None:
-        card, run_number = self._runs.pop(case, (None, 0))
-        if card is None or run_number < self._dockets[card].last_pass:
+        cards, run_number = self._runs.pop(case, ((), 0))
+        suspects = [card for card in cards if run_number > self._evidence[card].last_pass]
+        if not suspects:
             self._retry_or_fail(case)
-        elif reason := self._dockets[card].quarantined_for:
-            self.verdicts.append(Quarantined(card, reason, (case,)))
+        elif sick := [card for card in suspects if self._evidence[card].quarantined_for]:
+            reason = self._evidence[sick[0]].quarantined_for
+            self.verdicts.append(Quarantined(sick[0], reason, (case,)))
             self._dispatcher.restart(case)
         else:
-            failure = self.held[case] = _Failure(case, card, run_number, timed_out)
-            self._failures[case].append(failure)
-            self._dockets[card].streak.append(failure)
-        self._review_after(case, {card})
+            self._hold(case, [_Failure(case, card, run_number, timed_out) for card in suspects])
+        self._review_after(case, set(cards))
 
     def probed(self, card: int, fault: str | None) -> None:
-        self._dockets[card].probing = False
+        evidence = self._evidence[card]
+        evidence.probing = False
         if fault:
             self.quarantine(card, fault)
-        else:
-            self._review(card)
+            return
+        cleared, evidence.in_probe = evidence.in_probe, []
+        self._let_stand(cleared)
+        self._review(card)
 
     def settle(self) -> None:
         """No more evidence is worth waiting for: decide the held failures."""
-        for card in sorted({failure.card for failure in self.held.values()}):
-            self._dockets[card].settling = True
+        for card in sorted(
+            {failure.card for failures in self.held.values() for failure in failures}
+        ):
+            self._evidence[card].settling = True
             self._review(card)
 
     def standing(self) -> list[int]:
         """The held failures that no probe or trial could still lay on their card."""
         return [
             case
-            for case, failure in self.held.items()
-            if not (self._dockets[failure.card].trial or self._dockets[failure.card].probing)
-            and (failure.probed or not self._can_probe)
+            for evidence in self._evidence.values()
+            for case, failure in evidence.held.items()
+            if not (evidence.trial or evidence.probing) and (failure.probed or not self._can_probe)
         ]
 
     def quarantine(self, card: int, reason: str) -> None:
-        docket = self._dockets[card]
-        if docket.quarantined_for:
+        evidence = self._evidence[card]
+        if evidence.quarantined_for:
             return
-        docket.quarantined_for = reason
-        self._cards.quarantine(card)
-        victims = tuple(dict.fromkeys(failure.case for failure in docket.streak))
+        evidence.quarantined_for = reason
+        self._dispatcher.quarantine(card)
+        failures = [*evidence.streak, *evidence.in_probe, *evidence.for_probe]
+        victims = tuple(dict.fromkeys(failure.case for failure in failures))
         self.verdicts.append(Quarantined(card, reason, victims))
-        for failure in self._held_on(card):
-            self._restart(failure.case)
+        parked = [f.case for f in failures if f in self.held.get(f.case, ())]
+        healthy = len(self._cards.healthy)
+        self._dispatcher.line_up(case for case in parked if self._workload.cards[case] <= healthy)
+        for case in parked:
+            self._restart(case)
+
+    def _hold(self, case: int, failures: list[_Failure]) -> None:
+        self._failures[case] += failures
+        self.held[case] = failures
+        if self._workload.cards[case] == 1 and case not in self._workload.sequences:
+            evidence = self._evidence[failures[0].card]
+            evidence.streak += failures
+            evidence.held[case] = failures[0]
+            return
+        for failure in failures if self._can_probe else ():
+            evidence = self._evidence[failure.card]
+            evidence.for_probe.append(failure)
+            evidence.hung |= failure.timed_out
+        if not self._can_probe or (self._retries[case] and not failures[0].timed_out):
+            self._retry_or_fail(case)
+
+    def _let_stand(self, cleared: Iterable[_Failure]) -> None:
+        """A case's failure is its own once none of its cards is in question."""
+        for failure in cleared:
+            if failure in (in_question := self.held.get(failure.case, [])):
+                in_question.remove(failure)
+                if not in_question:
+                    self._retry_or_fail(failure.case)
 
     def _clear(self, card: int, run_number: int) -> None:
         """A pass shows that the card worked then, so earlier failures on it were the cases' own."""
-        docket = self._dockets[card]
-        docket.last_pass = max(docket.last_pass, run_number)
-        if not docket.streak or docket.quarantined_for:
+        evidence = self._evidence[card]
+        evidence.last_pass = max(evidence.last_pass, run_number)
+        if evidence.quarantined_for:
+            return
+        if unproven := evidence.for_probe:
+            evidence.for_probe = [
+                failure for failure in unproven if failure.run_number > run_number
+            ]
+            self._let_stand(failure for failure in unproven if failure.run_number < run_number)
+        if not evidence.streak:
             return
         for failure in self._held_on(card):
             if failure.run_number < run_number and not self._try_timeout_elsewhere(failure):
                 self._retry_or_fail(failure.case)
-        docket.streak = [failure for failure in docket.streak if failure.run_number > run_number]
-        if not docket.streak:
-            docket.trial, docket.awaited, docket.trial_at = None, set(), STREAK
+        evidence.streak = [
+            failure for failure in evidence.streak if failure.run_number > run_number
+        ]
+        if not evidence.streak:
+            evidence.trial, evidence.awaited, evidence.trial_at = None, set(), STREAK
 
-    def _review_after(self, case: int, cards: set[int | None]) -> None:
-        for card, docket in self._dockets.items():
-            if card in cards or case in docket.awaited:
-                docket.awaited.discard(case)
+    def _review_after(self, case: int, cards: set[int]) -> None:
+        for card, evidence in self._evidence.items():
+            if card in cards or case in evidence.awaited:
+                evidence.awaited.discard(case)
                 self._review(card)
 
     def _review(self, card: int) -> None:
-        docket = self._dockets[card]
-        if docket.quarantined_for or docket.probing:
+        evidence = self._evidence[card]
+        if evidence.quarantined_for or evidence.probing:
             return
-        if proof := self._proof(docket):
+        if proof := self._proof(evidence):
             self.quarantine(card, proof)
             return
-        if self._can_probe and self._needs_probe(docket):
-            for failure in docket.streak:
+        if self._can_probe and self._needs_probe(card):
+            if evidence.for_probe:
+                evidence.in_probe, evidence.for_probe = evidence.for_probe, []
+                evidence.probe_at, evidence.hung = 2 * evidence.probe_at, False
+            for failure in evidence.streak:
                 failure.probed = True
-            docket.probing = True
+            evidence.probing = True
             self.verdicts.append(Probe(card))
-        elif not docket.awaited:
+        elif not evidence.awaited:
             self._advance_trial(card)
-        if docket.probing or docket.trial:
+        if evidence.probing or evidence.trial:
             self._cards.suspend(card)
         else:
             self._cards.resume(card)
 
-    def _proof(self, docket: _Docket) -> str | None:
-        cleared = [failure for failure in docket.streak if failure.passed_elsewhere]
+    def _proof(self, evidence: _Evidence) -> str | None:
+        cleared = [failure for failure in evidence.streak if failure.passed_elsewhere]
         cases = len({failure.case for failure in cleared})
-        repeated = len({failure.case for failure in docket.streak}) < len(docket.streak)
+        repeated = len({failure.case for failure in evidence.streak}) < len(evidence.streak)
         if cases >= PROOF and (repeated or all(failure.timed_out for failure in cleared)):
             return f"{cases} cases that failed on it in a row passed on another card"
         return None
 
-    def _needs_probe(self, docket: _Docket) -> bool:
-        if docket.trial:
+    def _needs_probe(self, card: int) -> bool:
+        evidence = self._evidence[card]
+        if evidence.trial:
             return False
-        unprobed = [failure for failure in docket.streak if not failure.probed]
-        due = docket.settling or len(docket.streak) >= docket.trial_at
+        if evidence.for_probe and (evidence.settling or evidence.hung):
+            return True
+        # A probe takes the card away, which would cost a sequence its fixtures.
+        if len(evidence.for_probe) >= evidence.probe_at and not self._cards.has_sequence_on(card):
+            return True
+        unprobed = [failure for failure in evidence.streak if not failure.probed]
+        due = evidence.settling or len(evidence.streak) >= evidence.trial_at
         return any(due or failure.timed_out for failure in unprobed)
 
     def _advance_trial(self, card: int) -> None:
-        docket = self._dockets[card]
+        evidence = self._evidence[card]
         others = set(self._cards.healthy) - {card}
-        if not docket.trial:
+        if not evidence.trial:
             for failure in self._held_on(card):
                 self._try_timeout_elsewhere(failure)
         held = self._held_on(card)
-        due = len(docket.streak) >= docket.trial_at
-        if docket.trial is None and due and held and others:
-            docket.trial, docket.awaited = _Trial.SAME_CARD, {held[-1].case}
+        due = len(evidence.streak) >= evidence.trial_at
+        if evidence.trial is None and due and held and others:
+            evidence.trial, evidence.awaited = _Trial.SAME_CARD, {held[-1].case}
             self._restart(held[-1].case, avoid=others)
             return
-        if docket.trial is _Trial.SAME_CARD:
-            docket.trial = _Trial.OTHER_CARDS
+        if evidence.trial is _Trial.SAME_CARD:
+            evidence.trial = _Trial.OTHER_CARDS
             tried = (failure.case for failure in held[::-1] if self._try_elsewhere(failure.case))
-            docket.awaited = set(islice(tried, STREAK))
-            if docket.awaited:
+            evidence.awaited = set(islice(tried, STREAK))
+            if evidence.awaited:
                 return
-        acquitted = docket.trial is not None or due
+        acquitted = evidence.trial is not None or due
         if acquitted:
             # Doubling keeps the extra runs few when every case fails.
-            docket.trial, docket.trial_at = None, 2 * len(docket.streak)
+            evidence.trial, evidence.trial_at = None, 2 * len(evidence.streak)
         self._decide_held(card, acquitted, alone=not others)
 
     def _decide_held(self, card: int, acquitted: bool, alone: bool) -> None:
-        docket = self._dockets[card]
-        last_word = docket.settling or (alone and (acquitted or not self._can_probe))
-        docket.settling = False
-        in_doubt = any(failure.passed_elsewhere for failure in docket.streak)
+        evidence = self._evidence[card]
+        last_word = evidence.settling or (alone and (acquitted or not self._can_probe))
+        evidence.settling = False
+        in_doubt = any(failure.passed_elsewhere for failure in evidence.streak)
         for failure in self._held_on(card):
             # A trial says nothing of a group that could not be tried elsewhere.
             decided = last_word or (
-                acquitted and self._groups[failure.case] not in self._rooted_groups
+                acquitted and self._workload.groups[failure.case] not in self._rooted_groups
             )
             final = decided and not self._retries[failure.case]
             if final and in_doubt and self._try_elsewhere(failure.case):
@@ -267,14 +335,16 @@ class Triage:
 
     def _try_elsewhere(self, case: int) -> bool:
         healthy = set(self._cards.healthy)
-        streaks = {c: len(self._dockets[c].streak) for c in healthy - self._failed_on(case)}
-        if not streaks or self._moves[case] == len(self._dockets) - 1:
+        streaks = {c: len(self._evidence[c].streak) for c in healthy - self._failed_on(case)}
+        if not streaks or self._moves[case] == len(self._evidence) - 1:
             return False
         # A second sick card would seem to clear the first, so ask the least suspect ones.
         best = {card for card, streak in streaks.items() if streak == min(streaks.values())}
-        if group := self._groups[case]:
+        if group := self._workload.groups[case]:
             # Short of a quarantine, a group moves only while no run of it stands on its card.
-            if group in self._rooted_groups or any(self._groups[c] == group for c in self._runs):
+            if group in self._rooted_groups or any(
+                self._workload.groups[c] == group for c in self._runs
+            ):
                 return False
             self._cards.move_group(group, min(best))
         self._moves[case] += 1
@@ -286,15 +356,19 @@ class Triage:
             self._retries[case] -= 1
             self._restart(case)
         else:
-            self.held.pop(case, None)
+            self._stop_holding(case)
             self.verdicts.append(Failed(case))
 
     def _restart(self, case: int, avoid: set[int] | None = None) -> None:
-        self.held.pop(case, None)
+        self._stop_holding(case)
         self._dispatcher.restart(case, avoid or self._failed_on(case))
+
+    def _stop_holding(self, case: int) -> None:
+        for failure in self.held.pop(case, ()):
+            self._evidence[failure.card].held.pop(case, None)
 
     def _failed_on(self, case: int) -> set[int]:
         return {failure.card for failure in self._failures[case]}
 
     def _held_on(self, card: int) -> list[_Failure]:
-        return [failure for failure in self.held.values() if failure.card == card]
+        return list(self._evidence[card].held.values())

@@ -4,14 +4,18 @@ Cases are numbered in the suite's order and stages are 0, 1 and 2, because the p
 workload many times over.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from math import ceil
+from typing import Protocol, Self
 
 from npuflow.suites.case import Case
 
 BUILD, RUN, VERIFY = range(3)
+
+SERIAL = ""
+"""Among a case's locks, this says that no other run may overlap its own."""
 
 Edges = Sequence[Sequence[int]]
 
@@ -43,44 +47,117 @@ class Pools:
     """Runs at once of the cases that use no card."""
     memory_bytes: int | None = None
     """The budget of all builds together."""
+    numbers: tuple[int, ...] = ()
+    """Each card's physical number. Without them, the cards count from 0."""
+    boards: tuple[int, ...] = ()
+    """Each card's board, where a board has several chips."""
+
+
+class Schedulable(Protocol):
+    """What a case of a suite and a case of a journal have in common."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def needs(self) -> Sequence[str]: ...
+    @property
+    def after(self) -> Sequence[str]: ...
+    @property
+    def group(self) -> str | None: ...
+    @property
+    def cards(self) -> float: ...
+    @property
+    def needs_whole_cards(self) -> bool: ...
+    @property
+    def locks(self) -> Sequence[str]: ...
+    @property
+    def serial(self) -> bool: ...
+    @property
+    def cpu_slots(self) -> int: ...
+    @property
+    def sequence(self) -> str | None: ...
+    @property
+    def splittable(self) -> bool: ...
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each field has one entry per case."""
+    """Each sequence has one entry per case. The mappings leave out the ordinary cases."""
 
-    ids: Sequence[str]
-    seconds: Sequence[tuple[float, float, float]]
+    ids: Sequence[str] = ()
+    seconds: Sequence[tuple[float, float, float]] = ()
     """By stage; 0 for a stage that is left out."""
-    has_stage: Sequence[tuple[bool, bool, bool]]
-    needs: Edges
-    after: Edges
-    groups: Sequence[str | None]
-    uses_card: Sequence[bool]
-    memory_bytes: Sequence[int]
+    has_stage: Sequence[tuple[bool, bool, bool]] = ()
+    needs: Edges = ()
+    after: Edges = ()
+    groups: Sequence[str | None] = ()
+    cards: Sequence[float] = ()
+    """What the run takes: a number of cards, a share of one, or 0 for the CPU."""
+    memory_bytes: Sequence[int] = ()
+    unshared: Set[int] = frozenset()
+    """The cases that take every slot of their cards."""
+    locks: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    cpu_slots: Mapping[int, int] = field(default_factory=dict)
+    sequences: Mapping[int, str] = field(default_factory=dict)
+    splittable: Set[str] = frozenset()
+    """The names of the sequences that may be cut."""
 
     @classmethod
     def of(cls, cases: Sequence[Case], estimates: Mapping[str, Estimate]) -> Self:
         """Edges to cases outside `cases` are dropped. A case with no estimate takes no time."""
-        number = {case.id: index for index, case in enumerate(cases)}
-        known = [estimates.get(case.id, Estimate()) for case in cases]
-        has_stage = [(bool(case.build), bool(case.run), bool(case.verify)) for case in cases]
-        return cls(
-            ids=list(number),
-            seconds=[e.of_stages(has) for e, has in zip(known, has_stage, strict=True)],
-            has_stage=has_stage,
-            needs=[numbered(case.needs, number) for case in cases],
-            after=[numbered(case.after, number) for case in cases],
-            groups=[case.group for case in cases],
-            uses_card=[case.uses_card for case in cases],
-            memory_bytes=[
-                estimate.memory_bytes if case.memory_bytes is None else case.memory_bytes
-                for case, estimate in zip(cases, known, strict=True)
+        return cls().plus(cases, *_stages_and_estimates(cases, estimates))
+
+    def plus(
+        self,
+        cases: Sequence[Schedulable],
+        has_stage: Sequence[tuple[bool, bool, bool]],
+        estimates: Sequence[Estimate],
+    ) -> Self:
+        """With `cases` at the end."""
+        ids = [*self.ids, *(case.id for case in cases)]
+        number = {case_id: index for index, case_id in enumerate(ids)}
+        runs = [
+            (n, case) for n, case in enumerate(cases, len(self)) if has_stage[n - len(self)][RUN]
+        ]
+        locks = {n: _locks_of(case) for n, case in runs if case.locks or case.serial}
+        return type(self)(
+            ids=ids,
+            seconds=[*self.seconds, *map(Estimate.of_stages, estimates, has_stage)],
+            has_stage=[*self.has_stage, *has_stage],
+            needs=[*self.needs, *(numbered(case.needs, number) for case in cases)],
+            after=[*self.after, *(numbered(case.after, number) for case in cases)],
+            groups=[*self.groups, *(case.group for case in cases)],
+            cards=[
+                *self.cards,
+                *(ceil(c.cards) if c.needs_whole_cards else c.cards for c in cases),
             ],
+            memory_bytes=[*self.memory_bytes, *(estimate.memory_bytes for estimate in estimates)],
+            unshared={*self.unshared, *(n for n, c in runs if c.needs_whole_cards and c.cards)},
+            locks={**self.locks, **locks},
+            cpu_slots={**self.cpu_slots, **{n: c.cpu_slots for n, c in runs if c.cpu_slots > 1}},
+            sequences={**self.sequences, **{n: c.sequence for n, c in runs if c.sequence}},
+            splittable={*self.splittable, *(c.sequence or "" for _, c in runs if c.splittable)},
         )
+
+    def replacing(
+        self, placeholder: int, cases: Sequence[Case], estimates: Mapping[str, Estimate]
+    ) -> Self:
+        """With `cases` at the end. Each edge to `placeholder` leads to all of them too."""
+        grown = self.plus(cases, *_stages_and_estimates(cases, estimates))
+        added = range(len(self), len(grown))
+
+        def rewired(edges: Edges) -> Edges:
+            old = [(*own, *added) if placeholder in own else own for own in edges[: len(self)]]
+            return old + [tuple(o for o in edges[case] if o != placeholder) for case in added]
+
+        return replace(grown, needs=rewired(grown.needs), after=rewired(grown.after))
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def uses_card(self) -> Sequence[bool]:
+        return [cards > 0 for cards in self.cards]
 
     @cached_property
     def dependents(self) -> Edges:
@@ -93,17 +170,36 @@ class Workload:
         return _reversed(self.after)
 
 
+def _stages_and_estimates(
+    cases: Sequence[Case], estimates: Mapping[str, Estimate]
+) -> tuple[list[tuple[bool, bool, bool]], list[Estimate]]:
+    unknown = Estimate()
+
+    def estimate_of(case: Case) -> Estimate:
+        known = estimates.get(case.id, unknown)
+        return (
+            known if case.memory_bytes is None else replace(known, memory_bytes=case.memory_bytes)
+        )
+
+    has_stage = [(bool(case.build), bool(case.run), bool(case.verify)) for case in cases]
+    return has_stage, [estimate_of(case) for case in cases]
+
+
+def _locks_of(case: Schedulable) -> tuple[str, ...]:
+    return tuple(sorted({*case.locks, SERIAL} if case.serial else {*case.locks}))
+
+
 def numbered(ids: Sequence[str], number: Mapping[str, int]) -> tuple[int, ...]:
     """Each once, less those that have no number."""
-    return tuple(number[other] for other in dict.fromkeys(ids) if other in number)
+    return tuple(number[other] for other in dict.fromkeys(ids) if other in number) if ids else ()
 
 
 def _reversed(edges: Edges) -> Edges:
-    reverse: list[list[int]] = [[] for _ in edges]
+    reverse: dict[int, list[int]] = {}
     for case, others in enumerate(edges):
         for other in others:
-            reverse[other].append(case)
-    return reverse
+            reverse.setdefault(other, []).append(case)
+    return [reverse.get(case, ()) for case in range(len(edges))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +218,7 @@ class Plan:
     order: Sequence[int]
     """Every case, in the order in which workers take the builds that are ready."""
     run_order: Sequence[int] | None = None
-    """The same for runs. None serves them as they get ready."""
+    """The same for runs. None serves them as they get ready. A splittable sequence is cut
+    wherever this order parts two of its cases."""
     verify_order: Sequence[int] | None = None
     batches: Sequence[Batch] = ()

@@ -34,6 +34,11 @@ class Change(StrEnum):
     GROUPS = "groups"
     ORDER = "order"
     STAGE = "stage"
+    SPLIT_FILES = "split_files"
+    PREPARE = "prepare"
+    SETUP = "setup"
+    STARTING = "starting"
+    OTHER_FLOW = "other_flow"
     FEWER_CARDS = "fewer_cards"
 
 
@@ -132,7 +137,7 @@ def _earlier_attempts(health: Health, losses: Mapping[Span, Loss]) -> list[Span]
 def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
     """Lengthen each span's stage by a multiple of the span."""
     seconds = list(work.seconds)
-    for case, stage, _, start_s, end_s in spans:
+    for case, stage, _, start_s, end_s, _ in spans:
         own = list(seconds[case])
         own[stage] = max(0.0, own[stage] + factor * (end_s - start_s))
         seconds[case] = own[0], own[1], own[2]

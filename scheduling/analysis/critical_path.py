@@ -15,6 +15,7 @@ class Wait(StrEnum):
     CARD = "card"
     WORKER = "worker"
     MEMORY = "memory"
+    LOCK = "lock"
 
 
 class Link(NamedTuple):

@@ -160,7 +160,10 @@ def _work_done(course: TimelineIndex, pools: Pools) -> Workload:
         workload,
         seconds=seconds,
         has_stage=has_stage,
-        uses_card=[Pool.CARDS in map(pool_of, attempt) for attempt in attempts],
+        cards=[
+            size if Pool.CARDS in map(pool_of, attempt) else 0
+            for size, attempt in zip(workload.cards, attempts, strict=True)
+        ],
         needs=[kept(*pair) for pair in zip(workload.needs, attempts, strict=True)],
         after=[
             kept(others, [span for span in attempt if span.stage != BUILD])

@@ -16,11 +16,19 @@ class Cause(StrEnum):
     OTHER_FLOW = "other_flow"
     STARTING = "starting"
     """We waited for Prefect's server or its limit, or for the card's first health query."""
+    GATHERING = "gathering"
+    """A run on several cards was ready, and waited for the others."""
+    LOCK = "lock"
+    """A ready run waited for a named lock, or for a serial case."""
     HAND_OFF = "hand_off"
     """Its next run was ready, and had not begun."""
     BUILD = "build"
     PREREQUISITE = "prerequisite"
+    SEQUENCE = "sequence"
+    """The runs that were left waited their turn in a sequence on another card."""
     NOTHING_LEFT = "nothing_left"
+    UNUSED_SHARE = "unused_share"
+    """Shared runs filled only a part of it. No stretch has this cause."""
 
 
 class Loss(StrEnum):

@@ -138,7 +138,7 @@ def _parts(workload: Workload, timeline: Timeline, batches: Sequence[Batch]) -> 
     given = {case: batch for batch in batches for case in batch.cases}
     parts: list[_Part] = []
     number: dict[int, int] = {}
-    for case, stage, _, start_s, end_s in timeline.spans:
+    for case, stage, _, start_s, end_s, _ in timeline.spans:
         if case not in number:
             batch = given.get(case) or Batch((case,), True, PACKING)
             number.update(dict.fromkeys(batch.cases, len(parts)))

@@ -40,7 +40,7 @@ def idle_share(timeline: Timeline, batches: Sequence[Batch]) -> float:
     number = {case: index for index, batch in enumerate(batches) for case in batch.cases}
     busy_until: dict[tuple[int, int], float] = {}
     busy_s = idle_s = 0.0
-    for case, stage, _, start_s, end_s in timeline.spans:
+    for case, stage, _, start_s, end_s, _ in timeline.spans:
         if (index := number.get(case)) is None:
             continue
         task = index, stage if batches[index].by_stage else 0

@@ -55,12 +55,14 @@ class Night:
                 self._obey(self.triage.verdicts.pop(0))
             if not self.dispatcher.unfinished or not self.dispatcher.cards.healthy:
                 return
-            for start in self.dispatcher.starts():
+            for start in self.dispatcher.starts(self._now):
                 self._start(*start)
             self.dispatcher.validate()
             if self._events:
                 self._now, _, action = heappop(self._events)
                 action()
+            elif self.dispatcher.cards.stranded and not self.triage.held:
+                return
             else:
                 assert self.triage.held, "nothing runs, nothing is held, and cases are unfinished"
                 self.triage.settle()
@@ -79,6 +81,8 @@ class Night:
             self.runs[number].append(card)
             self.triage.run_started(number, card)
         ending = self.behave(number, stage, self._card[number], self.attempts[number])
+        for other in self.dispatcher.cards.cards_of(number)[1:] if slot != NO_SLOT else ():
+            ending = self.behave(number, stage, other, 1) if ending == PASS else ending
         self._after(self.seconds(ending), lambda: self._ended(number, ending))
 
     def _ended(self, number, ending):
@@ -249,6 +253,45 @@ def test_a_group_that_cannot_be_tried_elsewhere_waits_for_the_evidence_of_other_
     assert list(night.quarantined) == [0] and not night.failed
 
 
+NO_EXPERIMENT = [{"cards": 2}, {"cards": 0.5}, {"sequence": "file"}]
+
+
+@pytest.mark.parametrize("fields", NO_EXPERIMENT)
+@pytest.mark.parametrize("probe", [None, finds()])
+def test_wide_shared_and_sequenced_failures_condemn_no_card_without_a_probe(fields, probe):
+    night = Night(suite(20, **fields), sick(0), cards=4, probe=probe)
+    assert night.failed and not night.quarantined
+    assert len(night.results) == night.attempts.total() == 20
+
+
+@pytest.mark.parametrize("fields", NO_EXPERIMENT)
+@pytest.mark.parametrize("how", [FAIL, HANG])
+def test_a_probe_gives_wide_shared_and_sequenced_victims_another_run(fields, how):
+    night = Night(suite(20, **fields), sick(0, how=how), cards=4, probe=finds(0))
+    assert list(night.quarantined) == [0] and not night.failed and len(night.results) == 20
+
+
+def test_the_probe_of_a_wide_failure_finds_the_sick_one_of_its_cards():
+    night = Night(suite(1, cards=2), sick(0), cards=2, probe=finds(1))
+    assert (night.probes, list(night.quarantined)) == ([0, 1], [1])
+    assert not night.results and night.dispatcher.cards.stranded == [0]
+
+
+def test_the_victims_in_a_sequence_run_again_together_on_one_card():
+    night = Night(suite(9, sequence="file"), sick(0), probe=finds(0))
+    assert len({runs[-1] for runs in night.runs.values()}) == 1
+    assert list(night.results) == list(range(9))
+
+
+def test_hundreds_of_failed_assertions_cost_no_run_and_few_probes():
+    cases = [case(number, sequence=str(number // 10)) for number in range(2000)]
+    broken = {number for number in range(2000) if number % 10 > 3}
+    night = Night(cases, sick(broken=broken), cards=2, probe=finds())
+    assert night.failed == broken and night.attempts.total() == 2000
+    assert len(night.probes) <= 8
+    assert all(night.runs[number] == night.runs[number - number % 10] for number in range(2000))
+
+
 @st.composite
 def suites(draw):
     cases = []
@@ -327,3 +370,35 @@ def test_any_night_ends_with_one_true_result_a_case(
         passes = [n for n, c in enumerate(cases) if c.group == group and c.uses_card]
         homes = {night.runs[n][-1] for n in passes if night.results.get(n) == PASS}
         assert len(homes - set(night.quarantined)) <= 1
+
+
+@pytest.mark.parametrize("probe", ["none", "sharp", "erratic"])
+def test_any_night_of_wide_shared_and_sequenced_cases_ends_with_true_results(probe):
+    for rng in map(random.Random, range(100)):
+        cases = [
+            case(
+                number,
+                cards=rng.choice([0.25, 0.5, 1, 1, 1, 2, 3]),
+                sequence=rng.choice([None, None, "f", "g"]),
+                build=rng.choice([(), (), STEP]),
+                verify=rng.choice([(), (), STEP]),
+                after=(str(rng.randrange(number)),) if number and rng.random() < 0.2 else (),
+                retries=rng.choice([0, 0, 1]),
+            )
+            for number in range(rng.randint(1, 30))
+        ]
+        broken = {number for number in range(len(cases)) if rng.random() < 0.3}
+        bad = rng.sample(range(4), rng.choice([0, 1, 2]))
+        erratic = lambda _, rng=rng: "sick" if rng.random() < 0.2 else None  # noqa: E731
+        night = Night(
+            cases,
+            sick(*bad, how=rng.choice([FAIL, HANG]), broken=broken),
+            cards=4,
+            probe={"none": None, "sharp": finds(*bad), "erratic": erratic}[probe],
+            impatient=rng.random() < 0.3,
+            seconds=uneven(rng),
+        )
+        assert len(night.results) == len(cases) or len(night.quarantined) > 1
+        assert all(night.results.get(number) != PASS for number in broken)
+        assert probe == "erratic" or set(night.quarantined) <= set(bad)
+        assert probe != "sharp" or night.failed <= broken

@@ -22,7 +22,7 @@ def workload_of(seconds, needs=None, after=None, groups=None, on_cpu=()):
         needs=numbered(needs),
         after=numbered(after),
         groups=[(groups or {}).get(name) for name in ids],
-        uses_card=[name not in on_cpu for name in ids],
+        cards=[int(name not in on_cpu) for name in ids],
         memory_bytes=[0] * len(ids),
     )
 

@@ -91,7 +91,7 @@ from npuflow.scheduling.ordering.strategies import make_plan
 from npuflow.scheduling.workload import Pools, Workload
 fan = Workload(
     "abc", [(1, 2, 3)] * 3, [(True,) * 3] * 3, [(), (0,), (0,)], [()] * 3, [None] * 3,
-    [True] * 3, [0] * 3,
+    [1] * 3, [0] * 3,
 )
 make_plan("auto", reduced(fan), Pools(2, 1), timings={})
 assert "networkx" not in sys.modules
