@@ -19,6 +19,19 @@ SOURCE_TIMEOUT_S = 60.0
 _SET_BY_BASH = ("_", "SHLVL", "PWD", "OLDPWD")
 _TAIL_BYTES = 2000
 
+# The script sees no arguments and cannot reach stdout, where the listing goes. Its traps go with
+# the `exec`. It stands on a line of its own, since `&&` would turn off its `set -e`.
+# A script's status is only that of its last line, which is often a test that came out false. So
+# the status counts only if the script itself said `return N`, or if it has a syntax error.
+_SOURCE = """\
+set -T; trap 'case ${{#BASH_SOURCE[@]}}:$BASH_COMMAND in 1:return\\ *) _gave_up=1;; esac' DEBUG
+source {script} >&2
+_status=$?
+[[ $_status == 0 || ! ${{_gave_up-}} ]] || exit $_status
+[[ $_status != 2 ]] || "$BASH" -O extglob -n {script} 2>/dev/null || exit $_status
+exec {env} -0 -u _status -u _gave_up
+"""
+
 
 def suite_environment(suite: Suite, base: Mapping[str, str]) -> dict[str, str]:
     """`base`, as the suite's `env_script` leaves it."""
@@ -51,17 +64,8 @@ def _source(
     script: Path, folder: Path, base: Mapping[str, str], listing: IO[bytes], output: IO[bytes]
 ) -> int | None:
     """The exit status, or None if it ran out of time."""
-    # The script sees no arguments and cannot reach stdout, where the listing goes; its traps go
-    # with the `exec`. It stands on a line of its own, since `&&` would turn off its `set -e`.
     env = shutil.which("env", path=os.defpath) or "env"
-    # Its status is only that of its last line, often a test such as `[ -d x ] && export Y=1`.
-    # Bash also gives 2 for a syntax error, after which the rest of the script was never read.
-    path = shlex.quote(str(script))
-    command = (
-        f"source {path} >&2\n"
-        f'[ $? != 2 ] || "$BASH" -O extglob -n {path} 2>/dev/null || exit 2\n'
-        f"exec {env} -0"
-    )
+    command = _SOURCE.format(script=shlex.quote(str(script)), env=env)
     with subprocess.Popen(
         ["bash", "--norc", "-c", command],
         cwd=folder,

@@ -11,18 +11,32 @@ settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def _environment(home):
+    """No test sees the user's history, locks or Prefect server, nor the CI job that runs it."""
+    foreign = ("PREFECT_", "NPUFLOW_", "GITHUB_", "CI_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
+        "NPUFLOW_HOME": str(home / "npuflow"),
+        "NPUFLOW_LOCK_DIR": str(home / "locks"),
+        "PREFECT_HOME": str(home / "prefect"),
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+        "DO_NOT_TRACK": "1",
+    }
+
+
 @pytest.fixture(autouse=True)
 def _own_home(monkeypatch, tmp_path_factory):
-    """No test sees the user's history, locks or Prefect server."""
-    home = tmp_path_factory.mktemp("home")
-    for name in [name for name in os.environ if name.startswith(("PREFECT_", "NPUFLOW_"))]:
+    environment = _environment(tmp_path_factory.mktemp("home"))
+    for name in os.environ.keys() - environment.keys():
         monkeypatch.delenv(name)
-    monkeypatch.setenv("NPUFLOW_HOME", str(home / "npuflow"))
-    monkeypatch.setenv("NPUFLOW_LOCK_DIR", str(home / "locks"))
-    monkeypatch.setenv("PREFECT_HOME", str(home / "prefect"))
-    monkeypatch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-    monkeypatch.setenv("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
-    monkeypatch.setenv("DO_NOT_TRACK", "1")
+    for name, value in environment.items() - os.environ.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def own_environment(tmp_path_factory):
+    """The variables for a run that a whole module shares, which `_own_home` does not cover."""
+    return _environment(tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="session")

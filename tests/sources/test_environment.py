@@ -48,6 +48,8 @@ def test_a_daemon_of_the_script_is_not_waited_for(source):
         (None, "is missing"),
         ("echo no toolkit; return 3", "(?s)status 3.*no toolkit"),
         ("set -e; false; export A=1", "status 1"),
+        ("[ -d nowhere ] || { echo no toolkit; return 1; }\nexport A=1", "status 1"),
+        ("export A=1\nif then", "(?s)status 2.*syntax error"),
         ("exit 0", "ended the shell"),
         ("export A=1\r\n", "CRLF"),
     ],
@@ -55,6 +57,21 @@ def test_a_daemon_of_the_script_is_not_waited_for(source):
 def test_a_script_that_fails_is_refused_with_the_cause(source, text, cause):
     with pytest.raises(InputError, match=cause):
         source(text)
+
+
+@pytest.mark.parametrize(
+    "last_line",
+    [
+        "[ -d extras ] && export X=1",
+        "ls extras 2>/dev/null && export X=1",
+        "has_extras() { return 1; }; has_extras && export X=1",
+        "[ -d extras ] || return",
+        "set -au; no-such-tool 2>/dev/null && export X=1",
+    ],
+)
+def test_a_last_line_that_comes_out_false_is_accepted(source, last_line):
+    plain = source("export A=1")
+    assert source(f"export A=1\n{last_line}\n").keys() - {"BASH_FUNC_has_extras%%"} == plain.keys()
 
 
 def test_a_script_that_hangs_is_ended(source, monkeypatch):

@@ -1,0 +1,98 @@
+"""What a release stored opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from commands import npuflow
+
+from npuflow.records.journal import read_record
+from npuflow.sources.registry import load_suite
+from npuflow.suites.fingerprint import suite_fingerprint
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "kernels")
+
+
+def report_in(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def verdicts(report):
+    keys = ("status", "outcome", "reason", "rc", "source")
+    return {result["id"]: [result[key] for key in keys] for result in report["results"]}
+
+
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, path)}
+    if not isinstance(value, dict):
+        return set()
+    return {f"{path}.{key}" for key in value}.union(
+        *(keys_of(item, f"{path}.{key}") for key, item in value.items())
+    )
+
+
+def test_there_is_a_release_to_check():
+    assert "e136a37" in [path.name for path in RELEASES]
+
+
+def test_a_suite_file_defines_the_same_cases(stored):
+    assert (
+        suite_fingerprint(load_suite(stored)) == read_record(stored / "finished").start.fingerprint
+    )
+
+
+def test_a_suite_file_gives_the_same_verdicts(stored):
+    done = npuflow("run", stored, "--no-prefect", "--cards", "0,1", "--results", stored / "new")
+    assert done.returncode == 1
+    assert verdicts(report_in(stored / "new")) == verdicts(report_in(stored / "finished"))
+
+
+def test_a_journal_gives_the_same_results_and_every_field_of_its_report(stored):
+    old = report_in(stored / "finished")
+    assert npuflow("report", stored / "finished").returncode == 0
+    new = report_in(stored / "finished")
+    assert verdicts(new) == verdicts(old)
+    assert keys_of(old) - keys_of(new) == set()
+    assert (new["summary"], new["exit_code"]) == (old["summary"], old["exit_code"])
+
+
+def test_a_journal_keeps_who_used_a_card_and_what_blocked_a_case(stored):
+    record = read_record(stored / "finished")
+    assert [name for name, case in record.cases.items() if not case.case.uses_card] == ["reference"]
+    assert record.cause_of(record.cases["blocked"]).case.id == "broken"
+
+
+def test_an_interrupted_run_resumes(stored):
+    before = read_record(stored / "interrupted")
+    done = npuflow("run", stored, "--no-prefect", "--resume", "--results", stored / "interrupted")
+    assert done.returncode == 1, done.stderr
+    assert verdicts(report_in(stored / "interrupted")) == verdicts(report_in(stored / "finished"))
+    after = read_record(stored / "interrupted")
+    assert after.cases["library"].stages == before.cases["library"].stages
+
+
+def test_the_failures_of_a_run_can_be_run_again(stored):
+    npuflow("run", stored, "--no-prefect", "--rerun-failed", "--results", stored / "finished")
+    assert set(verdicts(report_in(stored / "finished"))) == {"broken", "blocked"}
+
+
+def test_shards_merge(stored):
+    done = npuflow("merge", stored / "shard-1", stored / "shard-2", "--results", stored / "all")
+    assert done.returncode == 1, done.stderr
+    assert verdicts(report_in(stored / "all")) == verdicts(report_in(stored / "finished"))
+
+
+@pytest.mark.parametrize("name", ["report.json", "timings.tsv", "journal.jsonl"])
+def test_a_run_still_gives_its_timings(stored, name):
+    timings = stored / "finished" / name
+    done = npuflow("list", stored, "--json", "--no-history", "--schedule-report", timings)
+    expected_s = {row["name"]: row["expected_s"] for row in json.loads(done.stdout)}
+    (build,) = read_record(stored / "finished").cases["library"].stages
+    assert expected_s["library"] == pytest.approx(build.duration_s, abs=0.01)

@@ -1,0 +1,113 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from commands import npuflow, write_suite
+
+from npuflow.runner.changed_files import changed_files
+from npuflow.sources.registry import load_suite
+from npuflow.suites.affected import affected
+from npuflow.suites.errors import InputError
+
+CASES = [
+    {"name": "tools", "build": "true", "paths": "tools"},
+    {"name": "lib", "build": "true", "paths": ["../src/lib/**"]},
+    {"name": "softmax", "run": "true", "needs": ["lib", "tools"], "paths": "../src/soft*.c"},
+    {"name": "matmul", "run": "true", "paths": ["../**/matmul.c", "../docs/matmul.md"]},
+]
+FILES = ["src/lib/a/b.c", "src/softmax.c", "src/matmul.c", "docs/matmul.md", "docs/x.md"]
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+def commit(folder):
+    git(folder, "add", "-A")
+    git(folder, "commit", "-m", "change")
+
+
+@pytest.fixture
+def repo(tmp_path):
+    root = tmp_path / "repo"
+    write_suite(root / "tests", CASES, ignore_paths="../docs/**")
+    for name in FILES:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+    git(root, "init", "-b", "main")
+    commit(root)
+    git(root, "checkout", "-b", "topic")
+    return root
+
+
+def chosen(repo):
+    return affected(load_suite(repo / "tests"), changed_files(repo / "tests", "main"))
+
+
+@pytest.mark.parametrize(
+    ("path", "names"),
+    [
+        ("src/softmax.c", {"softmax"}),
+        ("src/lib/a/new file.c", {"lib", "softmax"}),
+        ("tests/tools/deep/gen.py", {"tools", "softmax"}),
+        ("docs/matmul.md", {"matmul"}),
+        ("docs/x.md", set()),
+        ("src/soft/max.c", {"tools", "lib", "softmax", "matmul"}),
+    ],
+)
+def test_a_file_affects_the_cases_that_claim_it_and_their_dependants(repo, path, names):
+    (repo / path).parent.mkdir(parents=True, exist_ok=True)
+    (repo / path).write_text("changed")
+    assert set(chosen(repo)) == names
+
+
+def test_both_names_of_a_rename_count_and_later_commits_of_the_base_do_not(repo):
+    git(repo, "checkout", "main")
+    (repo / "unclaimed").touch()
+    commit(repo)
+    git(repo, "checkout", "topic")
+    git(repo, "mv", "src/matmul.c", "src/softmax2.c")
+    commit(repo)
+    assert chosen(repo) == {
+        "softmax": "../src/softmax2.c changed",
+        "matmul": "../src/matmul.c changed",
+    }
+
+
+def test_a_changed_suite_file_selects_everything_even_if_it_is_ignored(repo):
+    write_suite(repo / "tests", CASES, ignore_paths="**")
+    assert chosen(repo) == {case["name"]: "npuflow.yaml changed" for case in CASES}
+
+
+def test_a_case_with_no_paths_always_runs(tmp_path):
+    write_suite(tmp_path, [*CASES, {"name": "smoke", "run": "true"}])
+    assert list(affected(load_suite(tmp_path), [])) == ["smoke"]
+
+
+def test_a_changed_submodule_affects_the_cases_that_claim_files_in_it(repo):
+    assert set(affected(load_suite(repo / "tests"), [Path(repo / "src")])) >= {"lib", "softmax"}
+
+
+def test_a_shallow_clone_without_the_base_is_an_error(repo, tmp_path):
+    (repo / "src/softmax.c").unlink()
+    commit(repo)
+    git(tmp_path, "clone", "--depth", "1", f"file://{repo}", "shallow")
+    with pytest.raises(InputError, match="shallow"):
+        changed_files(tmp_path / "shallow", "origin/main")
+    with pytest.raises(InputError, match="no such commit"):
+        changed_files(repo, "--output=x")
+
+
+def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo):
+    arguments = ("run", repo / "tests", "--no-prefect", "--results", repo / "out")
+    nothing = npuflow(*arguments, "--changed-since", "main")
+    assert nothing.returncode == 0
+    assert "No case is affected" in (repo / "out" / "report.html").read_text()
+    (repo / "src/softmax.c").unlink()
+    done = npuflow(*arguments, "--changed-since", "main")
+    results = json.loads((repo / "out" / "report.json").read_text())["results"]
+    assert [result["example"] for result in results] == ["tools", "lib", "softmax"]
+    assert 'Selected "softmax": ../src/softmax.c changed.' in done.stderr
+    assert '"tools", "lib": another selected case needs it' in done.stderr

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from commands import npuflow, results_of, write_suite
+
+# A repeat that saw another's output would fail, as would one that did not see the build's.
+FRESH = 'cd "$NPUFLOW_WORK_DIR"; test -e kernel; test ! -e output; touch output'
+
+
+def run(folder, cases, *flags):
+    return npuflow(*write_suite(folder, cases, version=2), "--no-prefect", *flags)
+
+
+def test_a_case_is_built_once_and_each_repeat_starts_from_that_build(tmp_path):
+    cases = [
+        {"name": "data", "run": "echo data >> calls"},
+        {
+            "name": "op",
+            "needs": "data",
+            "build": 'echo build >> calls; touch "$NPUFLOW_WORK_DIR/kernel"',
+            "run": f'echo "run $NPUFLOW_CASE" >> calls; {FRESH}',
+            "verify": 'test -e "$NPUFLOW_WORK_DIR/output"',
+        },
+        {"name": "op user", "needs": "op", "run": 'test -e "$NPUFLOW_WORK_ROOT/op/output"'},
+    ]
+    done = run(tmp_path, cases, "--filter", "op", "--repeat", "5", "--cards", "0,1")
+    assert done.returncode == 0, done.stdout
+    assert (tmp_path / "calls").read_text().splitlines() == ["data", "build", *["run op"] * 5]
+    assert sorted(path.name for path in (tmp_path / "out" / "work").iterdir()) == ["op", "op~built"]
+
+
+def test_any_failure_is_red_and_is_not_retried(tmp_path):
+    third = "echo >> calls; test $(wc -l < calls) != 3"
+    done = run(
+        tmp_path, [{"name": "a", "run": third, "retries": 3}], "--repeat", "6", "--cards", "0"
+    )
+    assert done.returncode == 1
+    assert [result["status"] for result in results_of(tmp_path).values()].count("FAIL") == 1
+    assert len((tmp_path / "calls").read_text()) == 6
+
+
+def test_until_fail_stops_at_the_first_failure_and_keeps_its_files(tmp_path):
+    third = 'echo >> calls; touch "$NPUFLOW_WORK_DIR/core"; test $(wc -l < calls) != 3'
+    cases = [{"name": "a", "build": "true", "run": third}]
+    done = run(tmp_path, cases, "--until-fail", "--repeat", "50", "--cards", "0")
+    assert done.returncode == 1
+    assert len((tmp_path / "calls").read_text()) == 3
+    assert len(list((tmp_path / "out" / "work").glob("a_3~*/core"))) == 1
+
+
+@pytest.mark.parametrize("flags", [["--resume"], ["--shard", "1/2"]])
+def test_repeats_cannot_be_resumed_or_sharded(tmp_path, flags):
+    done = run(tmp_path, [{"name": "a", "run": "true"}], "--repeat", "2", *flags)
+    assert done.returncode == 2 and "does not work with repeats" in done.stderr
+
+
+def test_repeating_one_case_does_not_hide_the_other_failures_from_rerun_failed(tmp_path):
+    write_suite(tmp_path, [{"name": name, "run": f"test -e {name}-fixed"} for name in "abc"])
+    (tmp_path / "c-fixed").touch()
+
+    def names(*flags):
+        before = set(tmp_path.glob("npuflow-results/*/report.json"))
+        npuflow("run", "--no-prefect", *flags, cwd=tmp_path)
+        (report,) = set(tmp_path.glob("npuflow-results/*/report.json")) - before
+        return [result["example"] for result in json.loads(report.read_text())["results"]]
+
+    assert names() == ["a", "b", "c"]
+    (tmp_path / "a-fixed").touch()
+    assert names("--exact-filter", "a") == ["a"]
+    assert names("--rerun-failed") == ["a", "b"]
+    assert names("--rerun-failed") == ["b"]
+    assert names("--max-failures", "1", "--cards", "0") == ["a", "b", "c"]
+    latest = max(tmp_path.glob("npuflow-results/*/journal.jsonl"), key=lambda p: p.stat().st_mtime)
+    assert json.loads(latest.read_text().partition("\n")[0])["order"][0] == "b"

@@ -1,0 +1,79 @@
+"""The four defaults that `version: 2` changes, and the old meaning without it."""
+
+from commands import npuflow, results_of, write_suite
+
+ONCE = 'cd "$NPUFLOW_WORK_DIR"; test -e kernel.o || { touch kernel.o; exit 1; }'
+CASES = [
+    {"name": "two lines", "run": "false\necho done"},
+    {"name": "pipe", "run": "sh -c 'kill -SEGV $$' | cat"},
+    {"name": "list", "verify": "false; true"},
+    {"name": "stale output", "build": ONCE, "retries": 1},
+    {"name": "does not compile", "build": "false", "run": "true", "xfail": "wrong sum"},
+    {"name": "wrong sum", "build": "true", "run": "false", "xfail": "wrong sum"},
+    {"name": "skips", "run": "echo checking; echo no bf16 here; exit 77"},
+    {"name": "skips in silence", "run": "exit 77"},
+    {"name": "own code", "build": "echo no compiler; exit 5", "skip_exit_codes": [5]},
+    {"name": "no codes", "run": "exit 77", "skip_exit_codes": []},
+    {"name": "faults and skips", "run": "echo FATAL; exit 5", "skip_exit_codes": 5},
+]
+
+
+def run(folder, cases=CASES, **keys):
+    done = npuflow(*write_suite(folder, cases, fatal_markers="^FATAL", **keys), "--no-prefect")
+    return done, {name: result["outcome"] for name, result in results_of(folder).items()}
+
+
+BOTH = {
+    "wrong sum": "xfailed",
+    "own code": "skipped",
+    "no codes": "failed",
+    "faults and skips": "failed",
+}
+
+
+def test_version_2_hides_no_failure(tmp_path):
+    done, outcomes = run(tmp_path, version=2)
+    assert outcomes == BOTH | {
+        **dict.fromkeys(("two lines", "pipe", "list", "stale output"), "failed"),
+        "does not compile": "failed",
+        "skips": "skipped",
+        "skips in silence": "skipped",
+    }
+    results = results_of(tmp_path)
+    assert [results[name]["reason"] for name in ("skips", "skips in silence", "own code")] == [
+        "no bf16 here",
+        "exit 77",
+        "no compiler",
+    ]
+    assert len(list((tmp_path / "out" / "work").glob("stale*/kernel.o"))) == 2
+    assert "version: 2" not in done.stderr
+
+
+def test_an_older_file_keeps_its_meaning_and_gets_one_notice(tmp_path):
+    done, outcomes = run(tmp_path)
+    assert outcomes == BOTH | {
+        **dict.fromkeys(("two lines", "pipe", "list"), "passed"),
+        "stale output": "flaky",
+        "does not compile": "xfailed",
+        "skips": "failed",
+        "skips in silence": "failed",
+    }
+    (notice,) = (line for line in done.stderr.splitlines() if "version: 2" in line)
+    assert "npuflow.yaml:" in notice and "run: false \\n echo done" in notice
+
+
+def test_prepare_has_the_strict_shell_too(tmp_path):
+    done, outcomes = run(tmp_path, [{"name": "a", "run": "true"}], version=2, prepare="false | cat")
+    assert (done.returncode, outcomes) == (1, {"a": "not_run"})
+
+
+def test_stages_build_runs_only_the_builds_of_any_suite(tmp_path):
+    cases = [
+        {"name": "data", "run": "touch ran"},
+        {"name": "a", "needs": "data", "build": "touch built", "run": "touch ran", "xfail": "slow"},
+    ]
+    arguments = write_suite(tmp_path, cases, version=2)
+    done = npuflow(*arguments, "--no-prefect", "--stages", "build", "--werror", "--modes", "cpu")
+    assert done.returncode == 0
+    assert (tmp_path / "built").exists() and not (tmp_path / "ran").exists()
+    assert "--werror has no effect" in done.stderr and "--modes has no effect" in done.stderr

@@ -1,0 +1,38 @@
+import pytest
+
+from npuflow.suites.errors import InputError
+from npuflow.suites.tags import parse_tags
+
+CASES = [set(), {"comm"}, {"slow"}, {"comm", "slow"}, {"two words"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "chosen"),
+    [
+        ("comm", [1, 3]),
+        ("comm and not slow", [1]),
+        ("comm AND NOT slow\n", [1]),
+        ("not comm or slow", [0, 2, 3, 4]),
+        ("not(comm or slow)", [0, 4]),
+        ("slow or comm and not slow", [1, 2, 3]),
+        ("'two words'", [4]),
+    ],
+)
+def test_an_expression_chooses_as_pytest_marks_do(text, chosen):
+    matches = parse_tags(text).matches
+    assert [number for number, tags in enumerate(CASES) if matches(tags)] == chosen
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("comm slow", 'expected "and" or "or" before "slow"'),
+        ("comm and", "missing at the end"),
+        ("(comm", r'"\)" is missing'),
+        ("or comm", 'missing before "or"'),
+        ("(" * 500 + "a" + ")" * 500, "nested more than"),
+    ],
+)
+def test_a_broken_expression_is_refused_with_the_cause(text, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_tags(text)
