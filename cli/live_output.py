@@ -24,7 +24,7 @@ class _Log:
     offset: int = 0
 
     def next_lines(self, is_complete: bool) -> str:
-        """Up to a chunk of them. An unfinished line waits for its end, unless it fills the chunk."""
+        """Up to a chunk of them. An unfinished line waits, unless it fills the chunk."""
         data = b""
         with suppress(OSError), self.path.open("rb") as file:
             file.seek(self.offset)

@@ -351,6 +351,8 @@ class RunEnded:
     at_s: float
     finished_at: datetime
     stop: Stop | None = None
+    dirty: bool = False
+    """As in `RunStarted`, for a tree so large that git answered only during the run."""
 
 
 Event = (

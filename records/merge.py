@@ -120,6 +120,7 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         whole,
         run_id=str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(run_ids))),
         shard=None,
+        dirty=any(start.dirty for start in starts),
         merged_from=run_ids,
         host=", ".join(_once(start.host for start in starts)),
         host_memory_bytes=sum(start.host_memory_bytes for start in hosts.values()),

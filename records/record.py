@@ -197,6 +197,8 @@ class Record:
             case RunEnded():
                 self._interrupt_open_stages()
                 self.end = event
+                if event.dirty:
+                    self.start = replace(self.start, dirty=True)
 
     def _add_cases(self, event: CasesAdded) -> None:
         added = tuple(case.id for case in event.cases)
@@ -264,7 +266,7 @@ class Record:
         summary = self.summary
         if summary["FAIL"] or any(case.ended is None for case in self.cases.values()):
             return 1
-        if self.start.changed_since and not self.cases:
+        if self.start.changed_since and not self.planned_ids:
             return 0
         # A shard may hold no runnable case; the merge asks the same of the whole suite.
         return 0 if summary["PASS"] or self.start.dry_run or self.start.shard else 1

@@ -24,6 +24,8 @@ from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
 
+_GIT_WAIT_S = 2.0
+
 
 class CaseRunner:
     def __init__(
@@ -76,10 +78,10 @@ class CaseRunner:
         stop = resources.stop
         if not stop and not self._options.dry_run:
             stop = resources.run(self._drive(setup, planned, recorder))
-        finished_at = datetime.now().astimezone()
-        recorder.add(
-            RunEnded(at_s=recorder.now_s(), finished_at=finished_at, stop=stop or recorder.fault)
-        )
+        at_s, finished_at = recorder.now_s(), datetime.now().astimezone()
+        dirty = setup.git.dirty(wait_s=_GIT_WAIT_S) is not False
+        stop = stop or recorder.fault
+        recorder.add(RunEnded(at_s=at_s, finished_at=finished_at, stop=stop, dirty=dirty))
         recorder.close()
         self._recorder = None
         resources.release()

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from npuflow.devices.card import NO_CARD_ENV
+from npuflow.records.record import Record
 from npuflow.runner.case_options import admitted, chosen_cases, most_cards
-from npuflow.runner.options import PlanOptions
+from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.resources import Resources
 from npuflow.runner.setup import RunSetup
 from npuflow.runner.slots import lock_cards
@@ -19,7 +20,14 @@ from npuflow.suites.messages import Notify
 
 
 def with_entries_listed(
-    setup: RunSetup, options: PlanOptions, resources: Resources, notify: Notify, *, will_run: bool
+    setup: RunSetup,
+    options: PlanOptions,
+    resources: Resources,
+    notify: Notify,
+    *,
+    will_run: bool,
+    sharded: bool = False,
+    earlier: Record | None = None,
 ) -> RunSetup:
     """If the run is stopped first, each entry stays as one case."""
     host = Host(
@@ -30,6 +38,9 @@ def with_entries_listed(
         max_cards=most_cards(len(setup.card_ids), options),
         cpu=Placement(resources.cpu, env=NO_CARD_ENV),
         lock_cards=partial(lock_cards, resources.slots, notify),
+        skips_wide_cases=options.max_cards is not None,
+        sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
+        open_placeholders=_unsettled(earlier) if earlier else None,
         will_run=will_run,
         scratch=resources.scratch,
         notify=notify,
@@ -57,12 +68,20 @@ def with_entries_listed(
     )
 
 
-def listed_only(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunSetup:
+def _unsettled(earlier: Record) -> frozenset[str]:
+    return frozenset(name for name, case in earlier.cases.items() if case.status != "PASS")
+
+
+def listed_only(
+    setup: RunSetup, options: PlanOptions, notify: Notify, *, sharded: bool = False
+) -> RunSetup:
     """For a command that runs nothing. It does not run `prepare` either."""
     if not setup.suite.entries:
         return setup
     with Resources(setup, priority=0, held_fds=(), with_cards=True) as resources:
-        setup = with_entries_listed(setup, options, resources, notify, will_run=False)
+        setup = with_entries_listed(
+            setup, options, resources, notify, will_run=False, sharded=sharded
+        )
         if resources.stop:
             raise KeyboardInterrupt
     return replace(setup, executors={})

@@ -117,6 +117,9 @@ class PlanOptions(TreeOptions):
     batch: Annotated[Literal["auto", "off"], ORDER, KEPT] = Field(
         default="auto", description="Whether short cases may share a Prefect task."
     )
+    branch: Annotated[str | None, ORDER, KEPT, PASSED_ON] = Field(
+        default=None, description="The run's branch in the history. By default git's, or CI's."
+    )
     no_history: Annotated[bool, ORDER, KEPT, PASSED_ON] = Field(
         default=False, description="Neither read nor write the history."
     )

@@ -49,7 +49,7 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
     suite, history = setup.suite, None
     if not options.no_history:
         history = History(suite_key(suite.name, suite.path), setup.card_kind, notify)
-    past = history.past() if history else {}
+    past = history.past(setup.git.viewpoint(suite, options)) if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
     for case, timing in reported_timings(setup, options).items():
         learned_bytes = timings.get(case, timing).memory_bytes

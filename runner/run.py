@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ from npuflow.runner.results_folder import remove_empty_work_dirs, results_folder
 from npuflow.runner.resume import check_unchanged, earlier_run, failures_of, rest_of, with_kept
 from npuflow.runner.setup import RunSetup, fitted, set_up
 from npuflow.runner.shards import after_earlier, share_of
-from npuflow.runner.start_event import commit_of, start_event
+from npuflow.runner.start_event import start_event
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.messages import Notify
@@ -50,13 +50,17 @@ def run_suite(
     listener: Listener,
     notify: Notify,
     reading: ExitStack | None = None,
+    adjust: Callable[[RunSetup], RunSetup] = lambda setup: setup,
 ) -> RunResult:
     """`notify` hears what is said before and after the journal's time; `listener`, its events.
 
     No other run gets the results folder until `reading` closes, for the flow reads it after us.
+    `adjust` may change the cases, once they are selected.
     """
     with ExitStack() as held:
-        return _Run(options, flow, notify, held, reading or held).carry_out(target, listener)
+        return _Run(options, flow, notify, held, reading or held).carry_out(
+            target, listener, adjust
+        )
 
 
 class _Run:
@@ -82,7 +86,9 @@ class _Run:
         self._resumed: Record | None = None
         self._has_journal = False
 
-    def carry_out(self, target: Path | Suite, listener: Listener) -> RunResult:
+    def carry_out(
+        self, target: Path | Suite, listener: Listener, adjust: Callable[[RunSetup], RunSetup]
+    ) -> RunResult:
         if earlier := earlier_run(target, self._options):
             self._options = with_kept(earlier, after_earlier(earlier, self._options))
         options = self._options
@@ -91,19 +97,19 @@ class _Run:
         version = suite_fingerprint(suite)
         if not options.dry_run:
             self._held_fds += self._held.enter_context(self._locked(suite.folder, suite))
-        commit = commit_of(suite.folder)
+        self._held.enter_context(setup.git.checking_status(self._notify))
         if earlier and options.resume:
             self._resumed = read_record(earlier.folder)  # it may have gone on while we waited
-            check_unchanged(self._resumed, version, commit)
+            check_unchanged(self._resumed, version, setup.git.head.commit)
 
         if suite.entries:
-            setup = self._listed(setup)
+            setup = self._listed(setup, self._resumed or earlier)
         if self._resumed:
             setup = rest_of(self._resumed, setup, options)
         elif earlier:
             setup = failures_of(earlier, setup)
         setup, shard = share_of(setup, options, self._notify)
-        setup = with_repeats(fitted(setup, options), options)
+        setup = adjust(with_repeats(fitted(setup, options), options))
         self._flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
         planned = plan_cases(setup, options, self._notify)
 
@@ -112,7 +118,7 @@ class _Run:
                 self._take_resources(setup)
             self._lay_out_results(suite)
             record = self._resumed or Record(
-                self._folder, start_event(setup, planned, options, version, commit, shard)
+                self._folder, start_event(setup, planned, options, version, shard=shard)
             )
             self._has_journal = True
             began_s = None if self._resumed else self._began_s
@@ -127,7 +133,7 @@ class _Run:
             remove_empty_work_dirs(self._folder)
         return RunResult(record, explanation)
 
-    def _listed(self, setup: RunSetup) -> RunSetup:
+    def _listed(self, setup: RunSetup, earlier: Record | None) -> RunSetup:
         with self._writing():
             self._take_resources(setup)
             self._prepare(setup.suite, self._resources.scratch / PREPARE_LOG)
@@ -135,7 +141,7 @@ class _Run:
             return setup
         will_run = not self._options.dry_run
         return with_entries_listed(
-            setup, self._options, self._resources, self._notify, will_run=will_run
+            setup, self._options, self._resources, self._notify, will_run=will_run, earlier=earlier
         )
 
     def _take_resources(self, setup: RunSetup) -> None:

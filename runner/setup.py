@@ -11,6 +11,7 @@ from npuflow.devices.cpus import auto_jobs, usable_cpus
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
 from npuflow.runner.case_options import chosen_cases, fitted_to_cards
+from npuflow.runner.git_state import GitState
 from npuflow.runner.options import PlanOptions
 from npuflow.scheduling.workload import Pools
 from npuflow.sources.environment import suite_environment
@@ -37,6 +38,7 @@ class RunSetup:
     """Empty if no case uses one, or if the cards were only counted."""
     card_kind: str | None
     pools: Pools
+    git: GitState
     asked: frozenset[str] = frozenset()
     """The ids that were selected for their own sake, and not as prerequisites."""
     admit: Callable[[Sequence[Case]], Sequence[Case]] = list
@@ -83,6 +85,7 @@ def set_up(
     return RunSetup(
         suite=suite,
         cases=cases,
+        git=GitState(suite.folder, options.branch),
         asked=selection.asked,
         environ=environ,
         device=found.device if found else device,

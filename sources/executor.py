@@ -86,7 +86,10 @@ class RunControl(Protocol):
     def release(self, case_id: str) -> None: ...
 
     def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
-        """Put `cases` in the place of a case that is held. They start held themselves."""
+        """Put `cases` in the place of a case that is held. They start held themselves.
+
+        The selection may leave some out, and `release` ignores their ids.
+        """
 
     def notify(self, message: str) -> None: ...
 

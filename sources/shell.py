@@ -19,6 +19,10 @@ _FULL_DISK_BYTES = 2**16
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
+def shell_of(suite: Suite) -> tuple[str, ...]:
+    return _STRICT_SHELL if suite.strict else ("/bin/sh", "-c")
+
+
 def in_shell_of(suite: Suite, command: Command) -> Command:
     """`command`, run by the shell that the suite's version asks for."""
     return replace(command, argv=(*_STRICT_SHELL, command.shell)) if suite.strict else command

@@ -1,7 +1,7 @@
 """Find the simple commands in a line of shell. It is enough for advice, and never judges a case."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 _TOKEN = re.compile(
@@ -18,6 +18,8 @@ _MAX_CHARS = 20_000
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _BEFORE_A_PROGRAM = {"exec", "env", "time", "if", "then", "else", "elif", "while", "until", "do"}
 _BEFORE_A_PROGRAM |= {"!", "{", "command", "nohup"}
+_BUILT_INS = {"cd", "export", "set", "unset", "source", ".", "echo", "printf", "test", "[", "[["}
+_BUILT_INS |= {"true", "false", ":", "exit", "trap", "ulimit", "wait", "for", "fi", "done", "}"}
 
 
 @dataclass(slots=True)
@@ -60,3 +62,32 @@ def can_hide_a_failure(text: str) -> bool:
     return bool(operators & {"|", "|&"} and "pipefail" not in text) or bool(
         operators & {";", "\n"} and not stops
     )
+
+
+def wrapped(commands: Sequence[str], wrapper: str) -> list[str]:
+    """`commands`, with `wrapper` in front of the one program that is most likely under test.
+
+    That is the last one named by a path or a variable, or else the last that is not a built-in.
+    What only reads a pipe, such as `tee`, comes last of all.
+    """
+    programs = [
+        (
+            word not in _BUILT_INS and not word.startswith("-"),
+            bool(re.search(r"[/$]", word)) and not word.startswith(("/bin/", "/usr/bin/")),
+            not simple.after.startswith("|") or simple.after == "||",
+            simple.after != "||",
+            number,
+            offset,
+        )
+        for number, command in enumerate(commands)
+        for simple in simple_commands(command)
+        if simple.program
+        for offset, word in [simple.program]
+    ]
+    *_, number, offset = max(programs, default=(len(commands) - 1, 0))
+    text = commands[number]
+    return [
+        *commands[:number],
+        f"{text[:offset]}{wrapper} {text[offset:]}",
+        *commands[number + 1 :],
+    ]

@@ -41,6 +41,12 @@ class Host:
     lock_cards: Callable[[Executor, int, int], Awaitable[list[Placement]]]
     """`lock_cards(executor, width, most)` waits for one placement of `width` cards, and returns up
     to `most` that are free. They stay locked until the executor has been told to `leave` them."""
+    skips_wide_cases: bool
+    """Whether `--max-cards` was given, so that a case with more than `max_cards` is skipped."""
+    sharded: bool
+    """Whether other shards must list the same cases, whatever each host has built."""
+    open_placeholders: frozenset[str] | None
+    """Under `--resume` and `--rerun-failed`, the ids that have no result yet or did not pass."""
     will_run: bool
     """False under `plan`, `list` and `--dry-run`, which must build and change nothing."""
     scratch: Path

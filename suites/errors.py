@@ -15,6 +15,10 @@ class InputError(NpuflowError):
     exit_code = 2
 
 
+class NoSuchCaseError(InputError):
+    """The selection matches no case."""
+
+
 class MachineError(NpuflowError):
     """The machine let us down: no healthy card, a full disk."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from npuflow.suites.blocking import blocked, dependents_in, with_skips_spread
 from npuflow.suites.case import Case
-from npuflow.suites.errors import InputError
+from npuflow.suites.errors import InputError, NoSuchCaseError
 from npuflow.suites.messages import did_you_mean, quoted_list
 from npuflow.suites.suite import Suite
 from npuflow.suites.tags import parse_tags
@@ -38,11 +38,14 @@ def select(
     notices = _unmatched_terms(suite, parts, names, unwanted)
     notices += _unknown_tags(suite, tag)
     chosen = passing_filters(suite.cases, parts, names, unwanted, tag)
+    if names and set(names) <= {name for case in chosen for name in _exact_names(case)}:
+        # Every name is found, so no other placeholder need be built to look for it.
+        chosen = [case for case in chosen if not set(names).isdisjoint(_exact_names(case))]
     if not chosen:
         why = _why_empty(suite, parts, names, notices)
         if tag and passing_filters(suite.cases, parts, names, unwanted, None):
             why = f'none {"of the filtered cases " * any((parts, names))}fits --tag "{tag}".'
-        raise InputError(f"No case is selected: {why}")
+        raise NoSuchCaseError(f"No case is selected: {why}")
     if affected is not None:
         chosen = [case for case in chosen if case.id in affected or case.always_selected]
     asked = frozenset(case.id for case in chosen)
@@ -95,6 +98,10 @@ def split_skipped(cases: Sequence[Case]) -> tuple[list[Case], dict[str, str]]:
     return list(runnable), {case.id: case.skip for case in spread if case.skip}
 
 
+def is_named(case: Case, name: str) -> bool:
+    return name in _exact_names(case)
+
+
 def _exact_names(case: Case) -> list[str]:
     """Every term by which `--exact-filter` finds the case."""
     if case.variant is None:
@@ -135,7 +142,7 @@ def _unmatched_terms(
         notices.append(f"{notice} {did_you_mean(unknown[0], known)}".rstrip())
         # A presmoke caller's list is shared between archs, so it may name cases that are absent.
         if not suite.literal_filters and not _may_grow(suite):
-            raise InputError(notices[0])
+            raise NoSuchCaseError(notices[0])
     for flag, terms in (("--filter", parts), ("--exclude", unwanted)):
         if idle := [term for term in terms if not any(term in case.name for case in suite.cases)]:
             fix = did_you_mean(idle[0], (case.family or case.name for case in suite.cases))

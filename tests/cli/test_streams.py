@@ -33,8 +33,9 @@ def test_bash_completes_commands_and_flags():
     script = npuflow("completion", "bash").stdout
 
     def completed(*words):
+        line = " ".join(words)
         ask = f"""
-            COMP_WORDS=({" ".join(words)}); COMP_CWORD={len(words) - 1}; COMP_LINE="{" ".join(words)}"
+            COMP_WORDS=({line}); COMP_CWORD={len(words) - 1}; COMP_LINE="{line}"
             $(complete -p npuflow | sed 's/.*-F \\([^ ]*\\).*/\\1/'); echo "${{COMPREPLY[@]}}"
         """
         return subprocess.run(["bash"], input=script + ask, capture_output=True, text=True).stdout

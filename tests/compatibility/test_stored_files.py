@@ -89,7 +89,7 @@ def test_shards_merge(stored):
     assert verdicts(report_in(stored / "all")) == verdicts(report_in(stored / "finished"))
 
 
-@pytest.mark.parametrize("name", ["report.json", "timings.tsv", "journal.jsonl"])
+@pytest.mark.parametrize("name", ["report.json", "timings.tsv", "."])
 def test_a_run_still_gives_its_timings(stored, name):
     timings = stored / "finished" / name
     done = npuflow("list", stored, "--json", "--no-history", "--schedule-report", timings)

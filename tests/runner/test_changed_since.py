@@ -108,6 +108,6 @@ def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo
     (repo / "src/softmax.c").unlink()
     done = npuflow(*arguments, "--changed-since", "main")
     results = json.loads((repo / "out" / "report.json").read_text())["results"]
-    assert [result["example"] for result in results] == ["tools", "lib", "softmax"]
+    assert [result["example"] for result in results] == ["lib", "softmax", "tools"]
     assert 'Selected "softmax": ../src/softmax.c changed.' in done.stderr
     assert '"tools", "lib": another selected case needs it' in done.stderr

@@ -11,7 +11,7 @@ def read(text, encoding="utf-8"):
 def test_every_tools_way_to_say_a_result_is_read(encoding):
     assert read(
         """<testsuites><testsuite name="s">
-        <testcase classname="矩阵" name="passes" time="1,5"><system-out>error</system-out></testcase>
+        <testcase classname="矩阵" name="passes" time="1,5"><system-out>x</system-out></testcase>
         <testcase name="fails"><failure message="2 != 3">trace</failure><skipped/></testcase>
         <testcase name="errs"><error><![CDATA[ no card]]></error></testcase>
         <testcase name="skips"><skipped message="no bf16"/></testcase>
