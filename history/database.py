@@ -1,31 +1,18 @@
-"""The history's SQLite file: its place, its schema, and what to do when it is broken."""
+"""The history's SQLite file: its place, its transactions, and what to do when it is broken."""
 
 import sqlite3
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from npuflow.history.schema import SCHEMA_VERSION, migrate
 from npuflow.records.home import home
 
-SCHEMA_VERSION = 1
 BUSY_TIMEOUT_S = 15.0
 
-# A case's row holds its samples and, beside them, their conclusions, so that a run starts without
-# parsing or sorting anything.
-_SCHEMA = (
-    """CREATE TABLE suites (
-        id INTEGER PRIMARY KEY, key TEXT NOT NULL, card_kind TEXT NOT NULL,
-        written_epoch_s REAL NOT NULL, UNIQUE (key, card_kind))""",
-    """CREATE TABLE cases (
-        suite INTEGER NOT NULL, id TEXT NOT NULL, written_epoch_s REAL NOT NULL,
-        last_status TEXT, has_passed INTEGER NOT NULL, memory_bytes INTEGER NOT NULL,
-        build_s REAL, run_s REAL, verify_s REAL,
-        build_limit_s REAL, run_limit_s REAL, verify_limit_s REAL,
-        samples TEXT NOT NULL, PRIMARY KEY (suite, id))""",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
 # Plain ERROR is a missing table or column. Every other code is the machine's fault, not the file's.
 _BROKEN = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -55,7 +42,7 @@ def transact(work: Callable[[sqlite3.Connection], T], *, write: bool) -> T | Non
         # SQLite's default journal, unlike WAL, also works in a home folder on NFS.
         with closing(sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level=None)) as db, db:
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            return work(db) if _ready(db, path, write) else None
+            return _at_our_version(work, db, path, write)
     except (OSError, sqlite3.Error, UnicodeError, OverflowError) as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in _BROKEN:
             raise BrokenHistoryError(f"{path} is broken: {error}.") from None
@@ -64,7 +51,7 @@ def transact(work: Callable[[sqlite3.Connection], T], *, write: bool) -> T | Non
             f"{getattr(error, 'strerror', None) or error}. "
             "Check its disk and permissions, or set NPUFLOW_HOME to another folder."
         ) from None
-    except (ValueError, TypeError, LookupError):
+    except (ValueError, TypeError, LookupError, zlib.error):
         raise BrokenHistoryError(f"{path} is broken: a row is not what we wrote.") from None
 
 
@@ -88,14 +75,22 @@ def set_aside() -> Path | None:
     return aside
 
 
-def _ready(db: sqlite3.Connection, path: Path, write: bool) -> bool:
+def _at_our_version(
+    work: Callable[[sqlite3.Connection], T], db: sqlite3.Connection, path: Path, write: bool
+) -> T | None:
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > SCHEMA_VERSION:
         raise HistoryError(
             f"{path} has version {version}, and this npuflow reads up to {SCHEMA_VERSION}, so it "
             "is left alone. Upgrade npuflow, or set NPUFLOW_HOME to another folder."
         )
-    if version < SCHEMA_VERSION and write:
-        for statement in _SCHEMA:
-            db.execute(statement)
-    return write or version == SCHEMA_VERSION
+    if version == SCHEMA_VERSION:
+        return work(db)
+    if write:
+        migrate(db, version)
+        return work(db)
+    # A reader changes nothing, since the file may be read-only, or an older npuflow's.
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
+        db.backup(copy)
+        migrate(copy, version)
+        return work(copy)

@@ -1,21 +1,19 @@
-"""The stage times of earlier runs, by suite, kind of card and case. A fault only warns."""
+"""The results of earlier runs, by suite and kind of card. A fault only warns."""
 
-import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from npuflow.history import samples as learn
 from npuflow.history.database import BrokenHistoryError, HistoryError, set_aside, transact
-from npuflow.history.estimates import PartialEstimate
-from npuflow.history.samples import Past, Sample
+from npuflow.history.past import Pasts
+from npuflow.history.retention import FORGET_AFTER_S, prune
+from npuflow.history.runs import Run, Viewpoint, run_of, samples_of
+from npuflow.history.samples import Past, Sample, telling
+from npuflow.history.table import Table
+from npuflow.records.events import RunStarted
 from npuflow.records.record import Record
-from npuflow.scheduling.workload import Estimate
-from npuflow.suites.case import STAGES
-
-FORGET_AFTER_S = 180 * 86_400
 
 T = TypeVar("T")
 
@@ -32,11 +30,8 @@ def recorded_suites() -> list[RecordedSuite]:
     """The latest first. Unlike History, this raises HistoryError and moves no file."""
 
     def read(db: Connection) -> list[RecordedSuite]:
-        rows = db.execute(
-            "SELECT key, card_kind, (SELECT count(*) FROM cases WHERE suite = suites.id), "
-            "written_epoch_s FROM suites ORDER BY written_epoch_s DESC"
-        )
-        return [RecordedSuite(*row) for row in rows]
+        query = "SELECT key, card_kind, case_count, written_epoch_s FROM suites ORDER BY 4 DESC"
+        return [RecordedSuite(*row) for row in db.execute(query)]
 
     return transact(read, write=False) or []
 
@@ -48,57 +43,70 @@ class History:
         self._key, self._kind, self._warn = suite_key, card_kind, warn
         self._warned: set[str] = set()
 
-    def past(self, viewpoint: object = None) -> dict[str, Past]:
+    def read(self, reader: Callable[[Table], T]) -> T | None:
+        """None if the suite has no history."""
+
+        def read(db: Connection) -> T | None:
+            suite = self._suite_id(db, self._kind)
+            return None if suite is None else reader(Table(db, suite))
+
+        return self._attempt(read, write=False)
+
+    def past(self, viewpoint: Viewpoint | None = None) -> dict[str, Past]:
         """By case id."""
 
-        def read(db: Connection) -> dict[str, Past]:
-            rows = db.execute(
-                "SELECT id, last_status, has_passed, memory_bytes, build_s, run_s, verify_s, "
-                "build_limit_s, run_limit_s, verify_limit_s FROM cases WHERE suite = ?",
-                (self._suite_id(db, self._kind),),
-            )
-            return {row[0]: _past_of(row) for row in rows}
+        def read(table: Table) -> dict[str, Past]:
+            return {column.case_id: past for column, past in Pasts(table, viewpoint or Viewpoint())}
 
-        return self._attempt(read, write=False) or {}
+        return self.read(read) or {}
 
     def samples(self, case_id: str) -> list[Sample]:
-        """Oldest first."""
+        """The latest on any branch, and the last passes. Oldest first."""
 
-        def read(db: Connection) -> list[Sample]:
-            return _stored(db, self._suite_id(db, self._kind), case_id)
+        def read(table: Table) -> list[Sample]:
+            if case_id not in table.case_ids:
+                return []
+            number = table.case_ids.index(case_id)
+            return telling([s for row in reversed(table.rows()) if (s := row.sample(number))])
 
-        return self._attempt(read, write=False) or []
+        return self.read(read) or []
 
     def add(self, record: Record) -> bool:
         """Whether it was stored. Adding a run again replaces what it gave before."""
-        if record.start.dry_run:
-            return False
-        return self.add_samples(learn.samples_of(record), self._kind or record.start.card_kind)
+        return self.add_shards(record.start, [record])
+
+    def add_shards(self, whole: RunStarted, shards: Sequence[Record]) -> bool:
+        """The shards on each kind of card are stored as one run."""
+        by_kind: dict[str, list[Record]] = {}
+        for shard in () if whole.dry_run else shards:
+            by_kind.setdefault(self._kind or shard.start.card_kind, []).append(shard)
+        stored = [
+            self.add_run(run_of(whole, own), dict(s for o in own for s in samples_of(o)), kind)
+            for kind, own in by_kind.items()
+        ]
+        return any(stored)
 
     def add_samples(self, samples: Iterable[tuple[str, Sample]], card_kind: str) -> bool:
+        """The samples of one run, of which nothing else is known."""
         new = dict(samples)
+        first = next(iter(new.values()), None)
+        return bool(first and self.add_run(Run(first.run_id, first.at_epoch_s), new, card_kind))
 
+    def add_run(self, run: Run, samples: Mapping[str, Sample], card_kind: str) -> bool:
         def write(db: Connection) -> bool:
             now_s = time.time()
-            db.execute(
-                "INSERT OR IGNORE INTO suites VALUES (NULL, ?, ?, 0)", (self._key, card_kind)
-            )
-            suite = self._suite_id(db, card_kind)
+            new = "INSERT OR IGNORE INTO suites (key, card_kind, written_epoch_s) VALUES (?, ?, 0)"
+            db.execute(new, (self._key, card_kind))
+            suite = self._suite_id(db, card_kind) or 0
             db.execute("UPDATE suites SET written_epoch_s = ? WHERE id = ?", (now_s, suite))
-            for case_id, sample in new.items():
-                kept = learn.with_sample(_stored(db, suite, case_id), sample)
-                row = (
-                    suite,
-                    case_id,
-                    now_s,
-                    *_conclusions(kept),
-                    json.dumps([s[:5] for s in kept]),
-                )
-                db.execute(f"REPLACE INTO cases VALUES ({','.join('?' * len(row))})", row)
-            _forget(db, suite, before_s=now_s - FORGET_AFTER_S)
+            table = Table(db, suite)
+            table.add(run, samples, now_s)
+            prune(table, now_s)
+            table.save_case_ids()
+            _forget_suites(db, before_s=now_s - FORGET_AFTER_S)
             return True
 
-        return bool(new and self._attempt(write, write=True))
+        return bool(samples and self._attempt(write, write=True))
 
     def _suite_id(self, db: Connection, kind: str | None) -> int | None:
         row = db.execute(
@@ -124,36 +132,8 @@ class History:
             return None
 
 
-def _stored(db: Connection, suite: int | None, case_id: str) -> list[Sample]:
-    query = "SELECT samples FROM cases WHERE suite = ? AND id = ?"
-    row = db.execute(query, (suite, case_id)).fetchone()
-    return [Sample(*fields) for fields in json.loads(row[0])] if row else []
-
-
-def _conclusions(samples: list[Sample]) -> tuple[object, ...]:
-    passes = [learn.passes_s(samples, stage) for stage in range(len(STAGES))]
-    return (
-        learn.last_status(samples),
-        learn.has_passed(samples),
-        learn.peak_bytes(samples),
-        *map(learn.usual_s, passes),
-        *map(learn.limit_s, passes),
-    )
-
-
-def _past_of(row: tuple[Any, ...]) -> Past:
-    _, status, has_passed, memory_bytes, build_s, run_s, verify_s = row[:7]
-    if build_s is None and run_s is None and verify_s is None:
-        return Past(None, status)
-    estimate = (Estimate if has_passed else PartialEstimate)(
-        float(build_s or 0), float(run_s or 0), float(verify_s or 0), int(memory_bytes)
-    )
-    return Past(estimate, status, row[7:])
-
-
-def _forget(db: Connection, suite: int | None, before_s: float) -> None:
-    """This suite's cases that are gone, and whole suites that nobody runs any more."""
-    db.execute("DELETE FROM cases WHERE suite = ? AND written_epoch_s < ?", (suite, before_s))
-    stale = "FROM suites WHERE written_epoch_s < ?"
-    db.execute(f"DELETE FROM cases WHERE suite IN (SELECT id {stale})", (before_s,))
-    db.execute(f"DELETE {stale}", (before_s,))
+def _forget_suites(db: Connection, before_s: float) -> None:
+    suites = "FROM suites WHERE written_epoch_s < ?"
+    runs = f"FROM runs WHERE suite IN (SELECT id {suites})"
+    for rows in (f"FROM figures WHERE run IN (SELECT id {runs})", runs, suites):
+        db.execute(f"DELETE {rows}", (before_s,))

@@ -64,8 +64,13 @@ def read_timings(path: Path, cases: Sequence[Case]) -> dict[str, Estimate]:
     return {key: estimate_of(rows) for key, rows in read_rows(path, cases).items()}
 
 
-def read_rows(path: Path, cases: Sequence[Case]) -> dict[str, list[TimingRow]]:
-    """The rows with a passed stage. A case takes those of its variant, or else all of its name."""
+def read_rows(
+    path: Path, cases: Sequence[Case], prefixes: tuple[str, ...] = ()
+) -> dict[str, list[TimingRow]]:
+    """The rows with a passed stage. A case takes those of its variant, or else all of its name.
+
+    A name with one of `prefixes` is taken for a test of an entry that has not been listed.
+    """
     rows = [row for file in timing_files(path) for row in _read(file)]
     names = {case.name for case in cases}
     by_name: dict[str, list[TimingRow]] = {}
@@ -76,7 +81,7 @@ def read_rows(path: Path, cases: Sequence[Case]) -> dict[str, list[TimingRow]]:
             named.append(row)
     if not by_name:
         raise InputError(f"{path}: it has no rows, so it matches no case. Name a run's results.")
-    if names.isdisjoint(by_name):
+    if names.isdisjoint(by_name) and not any(name.startswith(prefixes) for name in by_name):
         ours = f", and the suite has {cases[0].name!r}" if cases else ""
         raise InputError(
             f"{path}: its timings match no case of the suite: it has {next(iter(by_name))!r}"
