@@ -52,13 +52,14 @@ class Comparison:
         self.default_branch = default = viewpoint.default_branch or default_branch_of(runs)
         # Runs from before the history knew branches, and imported timings, count as the default's.
         branches = [run.branch or (None if run.commit else default) for run in runs]
-        self._branches = [
-            [index for index, branch in enumerate(branches) if branch == wanted]
-            for wanted in dict.fromkeys((viewpoint.branch, default))
+        wanted = (viewpoint.branch, default) if viewpoint.branch else (default, None)
+        related = [
+            [index for index, branch in enumerate(branches) if branch == name]
+            for name in dict.fromkeys(wanted)
         ]
-        related = sorted(index for branch in self._branches for index in branch)
-        self._window = related[:FLAKY_WINDOW]
-        self._timed = [[i for i in on if runs[i].kind != "repeat"] for on in self._branches]
+        self.branch_runs = related[0] or related[-1]
+        self._window = sorted(index for on in related for index in on)[:FLAKY_WINDOW]
+        self._timed = [[i for i in on if runs[i].kind != "repeat"] for on in related]
         self._results = [
             [index for index in on if runs[index].builds_only == viewpoint.builds_only]
             for on in self._timed
@@ -102,12 +103,11 @@ class Comparison:
         rate = round(recent.flaky / recent.runs, 4) if recent.runs else None
         return Standing(status, first_failure, last_pass, rate, "FAIL" in latest)
 
-    def results(self, marks: bytes) -> Sequence[int]:
-        """The runs of the viewpoint's branch if they have the case, or else the default's."""
-        return next((on for on in self._results if any(map(marks.__getitem__, on))), ())
-
     def counts(self, marks: bytes) -> Counts:
-        return _counts(marks.translate(_LETTERS), self.results(marks))
+        """On the viewpoint's branch, or else on the default."""
+        letters = marks.translate(_LETTERS)
+        by_branch = (_counts(letters, on) for on in self._results)
+        return next((counts for counts in by_branch if counts.runs), Counts(0, 0, 0))
 
     def usual(self, marks: bytes, bit: int) -> list[int]:
         """The latest runs with this figure on the viewpoint's branch, or else on the default."""

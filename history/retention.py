@@ -37,7 +37,9 @@ def prune(table: Table, now_s: float) -> None:
     recent = [row for row in rows if row.written_epoch_s >= now_s - FORGET_AFTER_S]
     marks = any_marks(recent, width)
     if 0 in marks:
-        table.case_ids = [n if mark else None for n, mark in zip(table.case_ids, marks, strict=True)]
+        table.case_ids = [
+            n if mark else None for n, mark in zip(table.case_ids, marks, strict=True)
+        ]
         del table.case_ids[max(len(row.marks) for row in rows) :]
 
 

@@ -31,7 +31,9 @@ def read_import(path: Path, suite: Suite) -> Imported:
         record = read_record(file.parent)
         results = {} if record.start.dry_run else dict(samples_of(record))
         return Imported(run_of(record.start, [record]), results, record.start.card_kind)
-    run = Run(f"import-{hashlib.sha256(repr(rows).encode()).hexdigest()[:12]}", file.stat().st_mtime)
+    run = Run(
+        f"import-{hashlib.sha256(repr(rows).encode()).hexdigest()[:12]}", file.stat().st_mtime
+    )
     known = {case.id for case in suite.cases}
     samples = {
         case_id: merged([Sample(run.run_id, run.at_epoch_s, r.outcome, r.seconds) for r in own])

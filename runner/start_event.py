@@ -46,6 +46,9 @@ def start_event(
         if timed or memory_bytes
     }
 
+    kind = run_kind(suite, options)
+    # The build of a repeated case has the case's id, and its pass would read as a fix.
+    past = planned.past if kind in ("full", "partial") else {}
     kept = set(options.with_role(Role.KEPT))
 
     def ids(numbers: Sequence[int]) -> tuple[str, ...]:
@@ -60,7 +63,7 @@ def start_event(
         host=socket.gethostname(),
         host_memory_bytes=usable_memory_bytes(),
         commit=commit or commit_of(suite.folder),
-        kind=run_kind(suite, options),
+        kind=kind,
         changed_since=options.changed_since,
         device=setup.device,
         card_kind=setup.card_kind or setup.device,
@@ -68,8 +71,7 @@ def start_event(
         pools=setup.pools,
         schedule=options.schedule,
         cases=tuple(
-            planned_case(case, estimates.get(case.id), planned.past.get(case.id))
-            for case in setup.cases
+            planned_case(case, estimates.get(case.id), past.get(case.id)) for case in setup.cases
         ),
         order=ids(plan.order),
         run_order=None if plan.run_order is None else ids(plan.run_order),
@@ -87,6 +89,7 @@ def start_event(
 
 
 def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> PlannedCase:
+    past = past or Past()
     return PlannedCase(
         name=case.name,
         stages=case.stages,
@@ -106,8 +109,12 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
         repeat_of=case.repeat_of,
         chosen_because=case.chosen_because,
         estimate=estimate,
-        usual=past.estimate if past else None,
-        last_status=past.last_status if past else None,
+        usual=past.usual,
+        last_status=past.last_status,
+        failing_since=past.failing_since,
+        last_good=past.last_good,
+        flaky_rate=past.flaky_rate,
+        usual_metrics=past.usual_metrics,
     )
 
 

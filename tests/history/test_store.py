@@ -131,8 +131,9 @@ def change(statement):
     [
         lambda: history_path().write_text("not a database" * 100),
         lambda: history_path().write_bytes(history_path().read_bytes()[:5000]),
-        lambda: change("DROP TABLE cases"),
-        lambda: change("UPDATE cases SET samples = '[[1]]'"),
+        lambda: change("DROP TABLE runs"),
+        lambda: change("UPDATE runs SET marks = x'0102'"),
+        lambda: change("DELETE FROM figures"),
     ],
 )
 def test_a_broken_file_is_kept_aside_and_a_new_one_begins(damage):
