@@ -22,7 +22,8 @@ _SINCE_VERSION_2 = (
         builds_only INTEGER NOT NULL, wall_s REAL, card_use REAL, marks BLOB NOT NULL,
         UNIQUE (suite, run_id))""",
     """CREATE TABLE figures (
-        run INTEGER NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL, PRIMARY KEY (run, name))""",
+        run INTEGER NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL,
+        PRIMARY KEY (run, name))""",
 )
 
 

@@ -33,7 +33,6 @@ def start_event(
     planned: RunPlan,
     options: RunOptions,
     fingerprint: str,
-    commit: str | None = None,
     shard: Shard | None = None,
 ) -> RunStarted:
     suite, workload, plan = setup.suite, planned.workload, planned.plan
@@ -46,7 +45,7 @@ def start_event(
         if timed or memory_bytes
     }
 
-    kind = run_kind(suite, options)
+    head, kind = setup.git.head, run_kind(suite, options)
     # The build of a repeated case has the case's id, and its pass would read as a fix.
     past = planned.past if kind in ("full", "partial") else {}
     kept = set(options.with_role(Role.KEPT))
@@ -62,7 +61,11 @@ def start_event(
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),
         host_memory_bytes=usable_memory_bytes(),
-        commit=commit or commit_of(suite.folder),
+        commit=head.commit,
+        commit_problem=head.problem,
+        branch=head.branch,
+        default_branch=head.default_branch,
+        dirty=bool(setup.git.dirty()),
         kind=kind,
         changed_since=options.changed_since,
         device=setup.device,
