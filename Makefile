@@ -1,18 +1,27 @@
 PYTHON ?= python3
 PACKAGES := cli deployments flows tasks server presmoke runner sources reports history records \
 	devices processes scheduling suites
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
+
+# uv installs in a fraction of pip's time. Both show their progress.
+UV := $(shell command -v uv)
+PIP := $(if $(UV),$(UV) pip install --python .venv/bin/python --compile-bytecode,.venv/bin/python -m pip install)
+EDITABLE := -c constraints.txt --config-settings editable_mode=strict -e
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench install clean FORCE
+.PHONY: demo test quick lint bench install clean FORCE
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	NPUFLOW_HOME=$(CURDIR)/.demo/home .venv/bin/npuflow run examples/kernels --results .demo/results
 
 test: $(INSTALLED)
-	.venv/bin/pytest -q -n 2 --dist loadfile
+	.venv/bin/pytest -q -n 3 --dist loadfile
+
+quick: lint
+	.venv/bin/pytest -q -n 2 --dist loadfile -m "not slow"
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
@@ -35,6 +44,10 @@ clean:
 	@find $(PACKAGES) -type f -not -name '*.pyc' | sort > $@.new
 	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
 
-$(INSTALLED): pyproject.toml constraints.txt .venv/files
-	.venv/bin/pip install -q -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
+$(RUNNABLE): pyproject.toml constraints.txt .venv/files
+	$(PIP) $(EDITABLE) '.[example]'
 	@touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt .venv/files
+	$(PIP) -q $(EDITABLE) '.[dev]'
+	@touch $(RUNNABLE) $@

@@ -77,7 +77,7 @@ def rest_of(earlier: Record, setup: RunSetup, options: RunOptions) -> RunSetup:
     start = earlier.start
     if not start.cards:
         setup = replace(setup, cards=(), card_ids=())
-    elif setup.card_ids != start.cards:
+    elif set(setup.card_ids) != set(start.cards):
         raise InputError(
             f"{earlier.folder}: --resume keeps that run's cases. Leave the filters out."
         )

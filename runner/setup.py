@@ -74,14 +74,15 @@ def set_up(
                 found = find_cards(options.device, wanted, required=suite.device, environ=environ)
     elif found is None or (count_only and wanted):
         found = find_cards(options.device, wanted, required=suite.device, environ=environ)
-    if found:
-        card_ids = tuple(card.id for card in found.cards)
-        for notice in found.notices:
-            notify(notice)
+    cards = tuple(sorted(found.cards if found else (), key=lambda card: _number(card.id)))
+    card_ids = tuple(card.id for card in cards) if found else tuple(sorted(card_ids, key=_number))
+    for notice in found.notices if found else ():
+        notify(notice)
 
     jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
     cpu_slots = usable_cpus() if options.cpu_run_slots == "auto" else int(options.cpu_run_slots)
     budget = parse_bytes(options.memory) if options.memory else None
+    numbers = tuple(map(int, card_ids)) if all(map(str.isdecimal, card_ids)) else ()
     return RunSetup(
         suite=suite,
         cases=cases,
@@ -90,9 +91,11 @@ def set_up(
         environ=environ,
         device=found.device if found else device,
         card_ids=card_ids,
-        cards=found.cards if found else (),
-        card_kind=(found.cards[0].kind if found.cards else "host") if found else None,
-        pools=Pools(jobs, len(card_ids), options.npu_slots, cpu_slots, budget),
+        cards=cards,
+        card_kind=(cards[0].kind if cards else "host") if found else None,
+        pools=Pools(
+            jobs, len(card_ids), options.npu_slots, cpu_slots, budget, numbers, _boards(cards)
+        ),
     )
 
 
@@ -103,6 +106,17 @@ def fitted(setup: RunSetup, options: PlanOptions) -> RunSetup:
 
 def needs_card(cases: Sequence[Case]) -> bool:
     return any(case.run and case.uses_card and not case.skip for case in cases)
+
+
+def _number(card_id: str) -> tuple[int, str]:
+    """Sorts 2 before 10."""
+    return len(card_id), card_id
+
+
+def _boards(cards: Sequence[Card]) -> tuple[int, ...]:
+    """A card's address starts with its board."""
+    boards = [card.address[:1] or (card.id,) for card in cards]
+    return tuple(map(boards.index, boards)) if len(set(boards)) < len(boards) else ()
 
 
 def _open(target: Path | Suite, options: PlanOptions, will_run: bool) -> OpenedSuite:

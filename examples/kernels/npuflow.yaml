@@ -1,4 +1,5 @@
 # Float32 kernels in C, built by cc, run on host cards and checked against NumPy.
+version: 2
 name: kernels
 device: host
 
