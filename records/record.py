@@ -149,6 +149,9 @@ class Record:
         self.end: RunEnded | None = None
         self.now_s = 0.0
         """The time of the latest event."""
+        self._discovered_by: dict[str, str] = {}
+        self._builds_s: dict[str, float] = {}
+        """When each placeholder's build began. The first of its tests takes over that time."""
         self._failure: Stop | None = None
         self._open: dict[str, StageRecord] = {}
         for event in events:
@@ -164,6 +167,8 @@ class Record:
                 stage = StageRecord(
                     event.stage, event.attempt, event.log, event.card, event.slot, at_s, at_s
                 )
+                if event.stage is Stage.BUILD and event.case in self._discovered_by:
+                    stage.start_s = self._builds_s.pop(self._discovered_by[event.case], at_s)
                 self.cases[event.case].stages.append(stage)
                 self._open[event.case] = stage
             case StageEnded():
@@ -224,6 +229,9 @@ class Record:
             verify_order=start.verify_order and expanded(start.verify_order),
         )
         self.placeholders[event.placeholder] = added
+        self._discovered_by |= dict.fromkeys(added, event.placeholder)
+        for stage in self.cases[event.placeholder].stages[-1:]:
+            self._builds_s[event.placeholder] = stage.start_s
         self._open.pop(event.placeholder, None)
         self.cases = {case.id: self.cases.get(case.id) or CaseRecord(case) for case in cases}
         for case in cases:

@@ -97,7 +97,7 @@ class _Steps:
         ending, reason, detail = self._judge(finished, step.command)
         fault = self._fault or finished.log_error
         if ending is Ending.FAILED:
-            fault = fault or _full_disk(request.case.cwd) or _full_disk(request.log.parents[1])
+            fault = fault or full_disk(request.case.cwd) or full_disk(request.log.parents[1])
         more = ending is Ending.PASSED and len(self._results) < len(self._steps)
         if fault or (more and self._executor.stopping):
             ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault
@@ -145,7 +145,7 @@ class _Steps:
         return output.strip().rpartition("\n")[2].strip() or exit_detail(rc)
 
 
-def _full_disk(folder: Path) -> str:
+def full_disk(folder: Path) -> str:
     with suppress(OSError):
         disk = os.statvfs(folder)
         free_blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
