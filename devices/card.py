@@ -1,6 +1,6 @@
 """A card and its health, as plain frozen values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +24,8 @@ class Card:
     """The vendor's variables for a run that must see this card and no other."""
     address: tuple[str, ...] = ()
     """What the vendor's tool calls it: board and chip for npu-smi, the UUID for nvidia-smi."""
+    older_keys: tuple[str, ...] = ()
+    """What earlier releases call it, if that is not `key`. It is locked under these too."""
 
 
 NO_CARD_ENV = dict.fromkeys(
@@ -32,10 +34,16 @@ NO_CARD_ENV = dict.fromkeys(
 """The variables for a process that must see no card."""
 
 
+def ascending(cards: Iterable[Card]) -> tuple[Card, ...]:
+    """Each once, by physical id. Card 10 follows card 9."""
+    return tuple(sorted(set(cards), key=lambda card: (len(card.id), card.id)))
+
+
 def card_env(cards: Sequence[Card]) -> dict[str, str]:
     """The variables for a run that must see these cards and no others. `cards` ascend."""
     names = cards[0].env if cards else {}
-    env = {name: ",".join(card.env[name] for card in cards) for name in names}
+    # A value that all have in common, such as ASCEND_DEVICE_ID=0, is no list.
+    env = {name: ",".join(dict.fromkeys(card.env[name] for card in cards)) for name in names}
     return env | {"NPUFLOW_CARD": ",".join(card.id for card in cards)}
 
 

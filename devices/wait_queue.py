@@ -1,6 +1,6 @@
-"""Who waits for a card: a file with one seat for each waiter.
+"""Who waits for a lock: a file with one entry for each waiter.
 
-A waiter locks its seat, so a dead one is gone at once, and stamps it at every poll, so a stopped
+A waiter locks its entry, so a dead one is gone at once, and stamps it at every poll, so a stopped
 one is passed over. Nothing guards the file as a whole, since a stopped process could hold that.
 """
 
@@ -13,8 +13,8 @@ SILENCE_S = 2.0
 """A waiter that has not polled for this long is passed over until it does."""
 
 _VERSION = 1
-_SEAT = struct.Struct("<Bqqqddd")
-_SEATS = 4096
+_ENTRY = struct.Struct("<Bqqqddd")
+_MAX_WAITERS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,37 +37,42 @@ class Waiter:
 
 
 class WaitQueue:
-    def __init__(self, card_key: str) -> None:
-        self._file = LockFile(f"{card_key}.queue")
-        self._seat: int | None = None
+    def __init__(self, key: str) -> None:
+        self._file = LockFile(f"{key}.queue")
+        self._entry: int | None = None
 
-    def sit(self, waiter: Waiter, now_s: float) -> None:
-        """Take a seat, or show that we are still in ours."""
-        if self._seat is None:
-            self._seat = next(filter(self._file.try_lock, range(_SEATS)), None)
-        if self._seat is not None:
-            self._file.write(self._seat * _SEAT.size, _SEAT.pack(_VERSION, *astuple(waiter), now_s))
+    def join(self, waiter: Waiter, now_s: float) -> None:
+        """Join the queue, or show that we are still waiting."""
+        self._follow_the_file()
+        if self._entry is None:
+            self._entry = next(filter(self._file.try_lock, range(_MAX_WAITERS)), None)
+        if self._entry is not None:
+            fields = _ENTRY.pack(_VERSION, *astuple(waiter), now_s)
+            self._file.write(self._entry * _ENTRY.size, fields)
 
     def leave(self) -> None:
-        if self._seat is not None:
+        if self._entry is not None:
             self._file.unlock()
-            self._seat = None
+            self._entry = None
 
     def others(self, now_s: float) -> list[Waiter]:
-        if self._file.reopen_if_removed():
-            self._seat = None
+        self._follow_the_file()
         if not self._file.locked_by_another(0, TO_THE_END):
             return []
-        table = self._file.read(0, _SEATS * _SEAT.size)
-        seats = _SEAT.iter_unpack(table[: len(table) - len(table) % _SEAT.size])
+        table = self._file.read(0, _MAX_WAITERS * _ENTRY.size)
+        entries = _ENTRY.iter_unpack(table[: len(table) - len(table) % _ENTRY.size])
         return [
             Waiter(*fields)
-            for seat, (version, *fields, seen_s) in enumerate(seats)
+            for entry, (version, *fields, seen_s) in enumerate(entries)
             if version == _VERSION
             and abs(now_s - seen_s) < SILENCE_S
-            and self._file.locked_by_another(seat)
+            and self._file.locked_by_another(entry)
         ]
 
     def close(self) -> None:
         self.leave()
         self._file.close()
+
+    def _follow_the_file(self) -> None:
+        if self._file.reopen_if_removed():
+            self._entry = None

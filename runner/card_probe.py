@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from npuflow.devices.card import Card, card_env
+from npuflow.devices.card import Card
 from npuflow.devices.discovery import check_health
 from npuflow.processes.commands import Command
 from npuflow.records.layout import LOGS, file_name
-from npuflow.runner.slots import Slot
+from npuflow.runner.slots import Slot, placement_on
 from npuflow.runner.stage import RunContext
 from npuflow.sources.shell import in_shell_of
 from npuflow.suites.messages import Notify
@@ -31,16 +31,17 @@ async def probe(
     if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
         return fault
     log = context.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
+    placement = placement_on([slot])
     command = Command(
         suite.probe,
         suite.folder,
         log,
         append=True,
-        env=card_env([slot.card]),
+        env=placement.env,
         timeout_s=PROBE_TIMEOUT_S,
         fatal_markers=suite.fatal_markers,
     )
-    finished = await slot.supervisor.run(in_shell_of(suite, command))
+    finished = await placement.supervisor.run(in_shell_of(suite, command))
     slot.wedged |= bool(finished.survivors)
     if not finished.survivors:
         if finished.stopped or not (finished.rc or finished.fatal_marker):

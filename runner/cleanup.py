@@ -23,10 +23,15 @@ class Cleanup:
         self._context = context
         self._supervisor = supervisor
         self._turns = asyncio.Semaphore(jobs)
-        self._wanted = {other for case in cases for other in (*case.needs, *case.after)}
-        self._unfinished = Counter(case.cwd for case in cases)
+        self._wanted: set[str] = set()
+        self._unfinished: Counter[Path] = Counter()
         self._waiting: dict[Path | None, list[Case]] = {}
         self._tasks: list[asyncio.Task[None]] = []
+        self.expect(cases)
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        self._wanted.update(other for case in cases for other in (*case.needs, *case.after))
+        self._unfinished.update(case.cwd for case in cases)
 
     def case_ended(self, case: Case, passed: bool) -> None:
         if passed and case.cleanup:

@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from npuflow.devices.named_locks import HostNames
 from npuflow.processes.commands import Supervisor, suspend
 from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import Stop
+from npuflow.runner.card_gathering import ListingLocks
 from npuflow.runner.setup import RunSetup
-from npuflow.runner.slots import make_slots
+from npuflow.runner.slots import card_locks, make_slots
 from npuflow.sources.executor import Executor
 
 _T = TypeVar("_T")
@@ -29,16 +31,20 @@ class Resources:
         """The first reason to stop that came while no pipeline was there to hear it."""
         self.stopped = asyncio.Event()
         self.on_stop: Callable[[Stop], None] | None = None
+        self.is_paused = False
+        self.on_pause: Callable[[bool], None] = lambda _: None
         self.executors: list[Executor] = []
-        self.cpu = Supervisor(setup.environ, exclusive=False, held_fds=held_fds)
-        self.slots = make_slots(
-            setup.cards if with_cards else (),
-            setup.pools.slots,
-            priority,
-            f"npuflow run {setup.suite.name}",
-            setup.environ,
-            held_fds,
+        owner, per_card = f"npuflow run {setup.suite.name}", setup.pools.slots
+        self.names = HostNames(priority, owner)
+        may_lock_names = setup.suite.entries or any(case.locks for case in setup.cases)
+        name_fds = self.names.fds if may_lock_names else ()
+        self.cpu = Supervisor(
+            setup.environ, exclusive=False, held_fds=held_fds, inherited_fds=name_fds
         )
+        locks = card_locks(setup.cards if with_cards else (), per_card, priority, owner)
+        self.slots = make_slots(locks, per_card, setup.environ, held_fds, name_fds)
+        self._listing_locks = ListingLocks(self.slots, self.executors)
+        self.lock_cards = self._listing_locks.lock_cards
         Supervisor.spawn(self.supervisors)
         self._runner = asyncio.Runner()
         self._exits = ExitStack()
@@ -103,6 +109,15 @@ class Resources:
             for supervisor in self.supervisors:
                 supervisor.stop_all()
 
+    def pause(self) -> None:
+        """Start no further stage, and give up each card and name as soon as its runs have ended."""
+        self.is_paused = True
+        self.on_pause(True)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self.on_pause(False)
+
     @property
     def supervisors(self) -> list[Supervisor]:
         return [self.cpu, *(slot.supervisor for slot in self.slots)]
@@ -118,6 +133,7 @@ class Resources:
             supervisor.connect()
 
     async def _release(self) -> None:
+        self._listing_locks.close()
         try:
             await asyncio.gather(*(executor.close() for executor in self.executors))
         finally:
@@ -127,6 +143,7 @@ class Resources:
                 supervisor.wait()
             for slot in self.slots:
                 slot.lock.close()
+            self.names.close()
 
     def _signalled(self, number: int, _: object) -> None:
         why = Stop(f"stopped by {signal.Signals(number).name}", 128 + number)

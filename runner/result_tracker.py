@@ -1,10 +1,11 @@
 """Turn ended stages into the final results of cases, and say when a run should stop early."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from npuflow.records.events import CardQuarantined, CaseEnded, Ending, Outcome, StageEnded, Stop
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import RunPlan
 from npuflow.runner.recorder import Recorder
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.dispatcher import Dispatcher
@@ -12,65 +13,90 @@ from npuflow.scheduling.triage import Failed, Probe, Quarantined, Triage
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import MachineError
 
+MAX_INCONCLUSIVE = 3
+"""How many failures of one case may be put down to an outside cause. Any further one counts."""
+
+_FAILURES = (Ending.FAILED, Ending.TIMED_OUT)
+
 
 class ResultTracker:
     def __init__(
         self,
         setup: RunSetup,
-        planned: RunPlan,
+        cases: Sequence[Case],
         options: RunOptions,
         dispatcher: Dispatcher,
         recorder: Recorder,
         on_end: Callable[[Case, Outcome], None],
         rooted_groups: Iterable[str],
     ) -> None:
-        self._cases = planned.cases
+        """`cases` are numbered as in the dispatcher, and grow with it."""
+        self._cases = cases
         self._card_ids = setup.card_ids
-        self._max_failures = options.max_failures
+        self._options = options
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._on_end = on_end
         self._xfail_covers_builds = not setup.suite.strict
-        retries = [options.retries if c.retries is None else c.retries for c in planned.cases]
         can_probe = setup.device != "host" or setup.suite.probe is not None
-        self.triage = Triage(planned.workload, dispatcher, retries, can_probe, rooted_groups)
+        retries = self._retries(cases)
+        self.triage = Triage(dispatcher.workload, dispatcher, retries, can_probe, rooted_groups)
         self._last_failure: dict[int, StageEnded] = {}
+        self._inconclusive: Counter[int] = Counter()
         self._failures = 0
-        self._need_a_card = {n for n, case in enumerate(self._cases) if case.run and case.uses_card}
+        self._need_a_card = self._on_cards(range(len(cases)))
+
+    def cases_added(self, placeholder: int, added: range, blocked: list[tuple[int, int]]) -> None:
+        """Follow `Dispatcher.extend`, which returned `blocked`."""
+        self.triage.extend(self._retries(self._cases[added.start :]))
+        self._need_a_card = (self._need_a_card - {placeholder}) | self._on_cards(added)
+        self._recorder.flush()
+        record, how = self._recorder.record, {}
+        for _, prerequisite in blocked:
+            cause = record.cause_of(record.cases[self._cases[prerequisite].id])
+            how[prerequisite] = "failed" if cause.status == "FAIL" else "skipped"
+        self._block(blocked, how)
 
     def stage_ended(self, case: int, event: StageEnded, outcome: Outcome | None = None) -> None:
-        """`outcome` is the final one, where the case's own tool has decided it."""
-        if not self._dispatcher.stage_ended(case, event.ending is Ending.PASSED):
+        """Record the event. `outcome` is the final one, where the case's own tool decided it."""
+        if event.inconclusive:
+            self._inconclusive[case] += 1
+            if outcome or self._inconclusive[case] > MAX_INCONCLUSIVE:
+                event = replace(event, inconclusive=False)
+        self._recorder.add(event)
+        passed = event.ending is Ending.PASSED
+        if not self._dispatcher.stage_ended(case, passed and not outcome):
             return
         xfail = self._cases[case].xfail
-        if outcome:
-            self.triage.withdrawn(case)
-            self._end(case, outcome, event.reason)
-        elif event.inconclusive:
-            self.triage.withdrawn(case)
-            self._dispatcher.restart(case)
-        elif event.ending is Ending.PASSED:
+        if passed:
             self.triage.passed(case)
-            if xfail:
+            if xfail and (not outcome or outcome.status == "PASS"):
                 self._end(case, Outcome.XPASSED, f"passed, but was expected to fail: {xfail}")
             else:
-                self._end(case, Outcome.PASSED, event.reason)
-        elif event.ending is Ending.SKIPPED:
-            self.triage.withdrawn(case)
-            self._end(case, Outcome.SKIPPED, event.reason)
-        elif event.ending is Ending.INTERRUPTED:
-            self.triage.withdrawn(case)
-        elif xfail and (event.stage is not Stage.BUILD or self._xfail_covers_builds):
-            self.triage.withdrawn(case)
-            self._end(case, Outcome.XFAILED, f"expected failure: {xfail}")
-        else:
+                self._end(case, outcome or Outcome.PASSED, event.reason)
+            return
+        is_expected = xfail and (event.stage is not Stage.BUILD or self._xfail_covers_builds)
+        if event.ending in _FAILURES and not (outcome or event.inconclusive or is_expected):
             self._last_failure[case] = event
             self.triage.failed(case, event.ending is Ending.TIMED_OUT)
+            return
+        self.triage.withdrawn(case)
+        if event.ending is Ending.INTERRUPTED:
+            return
+        if outcome or event.ending is Ending.SKIPPED:
+            self._end(case, outcome or Outcome.SKIPPED, event.reason)
+        elif event.inconclusive:
+            self._dispatcher.restart(case)
+        else:
+            self._end(case, Outcome.XFAILED, f"expected failure: {xfail}")
 
     def pass_verdicts(self) -> list[int]:
         """Record what triage has decided. Return the cards that it wants probed."""
-        if self._max_failures and self._failures + len(self.triage.held) >= self._max_failures:
+        most = self._options.max_failures
+        if most and self._failures + len(self.triage.held) >= most:
             self.triage.settle()
+        if not self.triage.verdicts:
+            return []
         verdicts, self.triage.verdicts = self.triage.verdicts, []
         for verdict in verdicts:
             if isinstance(verdict, Failed):
@@ -95,17 +121,35 @@ class ResultTracker:
     def reason_to_stop(self) -> Stop | None:
         if not self._dispatcher.unfinished:
             return None
-        if self._max_failures and self._failures >= self._max_failures:
-            return Stop(f"--max-failures {self._max_failures} was reached", 1)
+        most = self._options.max_failures
+        if most and self._failures >= most:
+            if self._options.until_fail:
+                return Stop("--until-fail stopped at the first failure", 1)
+            return Stop(f"--max-failures {most} was reached", 1)
         if self._need_a_card and not self._dispatcher.cards.healthy:
             return Stop("no healthy card is left", MachineError.exit_code)
         return None
+
+    def too_few_cards(self) -> Stop | None:
+        """Ask when nothing else is under way, so that the cases that still fit run first."""
+        if not (stranded := self._dispatcher.cards.stranded):
+            return None
+        case, healthy = self._cases[stranded[0]], len(self._dispatcher.cards.healthy)
+        left = "only one is" if healthy == 1 else f"only {healthy} are"
+        reason = f'"{case.id}" needs {case.cards:g} cards, and {left} healthy'
+        return Stop(reason, MachineError.exit_code)
 
     def close(self) -> None:
         """In a stopped run, a failure whose card is still in question is left for --resume."""
         self.pass_verdicts()
         for case in self.triage.standing():
             self._fail(case)
+
+    def _retries(self, cases: Iterable[Case]) -> list[int]:
+        return [self._options.retries if c.retries is None else c.retries for c in cases]
+
+    def _on_cards(self, numbers: range) -> set[int]:
+        return {n for n in numbers if self._cases[n].run and self._cases[n].uses_card}
 
     def _fail(self, case: int) -> None:
         last = self._last_failure.pop(case)
@@ -115,11 +159,15 @@ class ResultTracker:
     def _end(self, case: int, outcome: Outcome, reason: str = "") -> None:
         self._failures += outcome.status == "FAIL"
         self._record(case, outcome, reason)
-        blocked_by = {case: "failed" if outcome.status == "FAIL" else "skipped"}
-        for dependent, prerequisite in self._dispatcher.case_ended(case, outcome.status == "PASS"):
-            how = blocked_by[dependent] = blocked_by[prerequisite]
-            cause = self._cases[prerequisite]
-            self._record(dependent, Outcome.BLOCKED, f"prerequisite {how}: {cause.name}", cause.id)
+        if blocked := self._dispatcher.case_ended(case, outcome.status == "PASS"):
+            self._block(blocked, {case: "failed" if outcome.status == "FAIL" else "skipped"})
+
+    def _block(self, blocked: list[tuple[int, int]], how: dict[int, str]) -> None:
+        """`how` says of each first cause whether it "failed" or was "skipped"."""
+        for dependent, prerequisite in blocked:
+            how[dependent], cause = how[prerequisite], self._cases[prerequisite]
+            reason = f"prerequisite {how[dependent]}: {cause.name}"
+            self._record(dependent, Outcome.BLOCKED, reason, cause.id)
 
     def _record(self, number: int, outcome: Outcome, reason: str, cause: str | None = None) -> None:
         case, at_s = self._cases[number], self._recorder.now_s()

@@ -81,10 +81,9 @@ def test_a_killed_supervisor_costs_one_attempt_and_the_run_goes_on(tmp_path):
 UNKILLABLE = """
 import sys
 if "npuflow.processes.supervisor" in sys.orig_argv:
-    import os
-    from npuflow.processes import supervised
-    supervised.KILL_S = supervised.TERM_S = 0.2
-    os.killpg = lambda group, number: None
+    from unittest.mock import patch
+    patch.multiple("npuflow.processes.supervised", KILL_S=0.2, TERM_S=0.2).start()
+    patch("os.killpg", lambda group, number: None).start()
 """
 
 
@@ -106,12 +105,13 @@ def test_a_process_that_survives_kill_quarantines_its_card_and_keeps_it_locked(t
             os.kill(pid, signal.SIGKILL)
 
 
+# Python passes over an error in such a file, so the last line shows that the target was found.
 NO_POLLS = """
 import sys
 if "run" in sys.orig_argv:
-    from npuflow.runner import slots
-    slots.POLL_S, sleep = 3600, slots.asyncio.sleep
-    slots.asyncio.sleep = lambda seconds: sleep(0)
+    from unittest.mock import patch
+    patch("npuflow.runner.pipeline.POLL_S", 3600).start()
+    open(f"{__file__}.applied", "w").close()
 """
 
 
@@ -119,6 +119,7 @@ def test_no_hand_off_waits_on_a_poll(tmp_path):
     cases = [case("long", "sleep 0.5"), *(case(f"short {n}", build="true") for n in range(50))]
     environ = planted(tmp_path / "planted", NO_POLLS)
     finish(*arguments(tmp_path, cases), exit_code=0, env=environ, timeout=60)
+    assert (tmp_path / "planted" / "sitecustomize.py.applied").exists()
     assert len(names_run(tmp_path)) == 51
 
 
