@@ -1,25 +1,26 @@
 """Show a run as it goes: a live view on a terminal, and plain lines elsewhere."""
 
 import os
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
+from functools import cached_property
 from queue import SimpleQueue
-from typing import Self
-
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
-from rich.text import Text
+from typing import TYPE_CHECKING, Self
 
 from npuflow.records.events import (
     CardQuarantined,
     CaseEnded,
+    CasesAdded,
     Ending,
     Event,
     Notice,
     Outcome,
+    PlannedCase,
     RunResumed,
     RunStarted,
     SlotChanged,
@@ -28,16 +29,29 @@ from npuflow.records.events import (
     StageStarted,
 )
 from npuflow.records.record import Record
-from npuflow.reports.text import counted, duration, one_line
+from npuflow.reports.text import (
+    Line,
+    choice_lines,
+    commit_text,
+    counted,
+    duration,
+    for_terminal,
+    listed,
+    one_line,
+)
 from npuflow.runner.recorder import Listener
 from npuflow.suites.case import Stage
 
-STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "yellow"}
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
 
+_STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "yellow"}
 _REFRESH_S = 0.25
+_LARGE_RUN = 1000
+"""With more cases, the view counts passes and skips, and names only the first failures."""
+_FAILURES_OF_A_LARGE_RUN = 100
 _IDLE_TEXT = {
-    SlotState.FREE: "idle",
-    SlotState.HELD: "idle",
     SlotState.QUEUED: "waiting for another flow",
     SlotState.STARTING: "waiting for Prefect or a health query",
     SlotState.SUSPENDED: "under test",
@@ -45,13 +59,60 @@ _IDLE_TEXT = {
 }
 
 
-class Terminal(Console):
-    def __init__(self) -> None:
-        super().__init__(highlight=False)
+class Terminal:
+    """Standard output. Rich is slow to import and to print, so it is used only for a person."""
 
-    def on_broken_pipe(self) -> None:
-        """A reader that goes away, as `head` does, changes nothing about the run or its verdict."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+    def __init__(self) -> None:
+        forced = os.environ.get("FORCE_COLOR") or os.environ.get("TTY_COMPATIBLE") == "1"
+        self.is_interactive = sys.stdout.isatty() or bool(forced)
+
+    def say(self, *lines: Line | str) -> None:
+        """Whatever the lines hold, they are shown as text."""
+        styled = [Line(line) if isinstance(line, str) else line for line in lines]
+        if not self.is_interactive:
+            self.write(for_terminal("".join(f"{line.text}\n" for line in styled)))
+        elif styled:
+            self._console.print(_rich_text(styled), soft_wrap=True)
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", flush=True)
+        except BrokenPipeError:
+            _ignore_output()
+
+    @contextmanager
+    def status(self) -> Iterator[Callable[[list[Line]], None]]:
+        """Lines that stay below what is said until the block ends. Call the result to set them."""
+        from rich.live import Live
+
+        with Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as live:
+            yield lambda lines: live.update(_rich_text(lines), refresh=True)
+
+    @cached_property
+    def _console(self) -> "Console":
+        from rich.console import Console
+
+        console = Console(highlight=False)
+        console.on_broken_pipe = _ignore_output  # type: ignore[method-assign]
+        return console
+
+
+def _rich_text(lines: list[Line]) -> "Text":
+    from rich.text import Text
+
+    between = Text("\n", no_wrap=True, overflow="ellipsis")
+    return between.join(Text(for_terminal(text), style) for text, style in lines)
+
+
+def _ignore_output() -> None:
+    """A reader that goes away, as `head` does, changes nothing about the run or its verdict."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Progress:
@@ -59,9 +120,9 @@ class Progress:
 
     def __init__(self, record: Record) -> None:
         start = self.start = record.start
-        self.counts: Counter[str] = Counter(
-            case.status for case in record.cases.values() if case.ended
-        )
+        cases = record.cases.values()
+        self.total = len(cases)
+        self.counts: Counter[str] = Counter(case.status for case in cases if case.ended)
         self.spent_s: defaultdict[str, float] = defaultdict(float)
         self.active: dict[str, StageStarted] = {}
         self.states = {
@@ -69,12 +130,9 @@ class Progress:
             for card in start.cards
             for slot in range(start.pools.slots)
         }
-        self.origin = time.monotonic() - record.now_s
-        self._runs_left_s = {
-            case.id: case.estimate.run_s
-            for case in start.cases
-            if case.estimate and case.uses_card and not record.cases[case.id].ended
-        }
+        self._origin = time.monotonic() - record.now_s
+        self._card_s = {case.case.id: _card_s(case.case) for case in cases if not case.ended}
+        self._card_left_s = sum(self._card_s.values())
 
     def apply(self, event: Event) -> None:
         match event:
@@ -84,61 +142,72 @@ class Progress:
                 self.spent_s[event.case] += event.at_s - self.active.pop(event.case).at_s
             case CaseEnded():
                 self.counts[event.outcome.status] += 1
-                self._runs_left_s.pop(event.case, None)
+                self._card_left_s -= self._card_s.pop(event.case, 0.0)
             case SlotChanged():
                 self.states[event.card, event.slot] = event.state
+            case CasesAdded():
+                self.total += len(event.cases) - 1
+                self.active.pop(event.placeholder, None)
+                self._card_s.pop(event.placeholder, None)
+                self._card_s |= {case.id: _card_s(case) for case in event.cases}
+                self._card_left_s = sum(self._card_s.values())
 
-    def __rich__(self) -> RenderableType:
-        now_s = time.monotonic() - self.origin
-        runs = {(run.card, run.slot): run for run in self.active.values()}
+    def status(self) -> list[Line]:
+        now_s = time.monotonic() - self._origin
+        runs = defaultdict(list)
+        for run in self.active.values():
+            for card in run.card.split(",") if run.card else ():
+                runs[card].append(run)
         width = max(map(len, self.start.cards), default=0)
-        lines = [Text()]
-        for (card, slot), state in self.states.items():
-            line = Text(f"card {card:<{width}}  ", no_wrap=True, overflow="ellipsis")
-            if run := runs.get((card, slot)):
-                line.append(f"{duration(now_s - run.at_s):>9}  ", "dim").append(one_line(run.case))
+        lines = [Line()]
+        for card in dict.fromkeys([*self.start.cards, *runs]):
+            label = f"card {card:<{width}}"
+            if own := runs.get(card):
+                names = listed([run.case for run in own])
+                lines.append(Line(f"{label}  {duration(now_s - own[0].at_s):>9}  {names}"))
             else:
-                line.append(f"{'':9}  {_IDLE_TEXT[state]}", "dim")
-            lines.append(line)
-        return Group(*lines, self._totals(), self._clock(now_s))
-
-    def _totals(self) -> Text:
+                idle = _IDLE_TEXT.get(self.states[card, 0], "idle")
+                lines.append(Line(f"{label}  {'':9}  {idle}", "dim"))
         stages = Counter(stage.stage for stage in self.active.values())
-        line = Text(f"{self.counts.total()}/{len(self.start.cases)} done", "bold", no_wrap=True)
-        for status, word in (("PASS", "passed"), ("FAIL", "failed"), ("SKIP", "skipped")):
-            count = self.counts[status]
-            line.append(f"  {count} {word}", f"not bold {STYLES[status] if count else 'dim'}")
-        busy = f"  {stages[Stage.BUILD]} building  {stages[Stage.VERIFY]} verifying"
-        return line.append(busy, "not bold")
+        busy = f"{stages[Stage.BUILD]} building  {stages[Stage.VERIFY]} verifying"
+        totals = Line(f"{self.totals()}  {busy}", "bold red" if self.counts["FAIL"] else "bold")
+        return [*lines, totals, Line(self._clock(now_s), "dim")]
 
-    def _clock(self, now_s: float) -> Text:
+    def totals(self) -> str:
+        counts = self.counts
+        tally = f"{counts['PASS']} passed  {counts['FAIL']} failed  {counts['SKIP']} skipped"
+        return f"{counts.total()}/{self.total} done  {tally}"
+
+    def _clock(self, now_s: float) -> str:
         text = f"{duration(now_s)} so far"
         if self.start.predicted_s is not None:
             # A run that falls behind its plan still has all this card time ahead of it.
-            waiting_s = sum(s for case, s in self._runs_left_s.items() if case not in self.active)
-            left_s = max(self.start.predicted_s - now_s, waiting_s / max(len(self.states), 1))
+            waiting_s = self._card_left_s - sum(self._card_s.get(case, 0.0) for case in self.active)
+            left_s = max(self.start.predicted_s - now_s, waiting_s / max(len(self.states), 1), 0)
             finish = datetime.now() + timedelta(seconds=left_s)
             text += f", about {duration(left_s)} to go: predicted finish {finish:%H:%M:%S}"
-        return Text(text, "dim", no_wrap=True)
+        return text
+
+
+def _card_s(case: PlannedCase) -> float:
+    return case.estimate.run_s * case.cards if case.estimate else 0.0
 
 
 class LiveView(Listener):
     """Prints from a thread, so that a slow or closed terminal never holds a card."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._events: SimpleQueue[Event | None] = SimpleQueue()
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._waiting: SimpleQueue[Event | str] = SimpleQueue()
         self._thread = threading.Thread(target=self._show_all, daemon=True)
         self._closing = threading.Event()
-        self._progress: Progress | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._events.put(None)
         self._closing.set()
-        if self._progress:
+        if self._thread.ident:
             self._thread.join()
 
     def begin(self, record: Record) -> None:
@@ -146,65 +215,84 @@ class LiveView(Listener):
         self._thread.start()
 
     def hear(self, event: Event) -> None:
-        self._events.put(event)
+        self._waiting.put(event)
+
+    def say(self, text: str) -> None:
+        """Print these lines in their turn among the events. It never blocks."""
+        self._waiting.put(text)
 
     def _show_all(self) -> None:
-        with (
-            suppress(OSError),
-            Live(
-                console=self._console,
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            ) as live,
-        ):
-            while self._show_waiting():
-                if self._progress and self._console.is_terminal:
-                    live.update(self._progress, refresh=True)
-                self._closing.wait(_REFRESH_S)
+        with suppress(OSError):
+            # The first commands start meanwhile, without sharing the interpreter with an import.
+            self._closing.wait(_REFRESH_S / 2)
+            if self._terminal.is_interactive:
+                with self._terminal.status() as set_status:
+                    while self._show_waiting():
+                        set_status(self._progress.status())
+                        self._closing.wait(_REFRESH_S)
+            else:
+                while self._show_waiting():
+                    self._closing.wait(_REFRESH_S)
 
     def _show_waiting(self) -> bool:
         """Return whether more is to come."""
-        assert self._progress
-        events = [self._events.get() for _ in range(self._events.qsize())]
-        lines = []
-        for event in filter(None, events):
-            self._progress.apply(event)
-            if line := self._line(event, self._progress):
-                lines.append(line)
-        if lines and self._console.is_terminal:
-            self._console.print(*lines, sep="\n", soft_wrap=True)
-        elif lines:
-            print(*lines, sep="\n", file=self._console.file, flush=True)
-        return None not in events
+        is_last = self._closing.is_set()
+        lines: list[Line] = []
+        for _ in range(self._waiting.qsize()):
+            if isinstance(item := self._waiting.get(), str):
+                lines.append(Line(item))
+            else:
+                self._progress.apply(item)
+                lines += self._lines(item)
+        if lines:
+            self._terminal.say(*lines)
+        return not is_last
 
-    def _line(self, event: Event, progress: Progress) -> Text | None:
+    def _lines(self, event: Event) -> Iterator[Line]:
+        progress = self._progress
         match event:
-            case RunStarted(cards=cards, pools=pools):
-                kind = "" if event.device == "auto" else f"{event.device} "
-                on = f" on {kind}card{'s' * (len(cards) > 1)} {', '.join(cards)}"
-                cases, jobs = counted(len(event.cases), "case"), counted(pools.jobs, "job")
-                what = f"{cases}{on if cards else ''}, {jobs}"
-                return Text(f"{one_line(event.suite)}: {what}", "bold")
+            case StageEnded(ending=Ending.FAILED | Ending.TIMED_OUT):
+                if progress.total <= _LARGE_RUN:
+                    what = f"{one_line(event.case)}: {event.stage}: {one_line(event.detail)}"
+                    excused = " (this attempt does not count)" if event.inconclusive else ""
+                    yield Line(f"  !  {what}{excused}", "red")
+            case CaseEnded():
+                yield from self._results(event)
+            case RunStarted():
+                yield Line(_heading(event), "bold")
+                yield from map(Line, choice_lines(event.cases, limit=10))
             case RunResumed():
                 finished = counted(progress.counts.total(), "finished case")
-                return Text(f"Resuming after {finished}", "bold")
-            case StageEnded(ending=Ending.FAILED | Ending.TIMED_OUT):
-                what = f"{one_line(event.case)}: {event.stage}: {one_line(event.detail)}"
-                return Text(f"  !  {what}", "red")
-            case CaseEnded(outcome=outcome):
-                if self._console.is_terminal and outcome is Outcome.PASSED:
-                    return None
-                note = one_line(event.reason) or duration(progress.spent_s[event.case])
-                status = (outcome.status, STYLES[outcome.status])
-                return Text.assemble(status, f" {one_line(event.case)} ", (f"({note})", "dim"))
-            case CardQuarantined() if (
-                progress.states.get((event.card, 0)) is not SlotState.QUARANTINED
-            ):
-                return Text(
-                    f"Card {event.card} is quarantined: {one_line(event.reason)}", "bold red"
-                )
+                yield Line(f"Resuming after {finished}", "bold")
+            case CasesAdded():
+                yield Line(f"{one_line(event.placeholder)}: {counted(len(event.cases), 'case')}")
+            case CardQuarantined(card=card, reason=reason):
+                if progress.states.get((card, 0)) is not SlotState.QUARANTINED:
+                    yield Line(f"Card {card} is quarantined: {one_line(reason)}", "bold red")
             case Notice():
-                return Text(f"note: {one_line(event.message)}")
-        return None
+                yield Line(f"note: {one_line(event.message, 1000)}")
+
+    def _results(self, event: CaseEnded) -> Iterator[Line]:
+        progress, status = self._progress, event.outcome.status
+        spent_s = progress.spent_s.pop(event.case, 0.0)
+        is_plain_pass = event.outcome is Outcome.PASSED and not event.reason
+        if progress.total > _LARGE_RUN:
+            named = status == "FAIL" and progress.counts[status] <= _FAILURES_OF_A_LARGE_RUN
+        else:
+            named = not (is_plain_pass and self._terminal.is_interactive)
+        if named:
+            note = one_line(event.reason) or duration(spent_s)
+            yield Line(f"{status} {one_line(event.case)} ({note})", _STYLES[status])
+        is_a_step = progress.total > _LARGE_RUN and not progress.counts.total() % (
+            progress.total // 20
+        )
+        if is_a_step and not self._terminal.is_interactive:
+            yield Line(progress.totals())
+
+
+def _heading(start: RunStarted) -> str:
+    kind, cards = "" if start.device == "auto" else f"{start.device} ", start.cards
+    on = f" on {kind}card{'s' * (len(cards) > 1)} {', '.join(cards)}" if cards else ""
+    what = f"{counted(len(start.cases), 'case')}{on}, {counted(start.pools.jobs, 'job')}"
+    commit = commit_text(start)
+    return f"{one_line(start.suite)}: {what}" + (f", {commit}" if commit else "")

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME, read_record
-from npuflow.reports.explanation import explain, summary_lines
+from npuflow.reports.explanation import summary_lines
 from npuflow.reports.results import headline
+from npuflow.reports.text import for_terminal
 from npuflow.reports.writer import write_reports
 from npuflow.suites.errors import MachineError
 
@@ -22,13 +23,12 @@ def report(folder: Path, /) -> None:
     if folder.name == JOURNAL_NAME and folder.is_file():
         folder = folder.parent
     record = read_record(folder.absolute())
-    explanation = explain(record)
     try:
-        write_reports(record, explanation)
+        explanation = write_reports(record)
     except OSError as error:
         raise MachineError(
             f"{folder}: the reports could not be written: {error.strerror}. "
             "Free some space, or copy the folder to a place where you may write."
         ) from None
-    print(headline(record), *summary_lines(explanation), sep="\n")
-    print(f"Report: {record.folder / 'report.html'}")
+    page = f"Report: {record.folder / 'report.html'}"
+    print(for_terminal("\n".join([headline(record), *summary_lines(explanation), page])))

@@ -7,12 +7,10 @@ from pathlib import Path
 
 def write_atomically(path: Path, text: str | Iterable[str], executable: bool = False) -> None:
     """If anything fails, the old file stays, and nothing else is left behind."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        with draft.open("x", encoding="utf-8", errors="replace", newline="") as file:
             file.writelines([text] if isinstance(text, str) else text)
-            file.flush()
-            os.fsync(file.fileno())
         if executable:
             draft.chmod(0o755)
         draft.replace(path)

@@ -1,53 +1,74 @@
 """What is different in this run from the earlier ones that history knows."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from math import inf
+from typing import NamedTuple
 
 from npuflow.records.events import Ending
-from npuflow.records.record import Record
+from npuflow.records.record import CaseRecord, Record
+from npuflow.reports import results
 from npuflow.reports.observation import command_times
 from npuflow.suites.case import STAGES, Stage
 
 SLOWER_FACTOR = 1.5
 SLOWER_BY_S = 1.0
+DRIFT_SHARE = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class Slowdown:
+class Slowdown(NamedTuple):
     case: str
     stage: Stage
     usual_s: float
     took_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class Changes:
+class Drift(NamedTuple):
+    case: str
+    metric: str
+    usual: float
+    value: float
+
+    @property
+    def share(self) -> float:
+        """Of the usual value, and negative for a fall."""
+        return (self.value - self.usual) / abs(self.usual) if self.usual else self.value and inf
+
+
+class Changes(NamedTuple):
     newly_failing: list[str]
     fixed: list[str]
     slower: list[Slowdown]
     """The largest loss first."""
+    drifts: list[Drift]
+    """The largest first."""
 
 
 def changes_against_history(record: Record) -> Changes:
-    slower = []
-    for id, case in record.cases.items():
-        if usual := case.case.usual:
-            by_stage = dict(zip(STAGES, (usual.build_s, usual.run_s, usual.verify_s), strict=True))
-            for stage in case.last_attempt:
-                start_s, end_s = command_times(stage)
-                usual_s, took_s = by_stage[stage.stage], end_s - start_s
-                limit_s = max(usual_s * SLOWER_FACTOR, usual_s + SLOWER_BY_S)
-                if stage.ending is Ending.PASSED and usual_s and took_s >= limit_s:
-                    slower.append(Slowdown(id, stage.stage, usual_s, took_s))
-
-    def went(before: str, now: str) -> list[str]:
-        return [
-            id
-            for id, case in record.cases.items()
-            if (case.case.last_status, case.status) == (before, now)
-        ]
-
+    cases = record.cases.values()
+    slower = (slowdown for case in cases for slowdown in _slowdowns(case))
+    drifts = (drift for case in cases for drift in _drifts(case))
     return Changes(
-        newly_failing=went("PASS", "FAIL"),
-        fixed=went("FAIL", "PASS"),
+        newly_failing=[case.case.id for case in cases if results.is_new(case)],
+        fixed=[c.case.id for c in cases if (c.case.last_status, c.status) == ("FAIL", "PASS")],
         slower=sorted(slower, key=lambda item: item.usual_s - item.took_s),
+        drifts=sorted(drifts, key=lambda item: -abs(item.share)),
     )
+
+
+def _slowdowns(case: CaseRecord) -> Iterator[Slowdown]:
+    if not (usual := case.case.usual):
+        return
+    for stage in case.last_attempt:
+        usual_s = (usual.build_s, usual.run_s, usual.verify_s)[STAGES.index(stage.stage)]
+        start_s, end_s = command_times(stage)
+        limit_s = max(usual_s * SLOWER_FACTOR, usual_s + SLOWER_BY_S)
+        if stage.ending is Ending.PASSED and usual_s and end_s - start_s >= limit_s:
+            yield Slowdown(case.case.id, stage.stage, usual_s, end_s - start_s)
+
+
+def _drifts(case: CaseRecord) -> Iterator[Drift]:
+    """A case that failed has said enough, and its numbers may mean nothing."""
+    for name, usual in case.case.usual_metrics.items() if case.status == "PASS" else ():
+        drift = Drift(case.case.id, name, usual, case.metrics.get(name, usual))
+        if abs(drift.share) > DRIFT_SHARE:
+            yield drift

@@ -1,11 +1,16 @@
 """Why a run took as long as it did, and what to change."""
 
-from dataclasses import dataclass
+from math import isfinite
+from typing import NamedTuple
 
+from npuflow.records.events import RunStarted
 from npuflow.records.record import Record
-from npuflow.reports.changes import Changes, changes_against_history
+from npuflow.reports.changes import Changes, Drift, changes_against_history
+from npuflow.reports.lanes import Lane, lanes_of
 from npuflow.reports.observation import Observation, observe
-from npuflow.reports.text import counted, duration, listed, one_line, size
+from npuflow.reports.problems import Problem, problems_of
+from npuflow.reports.repeats import Repeat, repeats_of
+from npuflow.reports.text import counted, duration, figure, listed, one_line, size
 from npuflow.scheduling.analysis.advice import Advice, Change, advise
 from npuflow.scheduling.analysis.health import Health, assess
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
@@ -17,18 +22,15 @@ CAUSE_WORDS = {
     Cause.PREREQUISITE: "waiting for a prerequisite",
     Cause.OTHER_FLOW: "held by another flow",
     Cause.STARTING: "waiting for Prefect or a health query",
+    Cause.GATHERING: "gathering cards for a wide case",
+    Cause.LOCK: "waiting for a lock",
+    Cause.SEQUENCE: "waiting for tests that run in order",
+    Cause.UNUSED_SHARE: "shares not in use",
     Cause.HAND_OFF: "hand-off",
     Cause.SUSPENDED: "under suspicion",
     Cause.QUARANTINED: "quarantined",
     Cause.NOTHING_LEFT: "nothing left",
 }
-_NEW = {
-    "gathering": "gathering cards for a wide case",
-    "lock": "waiting for a lock",
-    "sequence": "waiting for tests that run in order",
-    "unused_share": "shares not in use",
-}
-CAUSE_WORDS |= {cause: _NEW[cause] for cause in Cause if cause in _NEW}
 LOSS_WORDS = {
     Loss.TIMEOUT: "timeouts",
     Loss.RETRY: "repeated attempts",
@@ -40,24 +42,35 @@ POOL_WORDS = {
     Pool.BUILD: "build workers",
     Pool.VERIFY: "verify workers",
 }
+_BOUND_WORDS = {
+    "group": "a group, whose runs share one card",
+    "lock": "a lock, whose runs take turns",
+    "sequence": "tests that run in order",
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Explanation:
+class Explanation(NamedTuple):
     run: Observation
     health: Health
+    lanes: list[Lane]
+    start: RunStarted
     advice: list[Advice]
+    """The changes that save time, the largest first."""
+    spare_cards: int
+    """The run would have taken about as long without this many."""
     changes: Changes
-    predicted_s: float | None
+    problems: list[Problem]
+    repeats: list[Repeat]
 
-
-def measure(record: Record) -> tuple[Observation, Health]:
-    run = observe(record)
-    return run, assess(run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches)
+    @property
+    def total_s(self) -> float:
+        """How long the user waited for the last stage to end."""
+        return self.start.setup_s + self.health.makespan_s
 
 
 def explain(record: Record) -> Explanation:
-    run, health = measure(record)
+    run = observe(record)
+    health = assess(run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches)
     start, advice = record.start, []
     if not record.stop:  # Part of a run says little about the whole.
         advice = advise(
@@ -67,8 +80,20 @@ def explain(record: Record) -> Explanation:
             run.circumstances.losses,
             quarantined=len(record.quarantined),
             may_reorder=start.schedule != "auto" or start.predicted_s is None,
+            setup_s=start.setup_s,
+            prepare_s=start.prepare_s,
         )
-    return Explanation(run, health, advice, changes_against_history(record), start.predicted_s)
+    return Explanation(
+        run,
+        health,
+        lanes_of(run, health),
+        start,
+        advice=[item for item in advice if item.change is not Change.FEWER_CARDS],
+        spare_cards=sum(a.old - a.new for a in advice if a.change is Change.FEWER_CARDS),
+        changes=changes_against_history(record),
+        problems=problems_of(record),
+        repeats=repeats_of(record),
+    )
 
 
 def summary_lines(explanation: Explanation) -> list[str]:
@@ -84,11 +109,13 @@ def summary_lines(explanation: Explanation) -> list[str]:
 
 def figure_lines(explanation: Explanation) -> list[str]:
     health = explanation.health
-    planned = f" (planned: {duration(planned_s)})" if (planned_s := explanation.predicted_s) else ""
     busy = (f"{POOL_WORDS[pool]} {use.utilization:.0%}" for pool, use in health.pools.items())
+    planned = f" (planned: {duration(s)})" if (s := explanation.start.predicted_s) else ""
+    parts = parts_text(explanation)
     lines = [
-        f"Took {duration(health.makespan_s)}{planned}. The minimum for this work is "
-        f"{duration(health.bound.seconds)}, set by {bound_text(explanation)}.",
+        f"Took {duration(explanation.total_s)}{f': {parts}' if parts else ''}{planned}. "
+        f"The minimum for this work is {duration(health.bound.seconds)}, "
+        f"set by {bound_text(explanation)}.",
         f"Busy: {', '.join(busy)}.",
     ]
     if (cards := health.pools.get(Pool.CARDS)) and health.makespan_s:
@@ -110,7 +137,24 @@ def figure_lines(explanation: Explanation) -> list[str]:
     if spills := explanation.run.timeline.spills:
         waited = duration(sum(spill.end_s - spill.start_s for spill in spills))
         lines.append(f"{counted(len(spills), 'build')} waited for memory, {waited} in all.")
+    if explanation.spare_cards:
+        lines.append(spare_text(explanation))
     return lines
+
+
+def parts_text(explanation: Explanation) -> str:
+    """What the total is made of; empty if the cases took nearly all of it."""
+    start = explanation.start
+    parts = {"to start": start.setup_s - start.prepare_s, "for prepare": start.prepare_s}
+    shown = [f"{duration(s)} {what}" for what, s in parts.items() if s > 0.01 * explanation.total_s]
+    cases = f"{duration(explanation.health.makespan_s)} for the cases"
+    return ", ".join([*shown, cases]) if shown else ""
+
+
+def spare_text(explanation: Explanation) -> str:
+    cards = explanation.run.pools.cards
+    enough = counted(cards - explanation.spare_cards, "card")
+    return f"With {enough} instead of {cards}, it would take about as long."
 
 
 def change_lines(changes: Changes) -> list[str]:
@@ -126,14 +170,23 @@ def change_lines(changes: Changes) -> list[str]:
             for item in changes.slower
         ]
         lines.append(f"Slower: {listed(slower, 2)}.")
+    lines += (f"Warning: {drift_text(drift)}" for drift in changes.drifts[:5])
+    if rest := changes.drifts[5:]:
+        lines.append(f"Warning: {counted(len(rest), 'more metric')} drifted.")
     return lines
+
+
+def drift_text(drift: Drift) -> str:
+    share = f" ({drift.share:+.0%})" if isfinite(drift.share) else ""
+    what = f"{one_line(drift.metric, 100)} of {one_line(drift.case, 100)}"
+    return f"{what} drifted to {figure(drift.value)}{share}. It is usually {figure(drift.usual)}."
 
 
 def bound_text(explanation: Explanation) -> str:
     """What sets the minimum."""
     bound = explanation.health.bound
-    if bound.resource == "group":
-        return "a group, whose runs share one card"
+    if bound.resource in _BOUND_WORDS:
+        return _BOUND_WORDS[bound.resource]
     if bound.resource != "chain":
         return f"the {POOL_WORDS[Pool(bound.resource)]}"
     names = [one_line(explanation.run.workload.ids[case], 80) for case in bound.chain]
@@ -145,7 +198,7 @@ def bound_text(explanation: Explanation) -> str:
 
 def advice_text(explanation: Explanation, advice: Advice) -> str:
     ids, old, new = explanation.run.workload.ids, advice.old, advice.new
-    saves = f"would save {duration(max(advice.saves_s, 0.0))}"
+    saves = f"would save {duration(advice.saves_s)}"
     cases = listed(list(dict.fromkeys(ids[span.case] for span in advice.spans)))
     match advice.change:
         case Change.TIMEOUTS:
@@ -171,7 +224,15 @@ def advice_text(explanation: Explanation, advice: Advice) -> str:
             return f"Letting the runs of each group use any card {saves}."
         case Change.ORDER:
             return f"A better order {saves}. --schedule auto plans one once it has timings."
+        case Change.SPLIT_FILES:
+            return f"Letting the tests of one file use several cards {saves}: try --split-files."
+        case Change.PREPARE:
+            return f"Not having to wait for the `prepare` commands {saves}."
+        case Change.SETUP:
+            return f"Not having to wait for locks, test lists or Prefect at the start {saves}."
+        case Change.STARTING:
+            return f"Not having to wait for Prefect or the cards' health queries {saves}."
+        case Change.OTHER_FLOW:
+            return f"Not having to wait for cards that another flow held {saves}."
         case Change.FEWER_CARDS:
-            cost = f"only {duration(-advice.saves_s)}" if advice.saves_s < -0.05 else "no"
-            return f"With {counted(new, 'card')} instead of {old}, it would take {cost} longer."
-    return f"Less time on {advice.change} {saves}."
+            return spare_text(explanation)

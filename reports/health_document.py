@@ -17,14 +17,17 @@ def rounded(value: float) -> float:
 
 def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
     run, health, changes = explanation.run, explanation.health, explanation.changes
-    ids, shape = run.workload.ids, health.shape
+    start, ids, shape = record.start, run.workload.ids, health.shape
 
     def fan(widest: Fan) -> dict[str, Any]:
         return {"size": widest.size, "cases": [ids[case] for case in widest.cases]}
 
     return {
         "makespan_s": rounded(health.makespan_s),
-        "predicted_s": explanation.predicted_s and rounded(explanation.predicted_s),
+        "setup_s": rounded(start.setup_s),
+        "prepare_s": rounded(start.prepare_s),
+        "total_s": rounded(explanation.total_s),
+        "predicted_s": start.predicted_s and rounded(start.predicted_s),
         "lower_bound_s": rounded(health.bound.seconds),
         "bound": {
             "resource": health.bound.resource,
@@ -61,6 +64,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             }
             for advice in explanation.advice
         ],
+        "spare_cards": explanation.spare_cards,
         "changes": {
             "newly_failing": changes.newly_failing,
             "fixed": changes.fixed,
@@ -73,6 +77,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
                 }
                 for item in changes.slower
             ],
+            "drifts": [drift._asdict() for drift in changes.drifts],
         },
     }
 

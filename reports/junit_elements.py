@@ -14,6 +14,20 @@ def add(parent: Element, tag: str, text: str = "", /, **attributes: str) -> Elem
     return child
 
 
+def presmoke_names(name: str, arch: str, mode: str) -> tuple[str, dict[str, str]]:
+    """The name of the case's testsuite, and the attributes that name its testcase."""
+    parent, _, leaf = name.rpartition("/")
+    names = {"classname": parent.replace("/", ".") or "presmoke", "name": f"{leaf} [{mode}]"}
+    return f"presmoke.{arch}.{mode}", names
+
+
+def add_presmoke_failure(
+    case: Element, tag: str, reason: str, rc: int | None, failing_step: str | None
+) -> Element:
+    text = f"reason={reason}\nrc={rc}\nfailing_step={failing_step}\n"
+    return add(case, tag, text, message=f"{reason} rc={rc}", type="PresmokeFailure")
+
+
 def serialized(root: Element) -> str:
     """The file's text, once each suite has been given its totals."""
     for suite in root:

@@ -1,7 +1,6 @@
 """A timeline laid out for drawing: a lane for each card slot and each worker that was used."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -33,14 +32,39 @@ class Bar(NamedTuple):
     end_s: float
     look: Look
     critical: bool
+    cards: float
+    """More than 1 for a run that also has bars in other lanes, and less for a share."""
 
 
-@dataclass(frozen=True, slots=True)
-class Lane:
+class Lane(NamedTuple):
     label: str
     pool: Pool
-    bars: list[Bar] = field(default_factory=list)
+    tracks: list[list[Bar]]
+    """Those that fill the lane, and then those that share it. No bars of one track overlap."""
     idle: Sequence[Stretch] = ()
+
+    @property
+    def bars(self) -> list[Bar]:
+        return [bar for track in self.tracks for bar in track]
+
+    @property
+    def busy_s(self) -> float:
+        return sum((bar.end_s - bar.start_s) * min(bar.cards, 1) for bar in self.bars)
+
+    def strips(self) -> Iterator[tuple[float, float, list[Bar]]]:
+        """Each track, after its top and its height as shares of the lane's height."""
+        whole, *shared = self.tracks
+        yield 0.0, 1.0, whole
+        count = max(2, len(shared))  # A share never looks like a whole card.
+        yield from ((number / count, 1 / count, bars) for number, bars in enumerate(shared))
+
+    def add(self, bar: Bar) -> None:
+        """In order of start."""
+        for track in self.tracks[1:] if bar.cards < 1 else self.tracks:
+            if not track or track[-1].end_s <= bar.start_s:
+                track.append(bar)
+                return
+        self.tracks.append([bar])
 
 
 def lanes_of(run: Observation, health: Health) -> list[Lane]:
@@ -51,16 +75,18 @@ def lanes_of(run: Observation, health: Health) -> list[Lane]:
         for slot, idle in enumerate(health.idle):
             card = f"card {run.cards[slot // slots]}"
             label = card if slots == 1 else f"{card} slot {slot % slots}"
-            lanes[Pool.CARDS].append(Lane(label, Pool.CARDS, idle=idle))
+            lanes[Pool.CARDS].append(Lane(label, Pool.CARDS, [[]], idle))
     critical = {link.span for link in health.critical_path}
     is_real = course.timeline is run.timeline
     for index, span in enumerate(course.timeline.spans):
         pool, lane = course.pools[index], course.lanes[index]
         if lane == len(lanes[pool]):
-            lanes[pool].append(Lane(f"{_WORKER_WORDS[pool]} {lane + 1}", pool))
+            lanes[pool].append(Lane(f"{_WORKER_WORDS[pool]} {lane + 1}", pool, [[]]))
         look = _look(run, index) if is_real else Look(STAGES[span.stage])
-        bar = Bar(index, span.case, span.start_s, span.end_s, look, index in critical)
-        lanes[pool][lane].bars.append(bar)
+        cards = run.cases[span.case].case.cards if pool is Pool.CARDS else 1
+        bar = Bar(index, span.case, span.start_s, span.end_s, look, index in critical, cards)
+        for own in (lane, *span.other_slots):
+            lanes[pool][own].add(bar)
     return [lane for pool in Pool for lane in lanes[pool]]
 
 
@@ -72,7 +98,7 @@ def uses_cards(run: Observation) -> bool:
 
 def _look(run: Observation, index: int) -> Look:
     span, stage = run.timeline.spans[index], run.stages[index]
-    if stage.failed:
+    if stage.failed and not stage.inconclusive:
         return Look.FAILED
     if stage.ending is Ending.INTERRUPTED:
         return Look.INTERRUPTED

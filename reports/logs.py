@@ -70,6 +70,19 @@ def first_error(path: Path, stage: _Stage = None) -> str:
     return "" if at is None else _shown(text[at : at + TAIL_BYTES].partition("\n")[0]).strip()
 
 
+def last_output(path: Path, stage: _Stage, lines: int) -> str:
+    """The last lines that the stage's last command printed."""
+    text = _read_end(path, TAIL_BYTES)
+    return _shown(_last(text[_output_at(text, stage) :], lines)).strip()
+
+
+def _output_at(text: str, stage: _Stage) -> int:
+    """A log shows each command before its output, and the command's own words are no error."""
+    echo = f"$ {stage.steps[-1].command}".strip() if stage and stage.steps else ""
+    at = text.rfind(echo) if echo else -1
+    return 0 if at < 0 else at + len(echo)
+
+
 def _read_end(path: Path, limit_bytes: int) -> str:
     try:
         if not path.is_file():  # A pipe that a case left in its log's place would never open.
@@ -84,10 +97,8 @@ def _read_end(path: Path, limit_bytes: int) -> str:
 
 def _error_line_at(text: str, stage: _Stage) -> int | None:
     """Where the line starts, or where a very long one comes near the error."""
-    # A log shows each command before its output, and the command's own words are no error.
-    echo = f"$ {stage.steps[-1].command}".strip() if stage and stage.steps else "\0"
-    start = text.rfind(echo) + len(echo) if echo in text else 0
-    marker = getattr(stage, "marker", "")
+    start = _output_at(text, stage)
+    marker = stage.marker if stage else ""
     at = text.find(marker, start) if marker else -1
     for patterns in (_ERRORS, _VAGUE_ERRORS):
         if at < 0:

@@ -4,15 +4,26 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from npuflow.records.events import Outcome
-from npuflow.records.record import CaseRecord, Record
+from npuflow.records.record import Record
 from npuflow.reports import results
+from npuflow.reports.commands import next_steps, repeat_command
 from npuflow.reports.explanation import Explanation, advice_text, change_lines, figure_lines
-from npuflow.reports.logs import log_tail
-from npuflow.reports.text import duration, listed, one_line
+from npuflow.reports.logs import log_excerpt
+from npuflow.reports.problems import Problem
+from npuflow.reports.text import (
+    choice_lines,
+    commit_text,
+    duration,
+    listed,
+    metrics_text,
+    one_line,
+)
 
 _ROWS = 30
-_TAILS = 5
-_TAIL_BYTES = 2000
+_ARTIFACT_ROWS = 500
+_IN_FULL = 5
+"""Problems, with their logs and commands."""
+_LOG_BYTES = 2000
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]|[<>&@]|(?<=\w):(?=//|\w+:)|(?<=www)\.")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}  # Prefect's V1 UI decodes few others
 # Narrower than _MARKUP, so that a name such as layer_norm[rows=5] and its log's path do not match.
@@ -24,39 +35,45 @@ _CHANGED_BY_MARKDOWN = re.compile(
 def summary_markdown(record: Record, explanation: Explanation) -> str:
     start = record.start
     facts = [start.host, start.card_kind, f"{start.started_at:%Y-%m-%d %H:%M %Z}".strip()]
-    if start.commit:
-        facts.append(f"commit {start.commit[:12]}")
     blocks = [
         f"## {escaped(start.suite)}: {results.verdict(record)}",
         f"**{escaped(results.headline(record), 600)}**",
-        escaped(" · ".join(facts)),
-        *_failures(record),
+        escaped(" · ".join(filter(None, [*facts, commit_text(start)]))),
+        *_failures(record, explanation.problems),
+        *_failure_rates(explanation),
         *_section("Quarantined cards", _quarantined(record)),
-        *_section("Flaky and leaky", _shaky(record)),
+        *_section("Flaky and leaky", _remarks(record, Outcome.FLAKY, Outcome.LEAKY)),
+        *_section("Passed with a remark", _remarks(record, Outcome.PASSED)),
+        *_metrics(record),
         *_schedule(explanation),
         *_section("Advice", [advice_text(explanation, item) for item in explanation.advice]),
         *_section("Against history", change_lines(explanation.changes)),
+        *_section("Why these cases", choice_lines(start.cases, _ROWS - 1)),
         *_section("Notices", [notice.message for notice in record.notices]),
     ]
+    if log := results.failed_prepare_log(record):
+        blocks.insert(3, _fenced(log_excerpt(log, limit_bytes=_LOG_BYTES)))
     return "\n\n".join(blocks) + "\n"
 
 
 def failure_rows(record: Record) -> list[dict[str, str | list[str]]]:
-    """A row for each failed case, for a table artifact of Prefect's."""
-    rows = []
-    for case in record.failures:
-        stage = results.telling_stage(case)
+    """A row for each failed case, for a table artifact of Prefect's. It reads no file."""
+    failures, rows = record.failures, []
+    for case in failures[:_ARTIFACT_ROWS]:
         rows.append(
             {
                 "case": one_line(case.case.id),
                 "outcome": results.OUTCOME_WORDS[case.outcome],
                 "why": results.why(case),
+                "history": results.history_text(record.start, case.case),
                 "attempts": str(len(case.attempts)),
                 "took": duration(results.wall_s(case.last_attempt)),
-                "log": str(results.log_path(record, stage)) if stage else "",
-                "repeat": results.repeat_command(record, case),
+                "log": "".join(results.log_paths(record, case.stages[-1:])),
+                "repeat": repeat_command(record, case),
             }
         )
+    if rest := failures[_ARTIFACT_ROWS:]:
+        rows.append(dict.fromkeys(rows[0], "") | {"case": f"{len(rest):,} more are in report.html"})
     return [{column: _cell(text) for column, text in row.items()} for row in rows]
 
 
@@ -83,8 +100,8 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _more(total: int) -> list[str]:
-    return [f"{total - _ROWS:,} more are in report.html."] if total > _ROWS else []
+def _more(total: int, shown: int = _ROWS) -> list[str]:
+    return [f"{total - shown:,} more are in report.html."] if total > shown else []
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:
@@ -92,33 +109,57 @@ def _section(title: str, lines: Sequence[str]) -> list[str]:
     return [f"### {title}", items, *_more(len(lines))] if lines else []
 
 
-def _failures(record: Record) -> Iterator[str]:
-    failures = results.failures_by_news(record)
-    if not failures:
-        return
-    yield "### Failures"
-    yield table(
-        ["Case", "Why", "Took"],
-        (
-            [case.case.id, results.why(case), duration(results.wall_s(case.last_attempt))]
-            for case in failures[:_ROWS]
-        ),
-    )
-    yield from _more(len(failures))
-    for case in failures[:_TAILS]:
-        yield from _evidence(record, case)
+def _table_section(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    return [f"### {title}", table(header, rows[:_ROWS]), *_more(len(rows))] if rows else []
 
 
-def _evidence(record: Record, case: CaseRecord) -> Iterator[str]:
-    stage = results.telling_stage(case)
-    tail = log_tail(results.log_path(record, stage), 15, _TAIL_BYTES) if stage else ""
-    repeat = one_line(results.repeat_command(record, case), 1000)
-    if tail or repeat:
+def _failures(record: Record, problems: list[Problem]) -> Iterator[str]:
+    rows = []
+    for problem in problems:
+        for history, ids in problem.by_history(record).items():
+            case = record.cases[ids[0]]
+            took = duration(results.wall_s(case.last_attempt))
+            rows.append([listed(ids), results.why(case), took, history])
+    columns = 4 if any(row[3] for row in rows) else 3
+    header = ["Case", "Why", "Took", "History"][:columns]
+    yield from _table_section("Failures", header, [row[:columns] for row in rows])
+    for problem in problems[:_IN_FULL]:
+        yield from _evidence(record, problem)
+
+
+def _evidence(record: Record, problem: Problem) -> Iterator[str]:
+    case, *others = problem.cases
+    if others:
+        yield f"#### {escaped(problem.title)}"
+        yield f"The first of them is {escaped(case.case.id)}."
+    else:
         yield f"#### {escaped(case.case.id)}"
-    if tail:
-        yield _fenced(tail)
-    if repeat:
-        yield f"Repeat it with:\n\n{_fenced(repeat)}"
+    if tests := [[test.name, test.message] for test in results.failed_tests(case)]:
+        yield table(["Failed test", "Message"], tests[:10])
+        yield from _more(len(tests), shown=10)
+    stage = results.last_stage(case)
+    if stage and (log := log_excerpt(results.log_path(record, stage), stage, 15, _LOG_BYTES)):
+        yield _fenced(log)
+    if problem.blocked:
+        yield f"This blocked {escaped(listed([own.case.id for own in problem.blocked], 5))}."
+    for purpose, command in next_steps(record, case).items():
+        if len(command) <= _LOG_BYTES:
+            yield f"{purpose.capitalize()} it with:\n\n{_fenced(command)}"
+
+
+def _failure_rates(explanation: Explanation) -> list[str]:
+    rows = [
+        [repeat.case, place, str(rate)]
+        for repeat in explanation.repeats
+        for place, rate in {"all": repeat.total, **repeat.by_card}.items()
+        if repeat.total.failures or place == "all"
+    ]
+    return _table_section("Failure rates", ["Case", "Card", "Failed"], rows)
+
+
+def _metrics(record: Record) -> list[str]:
+    rows = [[case.case.id, metrics_text(case.metrics)] for case in results.measured(record)]
+    return _table_section("Metrics", ["Case", "Metrics"], rows)
 
 
 def _quarantined(record: Record) -> list[str]:
@@ -130,11 +171,11 @@ def _quarantined(record: Record) -> list[str]:
     return lines
 
 
-def _shaky(record: Record) -> list[str]:
+def _remarks(record: Record, *outcomes: Outcome) -> list[str]:
     return [
-        f"Case {id} {results.why(case)}"
+        f"{id}: {why}"
         for id, case in record.cases.items()
-        if case.outcome in (Outcome.FLAKY, Outcome.LEAKY)
+        if case.outcome in outcomes and (why := results.why(case))
     ]
 
 

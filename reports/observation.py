@@ -1,7 +1,8 @@
 """Put a record into the scheduler's terms: a workload, a timeline and its circumstances."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from npuflow.records.events import Ending, SlotState
 from npuflow.records.planned_workload import workload_of
@@ -21,8 +22,7 @@ _OUTAGES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class Observation(NamedTuple):
     """Cases are those that were to be dispatched, numbered in the suite's order."""
 
     cases: Sequence[CaseRecord]
@@ -46,7 +46,7 @@ def observe(record: Record) -> Observation:
 
     # A resumed run can have other cards and wider pools than those that it began with.
     on_cards = [stage for case in cases for stage in case.stages if stage.card is not None]
-    cards = list(dict.fromkeys([*start.cards, *(stage.card or "" for stage in on_cards)]))
+    cards = list(dict.fromkeys([*start.cards, *(card for s in on_cards for card in s.cards)]))
     slots = max([start.pools.slots, *(stage.slot + 1 for stage in on_cards)])
     first_slot = {card: index * slots for index, card in enumerate(cards)}
 
@@ -63,6 +63,7 @@ def observe(record: Record) -> Observation:
     spills = [
         Spill(number[spill.case], spill.start_s, spill.at_s, spill.asked_bytes, spill.in_use_bytes)
         for spill in record.spills
+        if spill.case in number  # A placeholder is not.
     ]
     timeline = Timeline(spans, makespan_s, spills)
     return Observation(
@@ -97,12 +98,12 @@ def command_times(stage: StageRecord) -> tuple[float, float]:
 
 
 def _span(case: int, stage: StageRecord, first_slot: Mapping[str, int]) -> Span:
-    slot = NO_SLOT if stage.card is None else first_slot[stage.card] + stage.slot
-    return Span(case, STAGES.index(stage.stage), slot, *command_times(stage))
+    slot, *others = sorted(first_slot[card] + stage.slot for card in stage.cards) or [NO_SLOT]
+    return Span(case, STAGES.index(stage.stage), slot, *command_times(stage), tuple(others))
 
 
 def _loss(case: CaseRecord, stage: StageRecord) -> Loss | None:
-    if stage.ending is Ending.TIMED_OUT:
+    if stage.ending is Ending.TIMED_OUT and not stage.inconclusive:
         return Loss.TIMEOUT
     if stage.ending is Ending.INTERRUPTED:
         return Loss.INTERRUPTED

@@ -1,7 +1,8 @@
 """A run against its plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from heapq import nlargest
+from typing import NamedTuple
 
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.lanes import uses_cards
@@ -10,8 +11,7 @@ from npuflow.scheduling.simulator import simulate
 from npuflow.suites.case import STAGES, Stage
 
 
-@dataclass(frozen=True, slots=True)
-class Miss:
+class Miss(NamedTuple):
     case: str
     stage: Stage
     planned_s: float
@@ -21,7 +21,7 @@ class Miss:
 def planned_health(explanation: Explanation) -> Health | None:
     """The plan, played again from its estimates. None if it knew no timing."""
     run = explanation.run
-    if explanation.predicted_s is None or (uses_cards(run) and not run.cards):
+    if explanation.start.predicted_s is None or (uses_cards(run) and not run.cards):
         return None
     timeline = simulate(run.workload, run.pools, run.plan)
     return assess(run.workload, run.pools, timeline) if timeline.makespan_s else None
@@ -30,13 +30,13 @@ def planned_health(explanation: Explanation) -> Health | None:
 def largest_misses(explanation: Explanation, limit: int) -> list[Miss]:
     """The stages whose time was furthest from their estimate."""
     planned, work = explanation.run.workload, explanation.health.work
-    misses = [
+    misses = (
         Miss(id, STAGES[stage], planned.seconds[case][stage], work.seconds[case][stage])
         for case, id in enumerate(planned.ids)
         for stage, began in enumerate(work.has_stage[case])
         if began
-    ]
-    return sorted(misses, key=lambda miss: -abs(miss.took_s - miss.planned_s))[:limit]
+    )
+    return nlargest(limit, misses, key=lambda miss: abs(miss.took_s - miss.planned_s))
 
 
 def progress(ends_s: Sequence[float], points: int = 200) -> list[tuple[float, int]]:

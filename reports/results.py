@@ -1,12 +1,13 @@
 """The facts of one case, or of the whole run, that every report tells in the same way."""
 
-import shlex
+import os
 from collections import Counter
 from pathlib import Path
 
-from npuflow.records.events import Outcome, StepResult
+from npuflow.records.events import InnerTest, Outcome, PlannedCase, RunStarted, StepResult
+from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import CaseRecord, Record, StageRecord
-from npuflow.reports.text import one_line
+from npuflow.reports.text import one_line, percent
 from npuflow.suites.case import Variant
 
 OUTCOME_WORDS = {
@@ -29,6 +30,8 @@ def verdict(record: Record) -> str:
         return "Stopped" if record.end else "Unfinished"
     if record.exit_code:
         return "Failed"
+    if not record.cases:
+        return "Nothing to run"
     return "Dry run" if record.start.dry_run else "Passed"
 
 
@@ -54,14 +57,65 @@ def tally(record: Record) -> str:
 
 
 def headline(record: Record) -> str:
-    reason = red_without_failure(record)
-    cause = f" ({one_line(reason)})" if reason else ""
+    if reason := nothing_to_run(record):
+        return f"{verdict(record)}. {one_line(reason)}"
+    cause = f" ({one_line(red)})" if (red := red_without_failure(record)) else ""
     return f"{verdict(record)}{cause}: {tally(record) or 'no cases'}."
 
 
-def failures_by_news(record: Record) -> list[CaseRecord]:
-    """Those that passed last time come first."""
-    return sorted(record.failures, key=lambda case: case.case.last_status != "PASS")
+def nothing_to_run(record: Record) -> str:
+    """Why a green run has no cases, as when no change affects one; empty for any other run."""
+    if record.cases or record.exit_code:
+        return ""
+    since = record.start.changed_since
+    return f"No change since {since} affects a case." if since else "No case was selected."
+
+
+def failed_prepare_log(record: Record) -> Path | None:
+    """Before the first stage, only `prepare` stops a run with the exit code of a failure."""
+    if not record.stop or record.exit_code != 1 or any(c.stages for c in record.cases.values()):
+        return None
+    log = record.folder / LOGS / PREPARE_LOG
+    return log if log.is_file() else None
+
+
+def measured(record: Record) -> list[CaseRecord]:
+    """The cases that have metrics."""
+    return [case for case in record.cases.values() if case.stages and case.metrics]
+
+
+def is_new(case: CaseRecord) -> bool:
+    return (case.case.last_status, case.status) == ("PASS", "FAIL")
+
+
+def failing_since(start: RunStarted, planned: PlannedCase) -> str | None:
+    """For a case that failed, the commit of the first in its row of failures, if that is known."""
+    return planned.failing_since if planned.last_status == "FAIL" else start.commit
+
+
+def history_text(start: RunStarted, planned: PlannedCase) -> str:
+    """For a case that failed: since when, when it last passed, and how flaky it is."""
+    since, parts = failing_since(start, planned), []
+    if planned.last_status == "FAIL":
+        parts.append(f"failing since commit {since[:12]}" if since else "it failed last time too")
+    elif since:
+        changes = " with uncommitted changes" * start.dirty
+        parts.append(f"failing since this run, at commit {since[:12]}{changes}")
+    elif planned.last_status == "PASS":
+        parts.append("it passed last time")
+    if planned.last_good:
+        parts.append(f"last good commit {planned.last_good[:12]}")
+    if planned.flaky_rate is not None:
+        parts.append(f"flaky in {percent(planned.flaky_rate)} of recent runs")
+    return "; ".join(parts)
+
+
+def failed_tests(case: CaseRecord) -> list[InnerTest]:
+    return [test for test in case.tests if test.status == "FAIL"]
+
+
+def test_text(test: InnerTest) -> str:
+    return one_line(f"{test.name}: {test.message}" if test.message else test.name)
 
 
 def variant_of(record: Record, case: CaseRecord) -> Variant:
@@ -70,13 +124,19 @@ def variant_of(record: Record, case: CaseRecord) -> Variant:
     return case.case.variant or Variant(record.start.card_kind, mode)
 
 
-def telling_stage(case: CaseRecord) -> StageRecord | None:
+def last_stage(case: CaseRecord) -> StageRecord | None:
     """The stage whose log says most: the one at which the last attempt stopped."""
     return case.stages[-1] if case.stages else None
 
 
 def log_path(record: Record, stage: StageRecord) -> Path:
     return record.folder.absolute() / stage.log
+
+
+def log_paths(record: Record, stages: list[StageRecord]) -> list[str]:
+    """Of those that made a log. They are text, since `Path` is slow for 50,000 cases."""
+    folder = str(record.folder.absolute())
+    return [os.path.join(folder, stage.log) for stage in stages if stage.logged]  # noqa: PTH118
 
 
 def failing_step(stage: StageRecord | None) -> StepResult | None:
@@ -91,8 +151,8 @@ def stage_rc(stage: StageRecord) -> int:
 
 def case_rc(case: CaseRecord) -> int | None:
     """None for a case that was never tried. As in presmoke, a blocked one has 0."""
-    stage = telling_stage(case)
-    if case.outcome is Outcome.NOT_RUN:
+    stage = last_stage(case)
+    if case.ended is None:
         return None
     if stage is None and case.status == "SKIP":
         return 0 if case.outcome is Outcome.BLOCKED else None
@@ -106,30 +166,23 @@ def wall_s(attempt: list[StageRecord]) -> float:
 
 def stage_text(stage: StageRecord) -> str:
     """Such as "run on card 3: killed by SIGSEGV"."""
-    place = stage.stage if stage.card is None else f"{stage.stage} on card {stage.card}"
-    return one_line(f"{place}: {stage.detail or stage.reason or stage.ending}")
+    cards = f" on card{'s' * (len(stage.cards) > 1)} {stage.card}" if stage.card else ""
+    return one_line(f"{stage.stage}{cards}: {stage.detail or stage.reason or stage.ending}")
 
 
 def why(case: CaseRecord) -> str:
     """One line on a result that is not a plain pass."""
-    stage = telling_stage(case)
-    if case.outcome is Outcome.FLAKY:
+    stage, outcome = last_stage(case), case.outcome
+    if outcome is Outcome.FLAKY:
         return f"passed on attempt {len(case.attempts)}, after {stage_text(case.own_failures[-1])}"
-    if case.outcome is Outcome.LEAKY:
+    if outcome is Outcome.LEAKY:
         leaked = sum(stage.leaked for stage in case.last_attempt)
         return f"left {leaked} process{'es' * (leaked > 1)} behind"
     if stage and stage.failed and case.status == "FAIL":
         return stage_text(stage)
-    if stage and case.outcome is Outcome.NOT_RUN:
+    if stage and outcome is Outcome.NOT_RUN:
         return f"stopped after {stage_text(stage)}" if stage.steps else stage_text(stage)
     return one_line(case.reason)
-
-
-def repeat_command(record: Record, case: CaseRecord) -> str:
-    """Empty if the record does not know how the run was started."""
-    command, name = record.start.repeat_command, case.case.name
-    selection = [f"--exact-filter={name}"] if name.startswith("-") else ["--exact-filter", name]
-    return shlex.join([*command, *selection]) if command else ""
 
 
 def victims(record: Record, card: str) -> list[str]:

@@ -1,6 +1,11 @@
 """Text for people: users' words made safe to show, and quantities with their units."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from npuflow.records.events import PlannedCase, RunStarted
 
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
@@ -19,9 +24,17 @@ TICK_STEPS_S = [
 ]
 
 
+class Line(NamedTuple):
+    """For a terminal, with a style in Rich's words."""
+
+    text: str = ""
+    style: str = ""
+
+
 def printable(text: str) -> str:
     """Without terminal escapes, and without control characters other than tab and newline."""
-    return text if text.isprintable() else _UNPRINTABLE.sub("", without_escapes(text))
+    is_plain = text.replace("\n", "").isprintable()  # many times quicker than the patterns
+    return text if is_plain else _UNPRINTABLE.sub("", without_escapes(text))
 
 
 def without_escapes(text: str) -> str:
@@ -57,6 +70,19 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB"
 
 
+def percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{share:.2%}"
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"
+
+
+def metrics_text(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figure(value)}" for name, value in metrics.items())
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -64,6 +90,27 @@ def counted(number: int, noun: str) -> str:
 def listed(names: list[str], limit: int = 3) -> str:
     shown = ", ".join(one_line(name, 100) for name in names[:limit])
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+
+
+def commit_text(start: RunStarted) -> str:
+    """Such as "commit 1a2b3c4d5e6f on main with uncommitted changes"; empty outside git."""
+    if not start.commit:
+        return "commit unknown" if start.commit_problem else ""
+    branch = f" on {one_line(start.branch, 100)}" if start.branch else ""
+    return f"commit {start.commit[:12]}{branch}{' with uncommitted changes' * start.dirty}"
+
+
+def choice_lines(cases: Iterable[PlannedCase], limit: int) -> list[str]:
+    """Why `--changed-since` chose the cases, a line for each reason."""
+    ids = defaultdict(list)
+    for case in cases:
+        if case.chosen_because:
+            ids[case.chosen_because].append(case.id)
+    reasons = list(ids)
+    lines = [f"Chose {listed(ids[why], 5)}: {one_line(why)}" for why in reasons[:limit]]
+    if rest := sum(len(ids[why]) for why in reasons[limit:]):
+        lines.append(f"report.html says why it chose {counted(rest, 'more case')}.")
+    return lines
 
 
 def ticks(span_s: float, most: int = 9) -> list[float]:

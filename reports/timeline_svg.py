@@ -7,8 +7,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from npuflow.records.record import Record
-from npuflow.reports.explanation import CAUSE_WORDS, Explanation, measure
-from npuflow.reports.lanes import Lane, Look, lanes_of
+from npuflow.reports.explanation import CAUSE_WORDS, Explanation, explain
+from npuflow.reports.lanes import Bar, Lane, Look
 from npuflow.reports.text import clock, one_line, ticks
 from npuflow.scheduling.analysis.run_conditions import Cause
 from npuflow.scheduling.analysis.timeline_index import Pool
@@ -27,12 +27,15 @@ IDLE_COLOURS = {
     Cause.PREREQUISITE: "#d964b0",
     Cause.OTHER_FLOW: "#c2a512",
     Cause.STARTING: "#4fb3bf",
+    Cause.GATHERING: "#8fae3c",
+    Cause.LOCK: "#9678dd",
+    Cause.SEQUENCE: "#a58d6a",
+    Cause.UNUSED_SHARE: "#1f9e7a",
     Cause.HAND_OFF: "#ee7f42",
     Cause.SUSPENDED: "#b0705a",
     Cause.QUARANTINED: "#e5484d",
     Cause.NOTHING_LEFT: "#8b949e",
 }
-IDLE_COLOURS = dict.fromkeys(Cause, "#8fae3c") | IDLE_COLOURS
 _INK = "#7a838f"
 
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26
@@ -45,11 +48,12 @@ _Mark = tuple[float, float, str, str]  # start, end, colour, name
 
 
 def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
-    run, health = (explanation.run, explanation.health) if explanation else measure(record)
+    explanation = explanation or explain(record)
+    run, health = explanation.run, explanation.health
     title = f"Timeline of {one_line(record.start.suite, 100)}"
     if not health.makespan_s:
         return _document(title, 40, [_text(8, 24, "No stage ran.")])
-    pools = [(pool, list(own)) for pool, own in groupby(lanes_of(run, health), attrgetter("pool"))]
+    pools = [(pool, list(own)) for pool, own in groupby(explanation.lanes, attrgetter("pool"))]
     shown = [lane for _, lanes in pools for lane in lanes[:_LANES_PER_POOL]]
     plot = _Plot(shown, health.makespan_s, run.workload.ids)
     parts: list[str] = []
@@ -57,8 +61,9 @@ def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
     for pool, lanes in pools:
         height = 24 if pool is Pool.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
         for lane in lanes[:_LANES_PER_POOL]:
-            parts += plot.lane(lane, y, height - 2)
-            y += height
+            own = max(height, min(3 * height, 6 * len(lane.tracks)))
+            parts += plot.lane(lane, y, own - 2)
+            y += own
         if hidden := lanes[_LANES_PER_POOL:]:
             parts.append(_text(plot.left, y + 10, f"{len(hidden)} more lanes are in report.html"))
             y += 14
@@ -73,7 +78,8 @@ class _Plot:
         self.left = round(16 + 1.1 * _CHAR_PX * longest)
         self._makespan_s = makespan_s
         self._names = names
-        self._share = min(_PLOT_RIGHT // 2, _MARKS // max(1, len(lanes)))
+        tracks = sum(len(lane.tracks) for lane in lanes)
+        self._share = min(_PLOT_RIGHT // 2, 1 + _MARKS // max(1, tracks))
         self._named = sum(len(lane.bars) for lane in lanes) <= 300
 
     def x(self, at_s: float) -> float:
@@ -87,13 +93,18 @@ class _Plot:
 
     def lane(self, lane: Lane, y: float, height: float) -> Iterator[str]:
         baseline = y + height / 2 + 3.5
-        busy = sum(bar.end_s - bar.start_s for bar in lane.bars) / self._makespan_s
+        busy = lane.busy_s / self._makespan_s
         yield _text(self.left - 8, baseline, one_line(lane.label, 28), 'text-anchor="end"')
         yield _text(_WIDTH - 10, baseline, f"{busy:.0%}", 'text-anchor="end"')
         idle = [(start, end, IDLE_COLOURS[cause], "") for _, cause, start, end in lane.idle]
         yield from self._marks(idle, y + height / 2 - 1.5, 3)
-        bars = [(b.start_s, b.end_s, COLOURS[b.look], self._names[b.case]) for b in lane.bars]
-        yield from self._marks(bars, y, height)
+        for top, share, bars in lane.strips():
+            marks = [(bar.start_s, bar.end_s, COLOURS[bar.look], self._name(bar)) for bar in bars]
+            own = height if share == 1 else 0.85 * share * height
+            yield from self._marks(marks, round(y + top * height, 1), round(own, 1))
+
+    def _name(self, bar: Bar) -> str:
+        return self._names[bar.case] + (f" ({bar.cards:g} cards)" if bar.cards > 1 else "")
 
     def _marks(self, marks: Sequence[_Mark], y: float, height: float) -> Iterator[str]:
         if len(marks) > self._share:
@@ -111,7 +122,7 @@ class _Plot:
         start_s, end_s, colour, name = mark
         x, width = self.x(start_s), max(0.8, self.x(end_s) - self.x(start_s) - 1)
         bar = (
-            f'<rect x="{x:.1f}" y="{y:.0f}" width="{width:.1f}" height="{height:.0f}" rx="2" '
+            f'<rect x="{x:.1f}" y="{y:g}" width="{width:.1f}" height="{height:g}" rx="2" '
             f'fill="{colour}"><title>{escape(one_line(name, 100))}</title></rect>'
         )
         room = int((width - 9) / _CHAR_PX)

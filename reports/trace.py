@@ -6,14 +6,13 @@ from typing import Any
 
 from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, POOL_WORDS, Explanation
-from npuflow.reports.lanes import lanes_of
 from npuflow.scheduling.analysis.timeline_index import Pool
 
 _PROCESSES = {pool: number for number, pool in enumerate(Pool, 1)}
 
 
 def trace_json(record: Record, explanation: Explanation) -> Iterator[str]:
-    """In pieces, an event to a line. A pool is a process, and a lane is one of its threads."""
+    """In pieces, an event to a line. A pool is a process, and a track is one of its threads."""
     about = {"suite": record.start.suite, "run_id": record.start.run_id}
     yield f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(about)}, "traceEvents": ['
     for index, event in enumerate(_events(record, explanation)):
@@ -23,25 +22,28 @@ def trace_json(record: Record, explanation: Explanation) -> Iterator[str]:
 
 def _events(record: Record, explanation: Explanation) -> Iterator[dict[str, Any]]:
     run = explanation.run
-    lanes = lanes_of(run, explanation.health)
-    for pool in dict.fromkeys(lane.pool for lane in lanes):
+    for pool in dict.fromkeys(lane.pool for lane in explanation.lanes):
         yield from _named("process", {"pid": _PROCESSES[pool]}, POOL_WORDS[pool], _PROCESSES[pool])
-    for number, lane in enumerate(lanes, 100):
+    tracks = ((lane, *own) for lane in explanation.lanes for own in enumerate(lane.tracks))
+    for number, (lane, share, bars) in enumerate(tracks, 100):
         track = {"pid": _PROCESSES[lane.pool], "tid": number}
-        yield from _named("thread", track, lane.label, number)
-        for bar in lane.bars:
+        label = f"{lane.label} share {share}" if share else lane.label
+        yield from _named("thread", track, label, number)
+        for bar in bars:
             stage = run.stages[bar.span]
-            facts = {
+            facts: dict[str, Any] = {
                 "attempt": stage.attempt,
                 "ending": stage.ending,
                 "detail": stage.detail,
                 "critical": bar.critical,
                 "peak_bytes": stage.peak_bytes,
-                "log": stage.log,
+                "log": stage.log if stage.logged else None,
             }
+            if stage.card:
+                facts |= {"card": stage.card, "cards": bar.cards}
             name = run.workload.ids[bar.case]
             yield _slice(name, stage.stage, bar.start_s, bar.end_s) | track | {"args": facts}
-        for _, cause, start_s, end_s in lane.idle:
+        for _, cause, start_s, end_s in () if share else lane.idle:
             yield _slice(f"idle: {CAUSE_WORDS[cause]}", "idle", start_s, end_s) | track
     moments = [
         *((notice.at_s, notice.message) for notice in record.notices),

@@ -1,17 +1,16 @@
 """Write every report of a run into its results folder."""
 
-import json
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from npuflow.records.record import Record
 from npuflow.reports.atomic import write_atomically
-from npuflow.reports.document import report_document
-from npuflow.reports.explanation import Explanation, explain
-from npuflow.reports.junit import junit_xml
-from npuflow.reports.markdown import summary_markdown
-from npuflow.reports.page import report_html
-from npuflow.reports.tables import timings_tsv
-from npuflow.reports.timeline_svg import timeline_svg
-from npuflow.reports.trace import trace_json
+from npuflow.reports.removal import remove
+
+if TYPE_CHECKING:
+    from npuflow.reports.explanation import Explanation
 
 REPORT_FILES = (
     "junit.xml",
@@ -24,15 +23,38 @@ REPORT_FILES = (
 )
 
 
-def write_reports(record: Record, explanation: Explanation | None = None) -> None:
+def write_reports(record: Record, explanation: "Explanation | None" = None) -> "Explanation":
     """The files that hold the verdict come first, in case the disk fills on the way."""
-    folder = record.folder
-    write_atomically(folder / "junit.xml", junit_xml(record))
-    explanation = explanation or explain(record)
-    document = report_document(record, explanation)
-    write_atomically(folder / "report.json", json.JSONEncoder(indent=2).iterencode(document))
-    write_atomically(folder / "timings.tsv", timings_tsv(record))
-    write_atomically(folder / "summary.md", summary_markdown(record, explanation))
-    write_atomically(folder / "timeline.svg", timeline_svg(record, explanation))
-    write_atomically(folder / "trace.json", trace_json(record, explanation))
-    write_atomically(folder / "report.html", report_html(record, explanation))
+
+    def write(name: str, text: str | Iterable[str]) -> None:
+        if (record.folder / name).is_dir():  # A case left it. Anything else is simply replaced.
+            remove(record.folder / name)
+        write_atomically(record.folder / name, text)
+
+    with _no_garbage_collection():
+        # Not at the top: a run imports this module before its first case.
+        from npuflow.reports import document, junit, markdown, tables, timeline_svg, trace
+        from npuflow.reports.explanation import explain
+        from npuflow.reports.page import report_html
+
+        write("junit.xml", junit.junit_xml(record))
+        explanation = explanation or explain(record)
+        write("report.json", document.report_json(record, explanation))
+        write("timings.tsv", tables.timings_tsv(record))
+        write("summary.md", markdown.summary_markdown(record, explanation))
+        write("timeline.svg", timeline_svg.timeline_svg(record, explanation))
+        write("trace.json", trace.trace_json(record, explanation))
+        write("report.html", report_html(record, explanation))
+    return explanation
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The reports make many objects and hardly any cycles, so collections would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -4,6 +4,7 @@ const table = (() => {
   const PAGE = 50;
   const urgency = [...outcomeWords.keys()];
   const collator = new Intl.Collator("en", { numeric: true });
+  const byName = new Map(cases.map((item) => [item.name, item]));
 
   for (const item of cases) {
     const last = item.stages.filter(({ attempt }) => attempt === item.stages.at(-1).attempt);
@@ -11,18 +12,19 @@ const table = (() => {
     item.total = last.length ? Object.values(item.took).reduce((sum, own) => sum + own) : null;
     item.card = last.find(({ card }) => card !== null)?.card;
     item.peak = Math.max(0, ...last.map(({ peak }) => peak)) || null;
-    item.words = `${item.name} ${item.why}`.toLowerCase();
+    const { name, why, outcome, tags } = item;
+    item.words = [name, why, outcome, outcomeWords.get(outcome), tags].join(" ").toLowerCase();
   }
 
   const badge = ({ outcome }) => element("span", { className: `badge ${outcome}` }, outcomeWords.get(outcome));
   const named = ({ name, why }) => element("span", { title: name }, name, element("small", {}, why));
   const figure = (title, value, show = duration) => (
-    { title, value, className: "figure", cell: (item) => show(value(item)) }
+    { title, value, className: title === "Total" ? "figure" : "figure minor", cell: (item) => show(value(item)) }
   );
   const columns = [
     { title: "Result", value: (item) => urgency.indexOf(item.outcome), cell: badge, className: "" },
     { title: "Case", value: (item) => item.name, cell: named, className: "name" },
-    { title: "Card", value: (item) => item.card, cell: (item) => item.card, className: "" },
+    { title: "Card", value: (item) => item.card, cell: (item) => item.card, className: "minor" },
     figure("Build", (item) => item.took.build),
     figure("Run", (item) => item.took.run),
     figure("Verify", (item) => item.took.verify),
@@ -31,102 +33,192 @@ const table = (() => {
     figure("Memory", (item) => item.peak, size),
   ].filter((column) => cases.some((item) => column.value(item) != null));
 
-  const state = { column: columns[0], direction: 1, outcome: "", only: null, limit: PAGE };
-  const opened = new Set();
-  let sorted = cases;
+  // The state is kept in the URL, so that Back and a link that was passed on both bring it back.
+  const DEFAULTS = { q: "", outcome: "", problem: "", case: "", sort: "Result", open: "", rows: `${PAGE}` };
+  const query = new URLSearchParams(location.search);
+  const state = Object.fromEntries(Object.entries(DEFAULTS).map(([key, value]) => [key, query.get(key) ?? value]));
+  const opened = new Set(state.open ? state.open.split(".").map(Number) : []);
+  if (byName.has(state.case)) opened.add(byName.get(state.case).index);
+  let sorted = [];
 
+  function save() {
+    const url = new URL(location);
+    for (const [key, value] of Object.entries({ ...state, open: [...opened].join(".") })) {
+      if (value === DEFAULTS[key]) url.searchParams.delete(key);
+      else url.searchParams.set(key, value);
+    }
+    history.replaceState(history.state, "", url);
+  }
+
+  // "Run" sorts by that column upwards, and "-Run" downwards.
   function sort() {
-    const { column: { value }, direction } = state;
+    const direction = state.sort.startsWith("-") ? -1 : 1;
+    const chosen = columns.find(({ title }) => title === state.sort.replace("-", "")) ?? columns[0];
     sorted = [...cases].sort((first, second) => {
-      const [a, b] = [value(first), value(second)];
+      const [a, b] = [chosen.value(first), chosen.value(second)];
       if (a == null || b == null) return (a == null) - (b == null); // Blanks go last either way.
       return direction * (typeof a === "string" ? collator.compare(a, b) : a - b);
     });
+    for (const { header } of columns) {
+      header.ariaSort = header === chosen.header ? (direction > 0 ? "ascending" : "descending") : null;
+    }
+  }
+
+  function matches() {
+    if (byName.has(state.case)) return [byName.get(state.case)];
+    const wanted = state.q.trim().toLowerCase();
+    const terms = wanted.split(/\s+/);
+    const problem = data.problems[state.problem] && new Set(data.problems[state.problem]);
+    const found = sorted.filter((item) => (
+      (!state.outcome || item.outcome === state.outcome)
+      && (!problem || problem.has(item.index))
+      && terms.every((term) => item.words.includes(term))
+    ));
+    const isExact = ({ name }) => name.toLowerCase() === wanted;
+    return wanted ? [...found.filter(isExact), ...found.filter((item) => !isExact(item))] : found;
+  }
+
+  const fact = (label, ...content) => element("p", {}, element("span", { className: "soft" }, `${label} `), ...content);
+  const grid = (rows) => element("table", {}, ...rows.map((cells) => (
+    element("tr", {}, ...cells.map((cell) => element("td", {}, cell)))
+  )));
+
+  function caseLink({ name }) {
+    const link = element("a", { href: "#cases" }, name);
+    link.dataset.case = name;
+    return link;
+  }
+
+  function innerTests(tests) {
+    const OUTCOMES = { FAIL: "failed", SKIP: "skipped", PASS: "passed" };
+    const groups = Object.entries(OUTCOMES).map(([status, outcome]) => (
+      [outcome, tests.filter((test) => test[1] === status)]
+    )).filter(([, own]) => own.length);
+    const rows = groups.flatMap(([outcome, own]) => (
+      own.slice(0, 10 * PAGE).map(([name, , message]) => [badge({ outcome }), name, message])
+    ));
+    const rest = rows.length < tests.length ? ". report.json lists them all." : "";
+    return [
+      fact("Tests", groups.map(([outcome, own]) => `${own.length} ${outcome}`).join(", "), rest),
+      element("div", { className: "scroll tall" }, grid(rows)),
+    ];
+  }
+
+  function repeatCommand({ selection }) {
+    const [before, after] = data.repeat;
+    return before && element("p", { className: "command" },
+      element("span", { className: "soft" }, "Repeat"),
+      element("code", {}, `${before} ${selection} ${after}`.trimEnd()),
+      element("button", { type: "button" }, "Copy"));
   }
 
   function detail(item) {
-    const rows = item.stages.map((own) => element("tr", {}, ...[
+    const stages = item.stages.map((own) => [
       `attempt ${own.attempt}`,
-      own.card === null ? own.stage : `${own.stage} on card ${own.card}`,
+      own.card === null ? own.stage : `${own.stage} on card${item.cards > 1 ? "s" : ""} ${own.card}`,
       `at ${duration(own.start)}`,
       `took ${duration(own.end - own.start)}`,
       own.detail || "passed",
-      element("a", { href: own.log }, "log"),
-    ].map((cell) => element("td", {}, cell))));
+      own.log ? element("a", { href: own.log, className: "log" }, "log") : "no output",
+    ]);
     const locate = element("button", { type: "button", onclick: () => timeline.locate(item) }, "Show in the timeline");
-    const content = [element("p", {}, item.why ? `${item.name}: ${item.why}` : item.name)];
-    if (rows.length) content.push(element("table", {}, ...rows), timeline ? locate : "");
-    return element("tr", { className: "detail" }, element("td", { colSpan: columns.length }, ...content));
+    const content = [
+      element("p", {}, item.why ? `${item.name}: ${item.why}` : item.name),
+      "cause" in item && fact("Blocked by", caseLink(cases[item.cause]), `: ${cases[item.cause].why}`),
+      item.history && fact("History", item.history),
+      item.chosen && fact("Chosen because", item.chosen),
+      item.tags && fact("Tags", item.tags),
+      item.cards > 0 && item.cards < 1 && fact("Share of a card", `${item.cards}`),
+      item.metrics && fact("Metrics", item.metrics),
+      stages.length && grid(stages),
+      ...(item.tests ? innerTests(item.tests) : []),
+      item.excerpt && element("pre", { tabIndex: 0 }, item.excerpt),
+      repeatCommand(item),
+      stages.length && data.timelines.actual && locate,
+    ];
+    return element("tr", { className: "detail" }, element("td", { colSpan: columns.length }, ...content.filter(Boolean)));
   }
 
   function row(item) {
     const cells = columns.map(({ value, cell, className }) => (
       element("td", { className }, value(item) == null ? "" : cell(item))
     ));
-    const node = element("tr", { className: "row", tabIndex: 0, ariaExpanded: opened.has(item) }, ...cells);
+    const node = element("tr", { className: "row", tabIndex: 0, ariaExpanded: opened.has(item.index) }, ...cells);
     node.onclick = () => {
-      if (opened.delete(item)) node.nextSibling.remove();
-      else if (opened.add(item)) node.after(detail(item));
-      node.ariaExpanded = opened.has(item);
+      if (opened.delete(item.index)) node.nextSibling.remove();
+      else if (opened.add(item.index)) node.after(detail(item));
+      node.ariaExpanded = opened.has(item.index);
+      save();
     };
-    node.onkeydown = (event) => event.key === "Enter" && node.click();
-    return opened.has(item) ? [node, detail(item)] : [node];
+    node.onkeydown = (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      node.click();
+    };
+    return opened.has(item.index) ? [node, detail(item)] : [node];
   }
 
   function render() {
-    const terms = $("#search").value.toLowerCase().split(/\s+/);
-    const matches = state.only ? [state.only] : sorted.filter((item) => (
-      (!state.outcome || item.outcome === state.outcome) && terms.every((term) => item.words.includes(term))
-    ));
-    const shown = matches.slice(0, state.limit);
+    const found = matches();
+    const shown = found.slice(0, Math.max(PAGE, +state.rows || 0));
     $("#cases tbody").replaceChildren(...shown.flatMap(row));
-    $("#shown").textContent = matches.length
-      ? `${shown.length.toLocaleString("en")} of ${matches.length.toLocaleString("en")} shown.`
+    const which = state.problem ? ", all with one cause" : "";
+    $("#shown").textContent = found.length
+      ? `${shown.length.toLocaleString("en")} of ${found.length.toLocaleString("en")} shown${which}.`
       : "No case matches.";
-    $("#more").hidden = shown.length === matches.length;
-    for (const column of columns) {
-      const order = state.direction > 0 ? "ascending" : "descending";
-      column.header.ariaSort = column === state.column ? order : null;
-    }
+    $("#more").hidden = shown.length === found.length;
+    $("#search").value = state.case || state.q;
     for (const button of $$("button[data-outcome]")) {
-      button.ariaPressed = button.dataset.outcome === state.outcome;
+      button.ariaPressed = button.dataset.outcome === state.outcome && !state.problem;
     }
   }
 
   function update(changes) {
-    Object.assign(state, { only: null, limit: PAGE }, changes);
-    if (changes.column) sort();
+    Object.assign(state, { rows: DEFAULTS.rows }, changes);
+    if (changes.sort) sort();
     render();
+    save();
+  }
+
+  function jumpTo(changes) {
+    update({ q: "", outcome: "", problem: "", case: "", ...changes });
+    $("#cases").scrollIntoView();
+    $("tr.row")?.focus({ preventScroll: true });
   }
 
   function reveal(item) {
-    $("#search").value = item.name;
-    opened.add(item);
-    update({ outcome: "", only: item });
-    $("#cases").scrollIntoView();
+    opened.add(item.index);
+    jumpTo({ case: item.name });
   }
 
   for (const column of columns) {
-    const first = column.className === "figure" ? -1 : 1;
-    const onclick = () => update({ column, direction: column === state.column ? -state.direction : first });
-    const className = column.className === "figure" ? "figure" : "";
-    column.header = element("th", { className }, element("button", { type: "button", onclick }, column.title));
+    const { title, className } = column;
+    const [first, second] = className.startsWith("figure") ? [`-${title}`, title] : [title, `-${title}`];
+    const onclick = () => update({ sort: state.sort === first ? second : first });
+    column.header = element("th", { className }, element("button", { type: "button", onclick }, title));
     $("#cases thead tr").append(column.header);
   }
-  $("#search").oninput = () => update({});
-  $("#more").onclick = () => update({ limit: state.limit + 4 * PAGE });
-  document.addEventListener("click", ({ target }) => {
-    const chosen = target.closest("[data-outcome], [data-case]");
-    if (!chosen) return;
-    if ("case" in chosen.dataset) return reveal(cases.find(({ name }) => name === chosen.dataset.case));
-    if (chosen.tagName === "A" || state.only) $("#search").value = "";
-    update({ outcome: chosen.dataset.outcome });
+  $("#search").oninput = ({ target }) => update({ q: target.value, case: "" });
+  $("#more").onclick = () => {
+    const shown = $$("tr.row").length;
+    update({ rows: `${shown + 4 * PAGE}` });
+    $$("tr.row")[shown].focus();
+  };
+  onClick("button[data-outcome]", ({ dataset }) => update({ outcome: dataset.outcome, problem: "", case: "" }));
+  onClick("a[data-case], a[data-outcome], a[data-problem], a[data-search]", ({ dataset }, event) => {
+    event.preventDefault();
+    const { search: q = "", outcome = "", problem = "" } = dataset;
+    if ("case" in dataset) reveal(byName.get(dataset.case));
+    else jumpTo({ q, outcome, problem });
   });
   document.addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === $("#search")) return;
     event.preventDefault();
     $("#search").focus();
   });
-  update({ column: columns[0] });
+  // A step back to a link within the page has the URL of that time.
+  addEventListener("hashchange", save);
+  if (cases.length) sort();
+  render();
   return { reveal };
 })();

@@ -8,6 +8,8 @@ const timeline = $("#timeline") && (() => {
   const font = (px) => `${px}px ${style.fontFamily}`;
   const views = data.timelines;
   const state = { view: null, whole: 0, from: 0, to: 0, critical: false, focus: null, drag: null };
+  // The bar that the keys are at, or that a located case is known by. Zooming keeps it in sight.
+  let cursor = null;
   let [rows, left, width, colours, pending] = [[], 0, 0, new Map(), false];
 
   function colour(name) {
@@ -17,18 +19,20 @@ const timeline = $("#timeline") && (() => {
   const x = (at) => left + ((at - state.from) / (state.to - state.from)) * (width - left - RIGHT);
   const time = (px) => state.from + ((px - left) / (width - left - RIGHT)) * (state.to - state.from);
 
+  const barsOf = ({ strips }) => strips.flatMap(({ bars }) => bars).sort((a, b) => a[0] - b[0]);
+
   function layOut() {
-    const { lanes, makespan } = views[state.view];
+    const { lanes } = views[state.view];
     const counts = {};
     for (const { pool } of lanes) counts[pool] = (counts[pool] ?? 0) + 1;
     let y = AXIS + 4;
     rows = lanes.map((lane, index) => {
       if (index && lane.pool !== lanes[index - 1].pool) y += POOL_GAP;
       const few = counts[lane.pool] <= 8;
-      const height = lane.pool === "cards" ? (few ? 26 : 18) : few ? 21 : 13;
-      const busy = lane.bars.reduce((sum, [start, end]) => sum + end - start, 0) / makespan;
+      const usual = lane.pool === "cards" ? (few ? 26 : 18) : few ? 21 : 13;
+      const height = Math.max(usual, Math.min(3 * usual, (few ? 16 : 6) * (lane.strips.length - 1) + 3));
       y += height;
-      return { ...lane, y: y - height, height: height - (height > 13 ? 3 : 2), busy };
+      return { ...lane, y: y - height, height: height - (height > 13 ? 3 : 2) };
     });
     pen.font = font(11.5);
     width = canvas.clientWidth;
@@ -39,7 +43,7 @@ const timeline = $("#timeline") && (() => {
     draw();
   }
 
-  // The marks of a lane never overlap, so those in sight are found by bisection.
+  // The marks of a strip never overlap, so those in sight are found by bisection.
   function* between(marks, from, to) {
     let [low, high] = [0, marks.length];
     while (low < high) {
@@ -73,25 +77,27 @@ const timeline = $("#timeline") && (() => {
     return [from, x(Math.min(end, state.to)) - from];
   }
 
-  function drawBar(row, bar) {
+  function drawBar(row, { top, share }, bar) {
+    const [y, height] = [row.y + top * row.height, share * row.height - (share < 1 && share * row.height > 3)];
     const [, , look, index, , critical] = bar;
     const [from, span] = extent(bar);
     const chosen = state.focus ? state.focus.index === index : state.critical && critical;
     pen.globalAlpha = (state.focus || state.critical) && !chosen ? 0.18 : 1;
     pen.fillStyle = colour(look);
     if (span < 5) {
-      pen.fillRect(from, row.y, Math.max(span, chosen || look === "failed" ? 1.5 : 0.25), row.height);
+      pen.fillRect(from, y, Math.max(span, chosen || look === "failed" ? 1.5 : 0.25), height);
       return;
     }
     pen.beginPath();
-    pen.roundRect(from, row.y, span - 1, row.height, 3);
+    pen.roundRect(from, y, span - 1, height, 3);
     pen.fill();
-    if (span < 40 || row.height < 14) return;
-    let name = cases[index].name;
+    if (span < 40 || height < 14) return;
+    let { name, cards } = cases[index];
+    if (cards > 1 && row.pool === "cards") name += ` (${cards} cards)`;
     if (pen.measureText(name).width > span - 10) name = name.split("/").pop() || name;
     const fits = Math.floor((name.length * (span - 10)) / pen.measureText(name).width);
     pen.fillStyle = "#fff";
-    pen.fillText(fits < name.length ? `${name.slice(0, Math.max(0, fits - 2))}…` : name, from + 5, row.y + row.height / 2 + 0.5, span - 8);
+    pen.fillText(fits < name.length ? `${name.slice(0, Math.max(0, fits - 2))}…` : name, from + 5, y + height / 2 + 0.5, span - 8);
   }
 
   function drawRow(row) {
@@ -109,9 +115,11 @@ const timeline = $("#timeline") && (() => {
       pen.fillStyle = colour(`idle-${stretch[2]}`);
       pen.fillRect(from, middle - 1.5, span, 3);
     }
-    const bars = [...between(row.bars, state.from, state.to)];
-    for (const bar of bars) if (bar[2] !== "failed") drawBar(row, bar);
-    for (const bar of bars) if (bar[2] === "failed") drawBar(row, bar);
+    for (const strip of row.strips) {
+      const bars = [...between(strip.bars, state.from, state.to)];
+      for (const bar of bars) if (bar[2] !== "failed") drawBar(row, strip, bar);
+      for (const bar of bars) if (bar[2] === "failed") drawBar(row, strip, bar);
+    }
   }
 
   function draw() {
@@ -145,7 +153,15 @@ const timeline = $("#timeline") && (() => {
     change({ from: start, to: start + span });
   }
 
-  function zoom(factor, about) {
+  const pan = (seconds) => show(state.from + seconds, state.to + seconds);
+
+  function centre() {
+    const [start, end] = cursor?.bar ?? [0, Infinity];
+    const inSight = start <= state.to && end >= state.from;
+    return inSight ? (Math.max(start, state.from) + Math.min(end, state.to)) / 2 : (state.from + state.to) / 2;
+  }
+
+  function zoom(factor, about = centre()) {
     show(about - (about - state.from) * factor, about + (state.to - about) * factor);
   }
 
@@ -153,12 +169,13 @@ const timeline = $("#timeline") && (() => {
     // The scale never shrinks, so that switching between plan and run shows the difference.
     state.whole = Math.max(state.whole, views[view].makespan);
     Object.assign(state, { view, from: 0, to: state.whole });
+    cursor = null;
     const { lanes } = views[view];
     const entry = (name, className, words) => (
       element("span", {}, element("i", { className, style: `--colour: var(--${name})` }), words)
     );
-    const used = (kind) => new Set(lanes.flatMap((lane) => lane[kind].map((mark) => mark[2])));
-    const [looks, causes] = [used("bars"), used("idle")];
+    const used = (marksOf) => new Set(lanes.flatMap(marksOf).map((mark) => mark[2]));
+    const [looks, causes] = [used(barsOf), used(({ idle }) => idle)];
     $("#legend").replaceChildren(
       ...[...data.stages, "repeated", "interrupted", "failed"].filter((look) => looks.has(look)).map((look) => entry(look, "", look)),
       ...Object.entries(data.causes).filter(([cause]) => causes.has(cause))
@@ -171,34 +188,85 @@ const timeline = $("#timeline") && (() => {
     const row = rows.find(({ y, height }) => y <= offsetY && offsetY <= y + height + 1);
     if (!row || offsetX < left || offsetX > width - RIGHT) return {};
     const near = (marks, px) => between(marks, time(offsetX - px), time(offsetX + px)).next().value;
-    return { row, bar: near(row.bars, 0) ?? near(row.bars, 1.5), stretch: near(row.idle, 0) };
+    const depth = Math.min(1, (offsetY - row.y) / row.height);
+    const strips = row.strips.filter(({ top, share }) => top <= depth && depth <= top + share + 1e-9);
+    const barNear = (px) => strips.map(({ bars }) => near(bars, px)).find(Boolean);
+    return { row, bar: barNear(0) ?? barNear(1.5), stretch: near(row.idle, 0) };
   }
 
-  function explain(event) {
-    const { row, bar, stretch } = markAt(event);
+  function explain({ row, bar, stretch }, { clientX, clientY }) {
     tooltip.hidden = !bar && !stretch;
     if (tooltip.hidden) return;
     const [start, end, kind, index, stage, critical] = bar ?? stretch;
     const lines = [`${bar ? data.stages[stage] : row.label} · ${duration(end - start)} · at ${duration(start)}`];
     if (bar && state.view === "actual") {
       const own = cases[index].stages.find((own) => own.start === start && own.stage === data.stages[stage]);
-      lines.push(own.detail, own.attempt > 1 && `attempt ${own.attempt}`, own.peak && `peak ${size(own.peak)}`);
+      lines.push(own.card?.includes(",") && `on cards ${own.card}`, own.detail, own.attempt > 1 && `attempt ${own.attempt}`, own.peak && `peak ${size(own.peak)}`);
     }
+    if (bar && row.pool === "cards" && cases[index].cards < 1) lines.push(`${cases[index].cards} of the card`);
     lines.push(critical && "on the critical path");
     tooltip.replaceChildren(
       element("b", {}, bar ? cases[index].name : `Idle: ${data.causes[kind]}`),
       ...lines.filter(Boolean).map((line) => element("div", { className: "soft" }, line)),
     );
-    tooltip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 20))}px`;
-    tooltip.style.top = `${Math.min(event.clientY + 16, innerHeight - tooltip.offsetHeight - 8)}px`;
+    tooltip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - tooltip.offsetWidth - 20))}px`;
+    tooltip.style.top = `${Math.min(clientY + 16, innerHeight - tooltip.offsetHeight - 8)}px`;
   }
 
+  function select(place) {
+    cursor = place;
+    change({ focus: place ? cases[place.bar[3]] : null, critical: state.critical && !place });
+  }
+
+  function fit() {
+    select(null);
+    show(0, state.whole);
+  }
+
+  function openCase() {
+    tooltip.hidden = true;
+    if (cursor) table.reveal(cases[cursor.bar[3]]);
+  }
+
+  // Scroll the cursor's lane into the window, and return where the lane then is.
+  function scrollToCursor() {
+    const { y, height } = rows[cursor.lane];
+    const laneTop = () => canvas.getBoundingClientRect().top + y;
+    if (laneTop() < 64 || laneTop() + height > innerHeight) scrollBy(0, laneTop() - innerHeight / 2);
+    return laneTop();
+  }
+
+  // Move the cursor by some lanes, or by some bars along its lane.
+  function step(lanes, bars) {
+    let lane = cursor ? cursor.lane + lanes : 0;
+    while (rows[lane] && !barsOf(rows[lane]).length) lane += (cursor && lanes) || 1;
+    if (!rows[lane]) return;
+    const own = barsOf(rows[lane]);
+    const from = cursor?.bar[0] ?? state.from;
+    const bar = cursor && bars
+      ? own[own.indexOf(cursor.bar) + bars] ?? cursor.bar
+      : own.find(([, end]) => end > from) ?? own.at(-1);
+    select({ lane, bar });
+    if (bar[0] >= state.to || bar[1] <= state.from) pan((bar[0] + bar[1] - state.from - state.to) / 2);
+    const clientX = canvas.getBoundingClientRect().left + x(centre());
+    explain({ row: rows[lane], bar }, { clientX, clientY: scrollToCursor() + rows[lane].height / 2 });
+  }
+
+  // A case is known by the stage at which it failed, or else by its run.
   function locate(item) {
     switchTo("actual");
-    const [from, to] = [item.stages[0].start, item.stages.at(-1).end];
+    const last = item.stages.at(-1);
+    const known = (!last.detail && item.stages.findLast(({ stage }) => stage === "run")) || last;
+    const isKnown = ([start, , , index, stage]) => (
+      index === item.index && start === known.start && data.stages[stage] === known.stage
+    );
+    const lane = rows.findIndex((row) => barsOf(row).some(isKnown));
+    const [from, to] = [item.stages[0].start, last.end];
+    select({ lane, bar: barsOf(rows[lane]).find(isKnown) });
     show(from - (to - from) / 4, to + (to - from) / 4);
-    change({ focus: item, critical: false });
     $("#timeline").scrollIntoView();
+    scrollToCursor();
+    canvas.focus({ preventScroll: true });
   }
 
   canvas.onpointerdown = (event) => {
@@ -208,34 +276,51 @@ const timeline = $("#timeline") && (() => {
   };
   canvas.onpointermove = (event) => {
     if (state.drag) change({ drag: { ...state.drag, to: event.offsetX } });
-    explain(event);
+    explain(markAt(event), event);
   };
   canvas.onpointerup = (event) => {
     if (!state.drag) return;
     const [from, to] = [state.drag.from, event.offsetX].sort((a, b) => a - b);
-    const { bar } = markAt(event);
+    const { row, bar } = markAt(event);
     change({ drag: null });
     if (to - from > 4) return show(time(from), time(to));
-    change({ focus: bar ? cases[bar[3]] : null });
-    tooltip.hidden = true;
-    if (bar) table.reveal(state.focus);
+    select(bar && { lane: rows.indexOf(row), bar });
+    openCase();
   };
   canvas.onpointercancel = () => change({ drag: null });
   canvas.onpointerleave = () => (tooltip.hidden = true);
+  canvas.onblur = () => (tooltip.hidden = true);
+  const KEYS = {
+    ArrowLeft: () => pan((state.from - state.to) / 5),
+    ArrowRight: () => pan((state.to - state.from) / 5),
+    ArrowUp: () => step(-1, 0),
+    ArrowDown: () => step(1, 0),
+    n: () => step(0, 1),
+    p: () => step(0, -1),
+    "+": () => zoom(0.5),
+    "=": () => zoom(0.5),
+    "-": () => zoom(2),
+    0: fit,
+    Enter: openCase,
+  };
+  canvas.onkeydown = (event) => {
+    const act = KEYS[event.key] ?? KEYS[event.key.toLowerCase()];
+    if (!act || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    tooltip.hidden = true;
+    act();
+  };
   canvas.addEventListener("wheel", (event) => {
     const sideways = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
     if (!sideways && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
-    const shift = time(event.deltaX || event.deltaY) - time(0);
-    if (sideways) show(state.from + shift, state.to + shift);
-    else zoom(Math.exp(event.deltaY / 250), time(event.offsetX));
+    if (sideways) pan(time(event.deltaX || event.deltaY) - time(0));
+    else zoom(Math.exp(event.deltaY / 250), cursor ? centre() : time(event.offsetX));
   }, { passive: false });
 
   for (const button of $$("[data-view]")) button.onclick = () => switchTo(button.dataset.view);
-  for (const button of $$("[data-zoom]")) {
-    button.onclick = () => zoom(+button.dataset.zoom, (state.from + state.to) / 2);
-  }
-  $("#fit").onclick = () => change({ from: 0, to: state.whole, focus: null });
+  for (const button of $$("[data-zoom]")) button.onclick = () => zoom(+button.dataset.zoom);
+  $("#fit").onclick = fit;
   $("#critical").onclick = () => change({ critical: !state.critical, focus: null });
   matchMedia("(prefers-color-scheme: dark)").onchange = () => {
     colours = new Map();

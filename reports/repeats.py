@@ -1,0 +1,49 @@
+"""How often each case of a `--repeat` run failed, and on which cards."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from npuflow.records.record import CaseRecord, Record
+from npuflow.reports.text import percent
+from npuflow.suites.case import case_id
+
+
+class Rate(NamedTuple):
+    runs: int
+    failures: int
+
+    @property
+    def share(self) -> float:
+        return self.failures / self.runs
+
+    def __str__(self) -> str:
+        return f"{self.failures:,} of {self.runs:,} ({percent(self.share)})"
+
+
+class Repeat(NamedTuple):
+    case: str
+    total: Rate
+    by_card: dict[str, Rate]
+    """A run on several cards counts for each of them."""
+
+
+def repeats_of(record: Record) -> list[Repeat]:
+    """The highest failure rate first. Copies that were skipped or never ran do not count."""
+    copies: dict[str, list[CaseRecord]] = defaultdict(list)
+    for case in record.cases.values():
+        if case.case.repeat_of and case.status != "SKIP":
+            copies[case_id(case.case.repeat_of, case.case.variant)].append(case)
+    repeats = [Repeat(id, _rate(own), _by_card(record, own)) for id, own in copies.items()]
+    return sorted(repeats, key=lambda repeat: -repeat.total.share)
+
+
+def _by_card(record: Record, copies: list[CaseRecord]) -> dict[str, Rate]:
+    by_card: dict[str, list[CaseRecord]] = {card: [] for card in record.start.cards}
+    for copy in copies:
+        for card in (card for stage in copy.last_attempt for card in stage.cards):
+            by_card.setdefault(card, []).append(copy)
+    return {card: _rate(own) for card, own in by_card.items() if own}
+
+
+def _rate(copies: list[CaseRecord]) -> Rate:
+    return Rate(len(copies), sum(copy.status == "FAIL" for copy in copies))
