@@ -1,18 +1,17 @@
 """Why a run took as long as it did, and what to change."""
 
+from functools import cached_property
 from math import isfinite
-from typing import NamedTuple
 
-from npuflow.records.events import RunStarted
 from npuflow.records.record import Record
 from npuflow.reports.changes import Changes, Drift, changes_against_history
-from npuflow.reports.lanes import Lane, lanes_of
-from npuflow.reports.observation import Observation, observe
+from npuflow.reports.lanes import lanes_of
+from npuflow.reports.observation import observe
 from npuflow.reports.problems import Problem, problems_of
-from npuflow.reports.repeats import Repeat, repeats_of
+from npuflow.reports.repeats import repeats_of
 from npuflow.reports.text import counted, duration, figure, listed, one_line, size
 from npuflow.scheduling.analysis.advice import Advice, Change, advise
-from npuflow.scheduling.analysis.health import Health, assess
+from npuflow.scheduling.analysis.health import assess
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
 from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import STAGES
@@ -49,51 +48,48 @@ _BOUND_WORDS = {
 }
 
 
-class Explanation(NamedTuple):
-    run: Observation
-    health: Health
-    lanes: list[Lane]
-    start: RunStarted
-    advice: list[Advice]
-    """The changes that save time, the largest first."""
-    spare_cards: int
-    """The run would have taken about as long without this many."""
-    changes: Changes
-    problems: list[Problem]
-    repeats: list[Repeat]
+class Explanation:
+    """What the reports share, worked out once."""
 
-    @property
-    def total_s(self) -> float:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self.start = record.start
+        run = self.run = observe(record)
+        self.health = assess(
+            run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches
+        )
+        self.total_s = record.start.setup_s + self.health.makespan_s
         """How long the user waited for the last stage to end."""
-        return self.start.setup_s + self.health.makespan_s
+        self.lanes = lanes_of(run, self.health)
+        self.changes = changes_against_history(record)
+        self.repeats = repeats_of(record)
+        advice = self._advise()
+        self.advice = [item for item in advice if item.change is not Change.FEWER_CARDS]
+        """The changes that save time, the largest first."""
+        self.spare_cards = sum(a.old - a.new for a in advice if a.change is Change.FEWER_CARDS)
+        """The run would have taken about as long without this many."""
 
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """This reads the logs of the failures."""
+        return problems_of(self._record)
 
-def explain(record: Record) -> Explanation:
-    run = observe(record)
-    health = assess(run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches)
-    start, advice = record.start, []
-    if not record.stop:  # Part of a run says little about the whole.
-        advice = advise(
-            health,
+    def _advise(self) -> list[Advice]:
+        start, run, end = self.start, self.run, self._record.end
+        if not end or end.stop:  # Part of a run says little about the whole.
+            return []
+        return advise(
+            self.health,
             run.pools,
             run.plan,
             run.circumstances.losses,
-            quarantined=len(record.quarantined),
+            quarantined=len(self._record.quarantined),
             may_reorder=start.schedule != "auto" or start.predicted_s is None,
-            setup_s=start.setup_s,
-            prepare_s=start.prepare_s,
         )
-    return Explanation(
-        run,
-        health,
-        lanes_of(run, health),
-        start,
-        advice=[item for item in advice if item.change is not Change.FEWER_CARDS],
-        spare_cards=sum(a.old - a.new for a in advice if a.change is Change.FEWER_CARDS),
-        changes=changes_against_history(record),
-        problems=problems_of(record),
-        repeats=repeats_of(record),
-    )
+
+
+def explain(record: Record) -> Explanation:
+    return Explanation(record)
 
 
 def summary_lines(explanation: Explanation) -> list[str]:

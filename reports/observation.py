@@ -50,9 +50,13 @@ def observe(record: Record) -> Observation:
     slots = max([start.pools.slots, *(stage.slot + 1 for stage in on_cards)])
     first_slot = {card: index * slots for index, card in enumerate(cards)}
 
+    def slots_of(case: CaseRecord, stage: StageRecord) -> list[int]:
+        own = range(slots) if case.case.needs_whole_cards else [stage.slot]
+        return sorted(first_slot[card] + slot for card in stage.cards for slot in own)
+
     pairs = sorted(
         (
-            (_span(index, stage, first_slot), stage)
+            (_span(index, stage, slots_of(case, stage)), stage)
             for index, case in enumerate(cases)
             for stage in case.stages
         ),
@@ -97,8 +101,8 @@ def command_times(stage: StageRecord) -> tuple[float, float]:
     return start_s, max(start_s, min(stage.end_s, last.start_s + last.duration_s))
 
 
-def _span(case: int, stage: StageRecord, first_slot: Mapping[str, int]) -> Span:
-    slot, *others = sorted(first_slot[card] + stage.slot for card in stage.cards) or [NO_SLOT]
+def _span(case: int, stage: StageRecord, slots: Sequence[int]) -> Span:
+    slot, *others = slots or [NO_SLOT]
     return Span(case, STAGES.index(stage.stage), slot, *command_times(stage), tuple(others))
 
 

@@ -79,8 +79,8 @@ def _source(name: str) -> Markup:
 
 
 def _head(record: Record) -> Markup:
-    colours = {**COLOURS, **{f"idle-{cause}": own for cause, own in IDLE_COLOURS.items()}}
-    variables = "".join(f"--{name}: {colour}; " for name, colour in colours.items())
+    variables = "".join(f"--{look}: {colour}; " for look, colour in COLOURS.items())
+    variables += "".join(f"--idle-{cause}: {colour}; " for cause, colour in IDLE_COLOURS.items())
     return tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -195,8 +195,8 @@ def _timeline(views: list[str]) -> Markup:
     )
     keys = tag(
         "p#keys.note",
-        "Keys: ← and → move, + and - zoom, and 0 fits. "
-        "N and P go to the next and the previous stage, ↑ and ↓ change lanes, and Enter opens its case.",
+        "Keys: ← and → move, + and - zoom, and 0 fits. N and P go to the next and the previous "
+        "stage, ↑ and ↓ change lanes, and Enter opens its case.",
     )
     content = [toolbar, canvas, tag("p#legend.legend"), keys]
     box = tag("div.panel", content, _needs_scripts("timeline", "timeline.svg"))

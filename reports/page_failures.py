@@ -31,7 +31,7 @@ def alerts(record: Record) -> Iterator[Markup]:
     if reason := results.red_without_failure(record):
         code = f" {reason}. Its exit code is {record.exit_code}."
         log = results.failed_prepare_log(record)
-        excerpt = log and _log(log_excerpt(log, None, _LOG_LINES, _LOG_BYTES))
+        excerpt = _log(log_excerpt(log, None, _LOG_LINES, _LOG_BYTES)) if log else None
         yield tag("div.alert", tag("b", "This run did not pass:"), code, excerpt)
     if reason := results.nothing_to_run(record):
         yield tag("div.alert", tag("b", "There was nothing to run."), f" {reason}")

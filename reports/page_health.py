@@ -65,7 +65,7 @@ def health_section(explanation: Explanation, planned: Health | None) -> Content:
         return None
     panels = [
         _critical_path(explanation),
-        planned and _plan(explanation, planned),
+        _plan(explanation, planned) if planned else None,
         _memory(explanation),
         _graph(explanation),
     ]

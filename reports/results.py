@@ -26,8 +26,10 @@ OUTCOME_WORDS = {
 
 
 def verdict(record: Record) -> str:
-    if record.stop:
-        return "Stopped" if record.end else "Unfinished"
+    if not record.end:
+        return "Unfinished"
+    if record.end.stop:
+        return "Stopped"
     if record.exit_code:
         return "Failed"
     if not record.cases:

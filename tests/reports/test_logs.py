@@ -62,6 +62,13 @@ def stage_of(command, **fields):
     )
 
 
+def test_the_line_of_a_marker_wins_over_an_earlier_error(tmp_path):
+    log = log_of(tmp_path, "error: harmless", *numbered(0, 50), "the sum is off", *numbered(0, 50))
+    stage = stage_of("./add", marker="is off")
+    assert first_error(log, stage) == "the sum is off"
+    assert "the sum is off" in log_excerpt(log, stage)
+
+
 def test_only_the_output_of_the_command_that_failed_is_searched(tmp_path):
     command = "./add ||\n echo 'error: no'"
     log = log_of(tmp_path, "$ ./generate", "error: harmless", f"$ {command}", "error: this")

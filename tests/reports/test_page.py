@@ -9,6 +9,8 @@ from npuflow.records.events import Ending, Outcome
 from npuflow.reports.writer import write_reports
 from npuflow.scheduling.workload import Estimate
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script><img src=x onerror='window.injected=1'>\"&amp;<!--"
 
 
@@ -138,4 +140,4 @@ def test_a_run_killed_before_its_first_stage_says_so(open_report, tmp_path):
     page = open_report(StagedRun(tmp_path, [planned("a")]))
     assert "killed" in page.inner_text(".alert")
     page.click("tr.row")
-    assert page.inner_text("tr.detail").strip() == "a: not run"
+    assert page.inner_text("tr.detail p") == "a: not run"
