@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,11 @@ from npuflow.suites.errors import MachineError
 
 TOOL = "npu-smi"
 DEFAULT_NODES = "/dev/davinci[0-9]*"
+ACCEPTED_ALARMS = "NPUFLOW_ACCEPT_ALARMS"
+
 _CHIP_OPTION_REFUSED = 215
+# A container may see just one chip of these boards, so the board's id does not name the chip.
+_SEVERAL_TO_A_BOARD = re.compile(r"310(?!B)|910(C|_93|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,14 @@ def inventory(environ: Mapping[str, str]) -> Inventory:
         absence = f"{TOOL} is not on PATH and nothing matches {pattern}"
         notices = (f"{TOOL} is not on PATH: the cards are those of {pattern}, health unknown.",)
     hidden = _hidden(cards, environ)
+    listed = environ.get("ASCEND_RT_VISIBLE_DEVICES", "")
+    read = [card.logical_id for card in cards if card.id not in hidden]
+    if hidden and read and len(read) < len(re.findall("[0-9]+", listed)):
+        notices += (
+            f"ASCEND_RT_VISIBLE_DEVICES={listed} shows only {','.join(read)}, since the runtime "
+            "stops at the first id that it cannot take. The ids must ascend, must exist, and must "
+            "have only commas between them.",
+        )
     hidden |= {str(node): f"NPU_CARD_DEV_GLOB={pattern}" for node in nodes if node not in chosen}
     return Inventory(tuple(cards), hidden, notices, absence)
 
@@ -56,10 +68,11 @@ def health(card: Card, environ: Mapping[str, str]) -> Health:
     answer = ask(TOOL, *query, "-c", chip, environ=environ)
     if answer.rc == _CHIP_OPTION_REFUSED:  # as on a 950
         answer = ask(TOOL, *query, environ=environ)
-    return parse_health(answer.text) or Health("unknown", answer.complaint)
+    accepted = _alarm_codes(environ.get(ACCEPTED_ALARMS, ""))
+    return parse_health(answer.text, accepted) or Health("unknown", answer.complaint)
 
 
-def parse_health(text: str) -> Health | None:
+def parse_health(text: str, accepted: Collection[str] = ()) -> Health | None:
     fields: dict[str, str] = {}
     for line in text.splitlines():
         name, _, value = line.partition(":")
@@ -71,7 +84,18 @@ def parse_health(text: str) -> Health | None:
     detail = ", ".join([f"{TOOL} says {status}", *(e for e in errors if e not in ("", "NA"))])
     if status.lower() in ("ok", "warning"):
         return Health("ok", detail)
+    # Several codes may take several lines.
+    listed = re.search(r"(?i)error code\s*:([^:]*)", text)
+    if status.lower() == "alarm" and listed and (codes := _alarm_codes(listed[1])):
+        if all(code in accepted for code in codes):
+            return Health("ok", f"{detail}, which {ACCEPTED_ALARMS} accepts")
+        setting = f"{ACCEPTED_ALARMS}={','.join(dict.fromkeys([*accepted, *codes]))}"
+        detail += f" (if that alarm is harmless, set {setting})"
     return Health("sick" if status.lower() in ("alarm", "critical") else "unknown", detail)
+
+
+def _alarm_codes(text: str) -> list[str]:
+    return re.findall(r"\b(?:0X)?([0-9A-F]{4,})\b", text.upper())
 
 
 def parse_chips(text: str) -> list[Chip] | None:
@@ -117,11 +141,19 @@ def _cards_of(chips: Sequence[Chip], nodes: Sequence[int]) -> list[Card]:
         by_physical = {
             node: replace(by_physical[node], logical=logical) for logical, node in enumerate(nodes)
         }
-    return [_card(physical, chip.logical, chip) for physical, chip in by_physical.items()]
+    cards = [_card(physical, chip.logical, chip) for physical, chip in by_physical.items()]
+    if all(map(_is_whole_board, chips)):
+        # A container may give its nodes other numbers, but the NPU ID is the same everywhere.
+        return [replace(card, key=f"ascend-{card.address[0]}") for card in cards]
+    return cards
+
+
+def _is_whole_board(chip: Chip) -> bool:
+    return chip.physical is None and not chip.number and not _SEVERAL_TO_A_BOARD.search(chip.name)
 
 
 def _physical_ids(chips: Sequence[Chip], nodes: Sequence[int]) -> Sequence[int]:
-    """The N of each chip's /dev/davinciN, which is the same on the host and in any container."""
+    """The N of each chip's /dev/davinciN."""
     stated = [chip.physical for chip in chips if chip.physical is not None]
     boards = [chip.board for chip in chips]
     if len(stated) == len(chips):

@@ -1,11 +1,19 @@
-"""The CPUs and memory that this process may really use, container quotas included."""
+"""The CPUs, memory and processes that this process may really use, container quotas included."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from npuflow.suites.messages import Notify
+
 PROC_SELF = Path("/proc/self")
+
+# What one worker takes, counting its like in the other pools: build, verify, CPU run and clean-up.
+_FDS_PER_WORKER = 8
+_PROCESSES_PER_WORKER = 12
+_SPARE = 64
 
 
 def usable_cpus(proc: Path = PROC_SELF) -> int:
@@ -33,6 +41,33 @@ def auto_jobs() -> int:
 
 def auto_make_jobs(jobs: int) -> int:
     return max(1, usable_cpus() // jobs)
+
+
+def workers_that_fit(wanted: int, flag: str, notify: Notify, proc: Path = PROC_SELF) -> int:
+    """`wanted`, or fewer if so many commands would run out of descriptors or of processes."""
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limits = {"`ulimit -n`": (open_files - _SPARE) // _FDS_PER_WORKER}
+    for name, free in _free_processes(wanted * _PROCESSES_PER_WORKER + _SPARE, proc):
+        limits[name] = min(limits.get(name, wanted), (free - _SPARE) // _PROCESSES_PER_WORKER)
+    name = min(limits, key=limits.__getitem__)
+    if (fitting := max(1, limits[name])) < wanted:
+        notify(f"{flag} is lowered from {wanted} to {fitting}, to stay within {name}.")
+    return min(wanted, fitting)
+
+
+def _free_processes(needed: int, proc: Path) -> Iterator[tuple[str, int]]:
+    for group in _cgroups("pids", proc):
+        match _numbers(group, "pids.max", "pids.current"):
+            case [most, current]:
+                yield "the container's limit on processes", most - current
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    everyones = int(_read(Path("/proc/loadavg")).partition("/")[2].partition(" ")[0] or 0)
+    if os.getuid() and 0 <= most < everyones + needed:  # only then is the slow count worth making
+        import psutil
+
+        users = [p.info for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"]]
+        ours = sum(p["num_threads"] or 1 for p in users if p["uids"].real == os.getuid())
+        yield "`ulimit -u`", most - ours
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from npuflow.suites.errors import MachineError
 
 TOOL = "nvidia-smi"
 
-_ROW = re.compile(r"^ *([0-9]+), *(GPU-[A-Za-z0-9-]+), *(.*\S)", re.MULTILINE)
+_ROW = re.compile(r"^ *([0-9]+), *([A-Za-z0-9-]+|\[N/A\]), *(.*\S)", re.MULTILINE)
 _NOT_FOUND = 6
 # Not found, a loose power cable, a fault with interrupts, fallen off the bus.
 _SICK_EXITS = (_NOT_FOUND, 8, 10, 15)
@@ -36,6 +36,11 @@ def inventory(environ: Mapping[str, str]) -> Inventory:
     value = environ.get("CUDA_VISIBLE_DEVICES")
     visible = cards if value is None else _visible(value, cards)
     hidden = {card.id: f"CUDA_VISIBLE_DEVICES={value}" for card in cards if card not in visible}
+    if hidden and visible and len(visible) < len((value or "").rstrip(", ").split(",")):
+        notices.append(
+            f"CUDA_VISIBLE_DEVICES={value} shows only {','.join(card.id for card in visible)}, "
+            "since CUDA stops at the first entry that names no card."
+        )
     orders_differ = (
         len({card.kind for card in cards}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     )
@@ -58,19 +63,23 @@ def health(card: Card, environ: Mapping[str, str]) -> Health:
 
 def _card(index: str, uuid: str, name: str) -> Card:
     # CUDA and nvidia-smi count in different orders, and each container from 0. A UUID is sure.
-    return Card("cuda", index, index, name, f"cuda-{uuid}", {"CUDA_VISIBLE_DEVICES": uuid}, (uuid,))
+    # A Jetson's lacks the prefix by which the tools tell it from an index, and it has one card.
+    known_as = uuid if uuid.startswith("GPU-") else index
+    key = f"cuda-{index if uuid == '[N/A]' else uuid}"
+    return Card("cuda", index, index, name, key, {"CUDA_VISIBLE_DEVICES": known_as}, (known_as,))
 
 
 def _visible(value: str, cards: Sequence[Card]) -> list[Card]:
     """As CUDA reads it: indices or unique starts of UUIDs, up to the first invalid entry."""
     visible = []
     for entry in map(str.strip, value.split(",")):
-        named = [
-            card
-            for card in cards
-            if entry == card.id or (entry.startswith("GPU-") and card.address[0].startswith(entry))
-        ]
+        named = [card for card in cards if entry == card.id or _starts_uuid(entry, card)]
         if len(named) != 1:
             break
         visible += named
     return visible
+
+
+def _starts_uuid(entry: str, card: Card) -> bool:
+    uuid = card.key.removeprefix("cuda-").removeprefix("GPU-")
+    return entry == uuid or (entry.startswith("GPU-") and f"GPU-{uuid}".startswith(entry))

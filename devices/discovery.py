@@ -79,8 +79,8 @@ def presmoke_arch(cards: Sequence[Card]) -> str | None:
 def _arch(kind: str) -> str | None:
     if re.match(r"Ascend (950|910_95)", kind):
         return "dav-3510"
-    # The 910A and the 910 Pro are an older arch.
-    return "dav-2201" if re.match(r"Ascend 910($|[BC_])", kind) else None
+    # The 910A, the 910 Pro and a 910B with no number after it are an older arch.
+    return "dav-2201" if re.match(r"Ascend 910($|B.|[C_])", kind) else None
 
 
 def _checked(wanted: Sequence[str]) -> list[str]:

@@ -3,12 +3,12 @@
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from npuflow.processes.channel import Channel
+from npuflow.processes.encoding import python_command
 
 
 def start_child(
@@ -37,7 +37,7 @@ def start_with_channels(
         theirs = [end.fileno() for _, end in pairs]
         process = subprocess.Popen(
             # -P keeps the user's folder, with its own modules, off the child's import path.
-            [sys.executable, "-P", "-m", module, *map(str, theirs)],
+            [*python_command(), "-P", "-m", module, *map(str, theirs)],
             env=environ,
             pass_fds=(*theirs, *fds),
             stdin=subprocess.DEVNULL,

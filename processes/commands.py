@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import start_with_channels
-from npuflow.processes.descendants import orphans, signal_groups
+from npuflow.processes.descendants import orphans, signal_groups, variable_of
 from npuflow.processes.messages import (
     Ended,
     Leaving,
@@ -28,6 +28,8 @@ from npuflow.processes.messages import Finished as Finished
 from npuflow.processes.shortages import shortage
 from npuflow.processes.supervised import KILL_S
 from npuflow.suites.errors import MachineError
+
+_SET_BY_PYTHON = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +74,17 @@ class Running:
 
 
 def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
-    """Prefect's variables hold credentials, and would make a case's own flows part of ours."""
-    return {name: value for name, value in environ.items() if not name.startswith("PREFECT_")}
+    """The caller's part of `environ`.
+
+    Prefect's variables hold credentials, and would make a case's own flows part of ours. And in
+    the C locale Python sets LC_CTYPE for itself, which would change how the cases' tools behave.
+    """
+    kept = {name: value for name, value in environ.items() if not name.startswith("PREFECT_")}
+    ours, callers = os.environ.get("LC_CTYPE"), variable_of(os.getpid(), "LC_CTYPE")
+    if ours != callers and ours in _SET_BY_PYTHON and kept.get("LC_CTYPE") == ours:
+        del kept["LC_CTYPE"]
+        kept |= {} if callers is None else {"LC_CTYPE": callers}
+    return kept
 
 
 class Supervisor:

@@ -69,12 +69,18 @@ def pass_on_mark(mark: int) -> dict[str, str]:
 
 def mark_of(pid: int, marks: range) -> int:
     """Which of `marks` the process has inherited, or 0."""
-    for file, label, end in ("limits", "\nMax file locks", b" "), ("environ", f"\0{MARK}=", b"\0"):
-        rest = (b"\0" + _contents(f"/proc/{pid}/{file}")).partition(label.encode())[2]
+    limit = _contents(f"/proc/{pid}/limits").partition(b"\nMax file locks")[2].split()[:1]
+    for text in (*limit, variable_of(pid, MARK) or ""):
         with suppress(ValueError):
-            if (mark := int(rest.lstrip().partition(end)[0])) in marks:
-                return mark
+            if int(text) in marks:
+                return int(text)
     return 0
+
+
+def variable_of(pid: int, name: str) -> str | None:
+    """The value with which the process started."""
+    _, found, rest = (b"\0" + _contents(f"/proc/{pid}/environ")).partition(f"\0{name}=".encode())
+    return os.fsdecode(rest.partition(b"\0")[0]) if found else None
 
 
 def signal_groups(processes: Iterable[Process], number: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from npuflow.processes.clock import Clock
 from npuflow.processes.descendants import Process, pass_on_mark, signal_groups
+from npuflow.processes.encoding import encoded
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.messages import Finished, Start
 from npuflow.processes.output import Log
@@ -59,7 +60,7 @@ class Supervised:
         self._check = OutputCheck(request.fatal_markers, request.skip_markers)
 
     def _spawn(self, request: Start, environ: Mapping[str, str]) -> None:
-        os.chdir(request.cwd)
+        os.chdir(encoded(request.cwd))
         env = {**environ, **request.env, "PWD": request.cwd, **pass_on_mark(self.id)}
         os.putenv("PATH", env.get("PATH", os.defpath))  # which is where posix_spawnp looks
         self.pipe, write_end = os.pipe()
@@ -68,10 +69,11 @@ class Supervised:
             os.set_blocking(self.pipe, False)
             for fd in self._fds:
                 os.set_inheritable(fd, True)
+            argv = [encoded(word) for word in request.argv or ("sh", "-c", request.shell)]
             self.pid = os.posix_spawnp(
-                request.argv[0] if request.argv else "/bin/sh",
-                list(request.argv or ("sh", "-c", request.shell)),
-                env,
+                argv[0] if request.argv else "/bin/sh",
+                argv,
+                {encoded(name): encoded(value) for name, value in env.items()},
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],
                 setsid=True,
                 setsigdef=_ALL_SIGNALS,

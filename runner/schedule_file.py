@@ -5,10 +5,11 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import quoted_list
 
@@ -41,13 +42,16 @@ def read_schedule(path: Path) -> list[str]:
 def check_schedule(
     path: Path, listed: Sequence[str], planned: Collection[str], also_known: Collection[str]
 ) -> None:
-    """Refuse a file that does not list each planned case once. It may list those `also_known`."""
+    """Refuse a file that does not list each planned case. It may list those `also_known`.
+
+    Both of those have a name once for each of its modes, and the file may have it as often.
+    """
     counts = Counter(listed)
-    known = {*planned, *also_known}
+    known = Counter(planned) | Counter(also_known)
     faults = {
-        "missing": [name for name in planned if name not in counts],
+        "missing": [name for name in dict.fromkeys(planned) if name not in counts],
         "stale (not in the suite)": [name for name in counts if name not in known],
-        "repeated": [name for name, count in counts.items() if count > 1],
+        "repeated": [name for name, count in counts.items() if count > (known[name] or 1)],
     }
     if lines := [f"  {fault}: {quoted_list(names)}" for fault, names in faults.items() if names]:
         fix = (
@@ -57,6 +61,21 @@ def check_schedule(
         raise InputError(
             "\n".join([f"{path}: the schedule does not match the suite.", *lines, fix])
         )
+
+
+def listed_ids(listed: Sequence[str], cases: Iterable[Case]) -> list[str]:
+    """Each line stands for the next mode of its case, and a name's last line for all the rest."""
+    ids: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        ids[case.name].append(case.id)
+    lines_left = Counter(listed)
+    order: list[str] = []
+    for name in listed:
+        lines_left[name] -= 1
+        count = 1 if lines_left[name] else len(ids[name])
+        order += ids[name][:count]
+        del ids[name][:count]
+    return order
 
 
 def write_schedule(path: Path, names: Iterable[str]) -> None:
