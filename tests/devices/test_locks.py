@@ -1,4 +1,5 @@
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -9,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from npuflow.devices.lock_file import lock_dir
-from npuflow.devices.locks import CardLock, FolderLock, holders
+from npuflow.devices.lock_file import LockFile, LockRange, lock_dir
+from npuflow.devices.locks import PATIENCE_S, CardLock, FolderLock, Ticket, holders
 from npuflow.suites.errors import InputError, MachineError
 
 
@@ -21,9 +22,12 @@ class Host:
         self.now_s = 1000.0
         self.locks = []
 
-    def lock(self, priority=0, slot=0, slots=1):
+    def clock(self):
+        return self.now_s
+
+    def lock(self, priority=0, slot=0, slots=1, key="c", **more):
         owner = f"flow {len(self.locks)}"
-        self.locks.append(CardLock("c", slot, slots, priority, owner, clock=lambda: self.now_s))
+        self.locks.append(CardLock(key, slot, slots, priority, owner, clock=self.clock, **more))
         return self.locks[-1]
 
     def compete(self, seconds):
@@ -176,6 +180,85 @@ def test_a_lock_file_that_was_cleaned_away_still_excludes(host):
     assert new.try_acquire()
     assert not old.try_acquire()
     assert new.should_yield(idle=True)
+
+
+def is_free_in_the_folder(key):
+    """All that another container, or the previous release, can see of the lock."""
+    with closing(LockFile(f"{key}.lock")) as file:
+        return LockRange(file).try_lock(0, 1)
+
+
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda folder: folder.rename(f"{folder}.old")])
+def test_a_held_card_stays_held_when_its_folder_goes_and_is_then_locked_there_again(host, remove):
+    holder, waiter = host.lock(), host.lock()
+    assert holder.try_acquire()
+    holder.note = "lease"
+    remove(lock_dir())
+    for _ in range(2):
+        assert not (waiter.try_acquire() or host.lock(slots=2).try_acquire())
+        host.now_s += 1
+    holder.restore()
+    assert not is_free_in_the_folder("c")
+    assert ([each.owner for each in waiter.holders()], waiter.note) == (["flow 0"], "lease")
+    holder.release()
+    assert waiter.try_acquire()
+
+
+def test_a_holder_that_finds_the_new_file_taken_yields_at_the_next_gap(host):
+    holder = host.lock()
+    assert holder.try_acquire()
+    shutil.rmtree(lock_dir())
+    with closing(LockFile("c.lock")) as file:
+        assert LockRange(file).try_lock(0, 1)
+        holder.restore()
+        assert holder.should_yield(idle=False)
+
+
+def test_a_folder_stays_locked_when_the_lock_folder_goes(tmp_path):
+    with closing(FolderLock(tmp_path, "first")) as first:
+        assert first.try_acquire()
+        shutil.rmtree(lock_dir())
+        with closing(FolderLock(tmp_path, "second")) as second:
+            assert not second.try_acquire()
+            first.release()
+            assert second.try_acquire()
+
+
+def test_runs_with_different_lock_folders_do_not_meet(host, monkeypatch, tmp_path):
+    assert host.lock().try_acquire()
+    monkeypatch.setenv("NPUFLOW_LOCK_DIR", str(tmp_path))
+    assert host.lock().try_acquire()
+
+
+def test_a_card_is_locked_and_queued_for_under_its_older_name_too(host):
+    old, new = host.lock(key="old"), host.lock(key="new", older_keys=["old"])
+    assert old.try_acquire() and not new.try_acquire()
+    assert is_free_in_the_folder("new") and old.should_yield(idle=True)
+    old.release()
+    assert new.try_acquire() and not old.try_acquire()
+    assert new.should_yield(idle=True)
+
+
+def test_of_two_that_gather_the_earlier_ticket_gets_every_card(host):
+    early = Ticket(host.clock)
+    host.now_s += 1
+    late = Ticket(host.clock)
+    early_a, early_b, late_a, late_b = (host.lock(key=key) for key in "abab")
+    assert early_a.try_acquire(early.since_s) and late_b.try_acquire(late.since_s)
+    assert not late_a.try_acquire(late.since_s)
+    host.now_s += 1
+    assert not early_b.try_acquire(early.since_s)
+    assert late_b.is_outranked(late.since_s) and not early_a.is_outranked(early.since_s)
+    late_b.release()
+    assert not late_b.try_acquire(late.since_s) and early_b.try_acquire(early.since_s)
+
+
+def test_a_run_that_gathers_in_vain_lets_the_others_go_first_ever_more_rarely(host):
+    ticket, start_s, renewals = Ticket(host.clock), host.now_s, set()
+    for _ in range(16):
+        host.now_s += PATIENCE_S + 1
+        renewals.add(round((ticket.since_s - start_s) / PATIENCE_S))
+    assert renewals == {0, 2, 6, 14}
 
 
 def test_lock_files_are_open_to_all_whatever_the_umask(host):
