@@ -24,8 +24,6 @@ class Card:
     """The vendor's variables for a run that must see this card and no other."""
     address: tuple[str, ...] = ()
     """What the vendor's tool calls it: board and chip for npu-smi, the UUID for nvidia-smi."""
-    older_keys: tuple[str, ...] = ()
-    """What earlier releases call it, if that is not `key`. It is locked under these too."""
 
 
 NO_CARD_ENV = dict.fromkeys(

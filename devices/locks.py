@@ -5,7 +5,7 @@ import os
 import pwd
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -80,24 +80,22 @@ class CardLock:
         priority: int,
         owner: str,
         *,
-        older_keys: Sequence[str] = (),
         shared_files: tuple[NullDevice, LockFile] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """It is taken under its `older_keys` too. A lock that is made during a run, when it is too
-        late to pass on new descriptors, is also taken in `shared_files`, which were passed on."""
+        """A lock that is made during a run comes too late to pass on its descriptors. So it is
+        also taken in `shared_files`, which were passed on."""
         self._slot, self._slots, self._owner = slot, slots, owner
         self._priority = max(-(2**62), min(priority, 2**62))
         self._turn_s = seconds_from(os.environ, "NPUFLOW_TURN_S", TURN_S)
         self._clock = clock
-        self._files = [LockFile(f"{name}.lock") for name in (key, *older_keys)]
-        self._queues = [WaitQueue(name) for name in (key, *older_keys)]
+        self._file, self._queue = LockFile(f"{key}.lock"), WaitQueue(key)
         null, *shared = shared_files or (NullDevice(),)
-        self._own_files = self._files if shared_files else [*self._files, null]
+        self._own_files = [self._file] if shared_files else [self._file, null]
         self._ranges = [
-            *(null.range_for(file) for file in self._files),
+            null.range_for(self._file),
             *(LockRange.named(file, key) for file in shared),
-            *map(LockRange, self._files),
+            LockRange(self._file),
         ]
         self.fds = tuple(file.fd for file in self._own_files)
         self._waiter: Waiter | None = None
@@ -128,26 +126,25 @@ class CardLock:
             self._waiter = self._waiting_since(since_s)
         elif self._waiter is None:
             self._waiter = self._waiting_since(now_s, self._kept_due_s)
-        if self._reopen():
+        if self._file.reopen_if_removed():
             self._not_before_s = now_s + _RESTORE_S
         if now_s < self._not_before_s or self._is_behind(self._waiter, now_s) or not self._lock():
-            for queue in self._queues:
-                queue.join(self._waiter, now_s)
+            self._queue.join(self._waiter, now_s)
             return False
         self._held_since_s, self._cut_short, self._contested = now_s, False, False
-        self._leave_queues()
+        self._queue.leave()
         self._write_holder(now_s)
         return True
 
     def withdraw(self) -> None:
         """Stop waiting, and lose our place."""
         if not self.held:
-            self._leave_queues()
+            self._queue.leave()
             self._waiter = self._kept_due_s = None
 
     def restore(self) -> None:
         """Call it often. If the file of a lock that we hold was removed, this locks a new one."""
-        if self._held_since_s is not None and (self._reopen() or self._contested):
+        if self._held_since_s is not None and (self._file.reopen_if_removed() or self._contested):
             self._contested = not all(
                 each.try_lock(self._slot, self._slots) for each in self._ranges
             )
@@ -177,8 +174,7 @@ class CardLock:
 
     def holders(self) -> list[Holder]:
         """Those who keep us from the slot."""
-        everyone = (holder for file in self._files for holder in _holders(file))
-        return [h for h in everyone if h.slots != self._slots or h.slot == self._slot]
+        return [h for h in _holders(self._file) if h.slots != self._slots or h.slot == self._slot]
 
     def release(self) -> None:
         """Unlock the slot, for the processes that inherited it too."""
@@ -193,15 +189,14 @@ class CardLock:
 
     def close(self) -> None:
         """Does not unlock: a held slot is free once the last process that inherited it is gone."""
-        for queue in self._queues:
-            queue.close()
+        self._queue.close()
         for file in self._own_files:
             file.close()
 
     @property
     def note(self) -> str:
         """A short text that stays with the slot for its next holder."""
-        return text_of(self._files[0].read(self._slot * _ENTRY_BYTES + _HOLDER.size, _NOTE_BYTES))
+        return text_of(self._file.read(self._slot * _ENTRY_BYTES + _HOLDER.size, _NOTE_BYTES))
 
     @note.setter
     def note(self, text: str) -> None:
@@ -209,25 +204,17 @@ class CardLock:
         if len(content) > _NOTE_BYTES:
             raise ValueError(f"a note must be shorter than {_NOTE_BYTES} bytes")
         self._note = text
-        self._files[0].write(self._slot * _ENTRY_BYTES + _HOLDER.size, content)
+        self._file.write(self._slot * _ENTRY_BYTES + _HOLDER.size, content)
 
     def _waiting_since(self, since_s: float, due_s: float | None = None) -> Waiter:
         due_s = since_s + PATIENCE_S if due_s is None else due_s
         return Waiter(self._slot, self._slots, self._priority, since_s, due_s)
 
     def _rivals(self, now_s: float) -> list[Waiter]:
-        waiters = (waiter for queue in self._queues for waiter in queue.others(now_s))
-        return [waiter for waiter in waiters if waiter.competes_with(self._slot, self._slots)]
+        return [w for w in self._queue.others(now_s) if w.competes_with(self._slot, self._slots)]
 
     def _is_behind(self, waiter: Waiter, now_s: float) -> bool:
         return any(rival.rank(now_s) < waiter.rank(now_s) for rival in self._rivals(now_s))
-
-    def _leave_queues(self) -> None:
-        for queue in self._queues:
-            queue.leave()
-
-    def _reopen(self) -> bool:
-        return bool([file for file in self._files if file.reopen_if_removed()])
 
     def _lock(self) -> bool:
         if all(each.try_lock(self._slot, self._slots) for each in self._ranges):
@@ -244,8 +231,7 @@ class CardLock:
         entry = _HOLDER.pack(
             _VERSION, self._slots, self._priority, since_s, os.getuid(), os.getpid(), owner
         )
-        for file in self._files:
-            file.write(self._slot * _ENTRY_BYTES, entry)
+        self._file.write(self._slot * _ENTRY_BYTES, entry)
 
 
 def holders(card_key: str) -> list[Holder]:

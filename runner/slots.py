@@ -56,12 +56,9 @@ def card_locks(
     given = os.environ.get("NPUFLOW_CARD", "").split(",")
     locks = []
     for card in cards:
-        if card.id in given and (key := nested_key(card.key)) != card.key:
-            card = replace(card, key=key, older_keys=())
-        locks += [
-            (card, CardLock(card.key, index, per_card, priority, owner, older_keys=card.older_keys))
-            for index in range(per_card)
-        ]
+        if card.id in given:
+            card = replace(card, key=nested_key(card.key))
+        locks += [(card, CardLock(card.key, n, per_card, priority, owner)) for n in range(per_card)]
     return locks
 
 

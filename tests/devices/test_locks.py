@@ -25,9 +25,9 @@ class Host:
     def clock(self):
         return self.now_s
 
-    def lock(self, priority=0, slot=0, slots=1, key="c", **more):
+    def lock(self, priority=0, slot=0, slots=1, key="c"):
         owner = f"flow {len(self.locks)}"
-        self.locks.append(CardLock(key, slot, slots, priority, owner, clock=self.clock, **more))
+        self.locks.append(CardLock(key, slot, slots, priority, owner, clock=self.clock))
         return self.locks[-1]
 
     def compete(self, seconds):
@@ -228,15 +228,6 @@ def test_runs_with_different_lock_folders_do_not_meet(host, monkeypatch, tmp_pat
     assert host.lock().try_acquire()
     monkeypatch.setenv("NPUFLOW_LOCK_DIR", str(tmp_path))
     assert host.lock().try_acquire()
-
-
-def test_a_card_is_locked_and_queued_for_under_its_older_name_too(host):
-    old, new = host.lock(key="old"), host.lock(key="new", older_keys=["old"])
-    assert old.try_acquire() and not new.try_acquire()
-    assert is_free_in_the_folder("new") and old.should_yield(idle=True)
-    old.release()
-    assert new.try_acquire() and not old.try_acquire()
-    assert new.should_yield(idle=True)
 
 
 def test_of_two_that_gather_the_earlier_ticket_gets_every_card(host):

@@ -8,11 +8,11 @@ import pytest
 from bad_nights import arguments, case, names_run, until
 from commands import background, eventually
 
+from npuflow.devices.discovery import find_cards
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import CardLock, holders
 from npuflow.devices.named_locks import HostNames
 from npuflow.runner.card_gathering import locked_for
-from npuflow.devices.discovery import find_cards
 from npuflow.suites.case import Case
 
 
@@ -37,7 +37,9 @@ def test_a_case_that_waits_for_a_name_holds_no_card_and_says_who_has_it(tmp_path
 
 
 def test_a_name_is_held_during_the_run_stage_only(tmp_path):
-    steps = {stage: f"touch {stage}; {until(f'{stage}.go')}" for stage in ("build", "run", "verify")}
+    steps = {
+        stage: f"touch {stage}; {until(f'{stage}.go')}" for stage in ("build", "run", "verify")
+    }
     cases, was_free = [{"name": "c", "locks": ["port"], **steps}], {}
     with background(*arguments(tmp_path, cases)) as runner:
         for stage in steps:

@@ -49,6 +49,7 @@ def test_the_variables_list_a_wide_cases_cards_in_ascending_order(tmp_path):
 def test_two_runs_that_each_hold_half_and_want_six_of_eight_both_finish(tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     wide = [case(f"wide{n}", alone_on_its_cards(tmp_path), cards=6) for n in range(3)]
+    wide = [each | {"after": ["first"]} for each in wide]
     first = [case("first", until(tmp_path / "go"), cards=4)]
     with (
         background(*arguments(folders[0], first + wide, EIGHT)) as a,
