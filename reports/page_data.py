@@ -113,7 +113,7 @@ def _extras(
     if case.status == "FAIL":
         extras["history"] = results.history_text(record.start, planned)
         if stage and stage.logged:
-            extras["excerpt"] = log_excerpt(results.log_path(record, stage), stage, 40, log_bytes)
+            extras["excerpt"] = log_excerpt(results.log_path(record, stage), stage, 30, log_bytes)
     extras = {name: value for name, value in extras.items() if value}
     if (cause := record.cause_of(case)) is not case:
         extras["cause"] = row_of[cause.case.id]

@@ -24,7 +24,7 @@ _PROBLEMS = 100
 """The table of cases has all failures."""
 _IN_SIGHT = 8
 _ROWS = 50
-_LOG_LINES, _LOG_BYTES = 40, 8 * 1024
+_LOG_LINES, _LOG_BYTES = 30, 8 * 1024
 
 
 def alerts(record: Record) -> Iterator[Markup]:

@@ -60,11 +60,11 @@ def _problem(record: Record, problem: Problem) -> Iterator[Line]:
         yield from _quoted(log_excerpt(log, stage))
         facts.append(("log", str(log)))
     history = results.history_text(record.start, case.case)
-    facts += [("past", history), *next_steps(record, case).items()]
+    facts += [("history", history), *next_steps(record, case).items()]
     for own, ids in list(problem._replace(cases=others).by_history(record).items())[:_ROWS]:
         facts.append(("also", listed(ids, _ROWS) + (f" ({own})" if own and own != history else "")))
     facts.append(("blocks", listed([case.case.id for case in problem.blocked], _ROWS)))
-    yield from (Line(f"  {f'{label}:':8}{text}") for label, text in facts if text)
+    yield from (Line(f"  {label}: {text}") for label, text in facts if text)
 
 
 def _brief(problem: Problem) -> Line:
@@ -101,6 +101,6 @@ def _verdict(record: Record) -> str:
     marks = ", ".join(f"{outcomes[o]} {o}" for o in (Outcome.FLAKY, Outcome.LEAKY) if outcomes[o])
     passed = f"{counts['PASS']} passed" + (f" ({marks})" if marks else "")
     line = f"{passed}, {counts['FAIL']} failed, {counts['SKIP'] - not_run} skipped"
-    if results.nothing_to_run(record):
-        line = "nothing to run"
+    if reason := results.nothing_to_run(record):
+        line = f"nothing to run. {reason}"
     return one_line(f"{record.start.suite}: {line}" + (f", {not_run} not run" if not_run else ""))

@@ -78,7 +78,7 @@ const table = (() => {
     return wanted ? [...found.filter(isExact), ...found.filter((item) => !isExact(item))] : found;
   }
 
-  const fact = (label, ...content) => element("p", {}, element("span", { className: "soft" }, `${label} `), ...content);
+  const fact = (label, ...content) => element("p", {}, element("span", { className: "soft" }, `${label}: `), ...content);
   const grid = (rows) => element("table", {}, ...rows.map((cells) => (
     element("tr", {}, ...cells.map((cell) => element("td", {}, cell)))
   )));
@@ -124,7 +124,7 @@ const table = (() => {
     const locate = element("button", { type: "button", onclick: () => timeline.locate(item) }, "Show in the timeline");
     const content = [
       element("p", {}, item.why ? `${item.name}: ${item.why}` : item.name),
-      "cause" in item && fact("Blocked by", caseLink(cases[item.cause]), `: ${cases[item.cause].why}`),
+      "cause" in item && fact("Blocked by", caseLink(cases[item.cause]), ` (${cases[item.cause].why})`),
       item.history && fact("History", item.history),
       item.chosen && fact("Chosen because", item.chosen),
       item.tags && fact("Tags", item.tags),

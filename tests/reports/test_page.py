@@ -1,8 +1,12 @@
 """report.html, in a real browser."""
 
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 from real_browser import chromium
-from staged_runs import StagedRun, planned, play, random_cases
+from staged_runs import StagedRun, bad_night, planned, play, random_cases
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
@@ -11,6 +15,7 @@ from npuflow.scheduling.workload import Estimate
 
 pytestmark = pytest.mark.slow
 
+OURS = ("file:", "http://127.0.0.1:")
 MARKUP = "</script><img src=x onerror='window.injected=1'>\"&amp;<!--"
 
 
@@ -22,12 +27,12 @@ def browser():
 
 @pytest.fixture
 def open_report(browser):
-    """Fails the test if the page raises, or loads anything but files."""
+    """Fails the test if the page raises, or loads anything from elsewhere."""
     page = browser.new_page(viewport={"width": 1280, "height": 900})
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
+    page.on("request", lambda r: r.url.startswith(OURS) or problems.append(r.url))
 
     def open_report(run):
         write_reports(run.record())
@@ -134,6 +139,8 @@ def test_a_large_run_keeps_the_document_small_and_every_case_in_reach(open_repor
     assert page.inner_text("#shown") == "250 of 1,500 shown."
     page.fill("#search", "shape_1499")
     assert names(page) == [cases[-1].name]
+    page.click("tr.row")
+    assert page.inner_text("tr.detail code").endswith(f"--exact-filter {cases[-1].name}")
 
 
 def test_a_run_killed_before_its_first_stage_says_so(open_report, tmp_path):
@@ -141,3 +148,141 @@ def test_a_run_killed_before_its_first_stage_says_so(open_report, tmp_path):
     assert "killed" in page.inner_text(".alert")
     page.click("tr.row")
     assert page.inner_text("tr.detail p") == "a: not run"
+
+
+@pytest.fixture
+def night(open_report, tmp_path):
+    return open_report(bad_night(tmp_path))
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.innerText")
+
+
+def test_tab_passes_through_the_table_and_keys_open_its_rows(page):
+    page.focus("tr.row")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Space")
+    assert page.inner_text("tr.detail p") == "quick"
+    page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    assert page.evaluate("!document.activeElement.closest('#cases')")
+
+
+def test_keys_zoom_and_pan_the_timeline_and_lead_from_a_bar_to_its_case(page):
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        picture(page)
+        return page.inner_text("#window")
+
+    page.focus("canvas")
+    assert press("+").startswith("10.0 s from 5.0 s")
+    assert press("ArrowRight", "ArrowRight", "ArrowLeft").startswith("10.0 s from 7.0 s")
+    press("0", "n", "n")
+    assert page.inner_text("#tooltip b") == MARKUP
+    press("ArrowDown", "Enter")
+    assert names(page) == ["slow"] and "slow" in focused(page)
+
+
+def test_a_located_case_stays_in_view_however_far_one_zooms(open_report, tmp_path):
+    run = StagedRun(tmp_path, [planned("late", "br")]).stage("late", "build", 0, 1)
+    page = open_report(run.ran("late", 99, 100).finish())
+    page.click("tr.row")
+    page.click("text=Show in the timeline")
+    for _ in range(9):
+        page.click("[aria-label='Zoom in']")
+    point_at(page, 0.5)
+    assert page.inner_text("#tooltip b") == "late"
+
+
+def test_every_case_has_its_command_and_a_blocked_one_links_to_the_cause(night):
+    for name in ("shaky", "model"):
+        night.fill("#search", name)
+        night.click("tr.row")
+        command = night.inner_text("tr.detail code")
+        assert command == f"npuflow run /suites/kernels --exact-filter {name}"
+    night.click("tr.detail a")
+    assert names(night) == ["kernels/add"]
+    assert "'Block' was not declared" in night.inner_text("tr.detail pre")
+
+
+def test_failures_are_grouped_and_come_with_their_history_and_inner_tests(night):
+    shared, gtest = night.locator(".failure").all_inner_texts()
+    assert "and 2 more in the same way" in shared and "This blocked fused, model." in shared
+    assert "Failing since commit bbbbbbbbbbbb; last good commit aaaaaaaaaaaa" in gtest
+    assert "Add.Large\texpected 4, got 5" in gtest
+    night.click("text=Show them in the table")
+    assert names(night) == ["kernels/add", "kernels/mul", "kernels/softmax"]
+    assert "on main with uncommitted changes" in night.inner_text(".facts")
+    assert "latency_us\t52.5\t40" in night.inner_text("#metrics")
+
+
+def test_the_total_is_what_the_user_waited_and_every_log_has_a_live_link(night, tmp_path):
+    assert night.inner_text(".tiles strong") == "47.0 s"
+    for row in night.locator("tr.row").all():
+        row.click()
+    links = night.eval_on_selector_all("a.log", "all => all.map(own => own.href)")
+    assert set(links) == {log.as_uri() for log in (tmp_path / "logs").iterdir()}
+
+
+def test_the_search_and_the_order_survive_a_visit_to_a_log(night):
+    night.fill("#search", "small")
+    night.click("#cases th >> text=Case")
+    night.click("#cases th >> text=Case")
+    night.click("tr.row")
+    night.click("tr.detail a.log")
+    night.go_back()
+    night.reload()
+    assert names(night) == ["small2", "small1", "small0"]
+    assert night.input_value("#search") == "small" and night.locator("tr.detail").count() == 1
+
+
+def test_search_matches_outcomes_and_tags_and_puts_an_exact_name_first(night):
+    for words, found in {
+        "flaky": ["shaky"],
+        "comm": ["allreduce"],
+        "kernels/add": ["kernels/add", "fused"],
+    }.items():
+        night.fill("#search", words)
+        assert names(night) == found
+    night.click("#cases th >> text=Case")
+    assert names(night) == ["kernels/add", "fused"]
+
+
+def test_a_wide_run_is_on_each_of_its_cards_and_shared_runs_lie_side_by_side(night):
+    night.locator("canvas").scroll_into_view_if_needed()
+    box, seen = night.locator("canvas").bounding_box(), []
+    for y in range(30, 125, 5):
+        night.mouse.move(box["x"] + 0.45 * box["width"], box["y"] + y)
+        seen += night.locator("#tooltip:visible b").all_inner_texts()
+    assert list(dict.fromkeys(seen)) == ["allreduce", "small0", "small1", "small2"]
+    assert seen.count("allreduce") > 2 * seen.count("small0")
+
+
+def test_a_narrow_window_shows_a_long_name_in_full(open_report, tmp_path):
+    name = "tests/" + "a_very_long_name_" * 8
+    run = StagedRun(tmp_path, [planned(name, "r")]).ran(
+        name, 0, 1, Ending.FAILED, output=b"x" * 500
+    )
+    page = open_report(run.finish())
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.click("tr.row")
+    overflowing = "all => all.filter(own => own.scrollWidth > own.clientWidth).length"
+    assert page.eval_on_selector_all("html, .name, #cases .scroll, .failure", overflowing) == 0
+
+
+def test_a_served_log_is_read_in_the_page_and_back_closes_it(night, tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            night.goto(f"http://127.0.0.1:{server.server_port}/report.html?q=gtest")
+            night.click("text=prepare~.log")
+            night.wait_for_selector("dialog pre:text-is('this is prepare~.log')")
+            night.go_back()
+            night.wait_for_selector("dialog", state="hidden")
+            assert names(night) == ["gtest"]
+        finally:
+            server.shutdown()

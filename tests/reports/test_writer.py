@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import resource
 import signal
 from itertools import pairwise
@@ -18,6 +19,7 @@ from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.reports.explanation import explain
 from npuflow.reports.logs import log_tail
 from npuflow.reports.markdown import failure_rows, summary_markdown
+from npuflow.reports.removal import remove
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg
 from npuflow.reports.writer import REPORT_FILES, write_reports
 from npuflow.scheduling.workload import Estimate
@@ -83,6 +85,30 @@ def test_a_write_that_fails_halfway_keeps_the_old_report_and_leaves_no_draft(tmp
         signal.signal(signal.SIGXFSZ, handler)
     assert files(tmp_path) == REPORTS
     assert (tmp_path / "report.html").read_text() == "old"
+
+
+def test_whatever_a_case_left_under_the_name_of_a_report_is_replaced(tmp_path):
+    folder, outside = tmp_path / "out", tmp_path / "outside"
+    (folder / "junit.xml" / "inner").mkdir(parents=True)
+    outside.write_text("mine")
+    (folder / "report.json").symlink_to(outside)
+    os.mkfifo(folder / "summary.md")
+    write_reports(failing(folder, "a").record())
+    assert files(folder) == REPORTS and outside.read_text() == "mine"
+
+
+def test_a_deep_and_read_only_tree_is_removed_and_no_link_is_followed(tmp_path, monkeypatch):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept" / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    for _ in range(1500):
+        Path("work").mkdir()
+        os.chdir("work")
+    Path("link").symlink_to(tmp_path / "kept")
+    Path().chmod(0)
+    os.chdir(tmp_path)
+    remove(tmp_path / "work")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "kept"]
 
 
 def test_the_report_command_rebuilds_a_killed_run_with_a_torn_journal(tmp_path):

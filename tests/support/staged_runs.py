@@ -8,6 +8,7 @@ from itertools import count
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import Journal
+from npuflow.records.layout import PREPARE_LOG, file_name
 from npuflow.records.record import Record
 from npuflow.reports.observation import observe
 from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
@@ -15,6 +16,7 @@ from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.case import STAGES, Stage
 
 STARTED_AT = datetime(2026, 3, 1, 2, tzinfo=UTC)
+GOOD, BAD, HEAD = (letter * 40 for letter in "abc")
 _ENDINGS = {
     Ending.FAILED: (1, "nonzero rc", "exit 1"),
     Ending.TIMED_OUT: (124, "timeout", "still running after its limit"),
@@ -72,8 +74,14 @@ class StagedRun:
             self.add(ev.StageEnded(at_s=end_s, ending=ending, **which, **details))
         return self
 
-    def ended(self, case, at_s, outcome=Outcome.PASSED, reason=""):
-        return self.add(ev.CaseEnded(at_s=at_s, case=case, outcome=outcome, reason=reason))
+    def ended(self, case, at_s, outcome=Outcome.PASSED, reason="", **fields):
+        ended = ev.CaseEnded(at_s=at_s, case=case, outcome=outcome, reason=reason, **fields)
+        return self.add(ended)
+
+    def ran(self, case, start_s, end_s, ending=Ending.PASSED, **details):
+        """A run that ends its case."""
+        self.stage(case, "run", start_s, end_s, ending, **{"card": "0"} | details)
+        return self.ended(case, end_s, Outcome(ending))
 
     def finish(self, stop=None, at_s=None):
         at_s = max([at_s or 0.0, *(event.at_s for event in self.events)])
@@ -89,6 +97,46 @@ class StagedRun:
         for event in [self.start, *sorted(self.events, key=lambda event: event.at_s)]:
             journal.append(event)
         journal.close()
+
+
+def bad_night(folder):
+    """A run on four cards with one of everything that a report must tell."""
+    kernels = [f"kernels/{name}" for name in ("add", "mul", "softmax")]
+    past = {"last_status": "PASS", "last_good": GOOD, "flaky_rate": 0.0}
+    cases = [
+        *(planned(name, "br", **past) for name in kernels),
+        planned("fused", "r", needs=("kernels/add",)),
+        planned("model", "r", needs=("fused",)),
+        planned(
+            "gtest", "r", last_status="FAIL", failing_since=BAD, last_good=GOOD, flaky_rate=0.125
+        ),
+        planned("allreduce", "r", cards=2, tags=("comm", "slow"), usual_metrics={"latency_us": 40}),
+        *(planned(f"small{number}", "r", cards=0.25) for number in range(3)),
+        planned("shaky", "r", chosen_because="src/shaky.cpp changed"),
+    ]
+    facts = {"commit": HEAD, "branch": "main", "dirty": True, "setup_s": 31.0, "prepare_s": 30.0}
+    run = StagedRun(folder, cases, cards=tuple("0123"), jobs=3, **facts)
+    for name in kernels:
+        error = f"/out/work/{file_name(name)}/tiling.h:3:5: error: 'Block' was not declared\n"
+        output = f"$ ./build\n{error}" + "note: in this expansion\n" * 200 + "make: stop\n"
+        run.stage(name, "build", 0, 4, Ending.FAILED, output=output.encode())
+        run.ended(name, 4, Outcome.FAILED, "nonzero rc")
+    for name, cause in (("fused", "kernels/add"), ("model", "fused")):
+        run.ended(name, 4, Outcome.BLOCKED, f"prerequisite failed: {cause}", blocked_by=cause)
+    tests = (
+        ev.InnerTest("Add.Small", "PASS", 0.5),
+        ev.InnerTest("Add.Large", "FAIL", 1.5, "expected 4, got 5"),
+        ev.InnerTest("Add.Half", "SKIP", 0.0, "no fp16"),
+    )
+    run.ran("gtest", 0, 6, Ending.FAILED, card="0", tests=tests, output=b"1 FAILED TEST\n")
+    run.ran("allreduce", 6, 16, card="0,1", metrics={"latency_us": 52.5}, logged=False)
+    for number in range(3):
+        run.ran(f"small{number}", number, 8 + number, card="2", output=b"fine\n")
+    run.stage("shaky", "run", 0, 3, Ending.FAILED, card="3", output=b"first try\n")
+    run.ran("shaky", 3, 5, card="3", attempt=2, output=b"second try\n")
+    for name in (PREPARE_LOG, "probe~3.log"):
+        (folder / "logs" / name).write_text(f"\x1b[1mthis is {name}\x1b[0m\n")
+    return run.finish()
 
 
 def random_cases(size, seed, edges=0.3):
