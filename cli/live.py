@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
+from importlib import import_module
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
@@ -225,6 +226,7 @@ class LiveView(Listener):
         with suppress(OSError):
             # The first commands start meanwhile, without sharing the interpreter with an import.
             self._closing.wait(_REFRESH_S / 2)
+            import_module("npuflow.reports.page")  # while they run, rather than after the last
             if self._terminal.is_interactive:
                 with self._terminal.status() as set_status:
                     while self._show_waiting():

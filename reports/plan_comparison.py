@@ -10,6 +10,10 @@ from npuflow.scheduling.analysis.health import Health, assess
 from npuflow.scheduling.simulator import simulate
 from npuflow.suites.case import STAGES, Stage
 
+_ALWAYS_PLAYED = 5000
+_CASES_PER_S = 50
+"""With more cases for each second of the run, the user would notice the wait for the simulator."""
+
 
 class Miss(NamedTuple):
     case: str
@@ -19,8 +23,10 @@ class Miss(NamedTuple):
 
 
 def planned_health(explanation: Explanation) -> Health | None:
-    """The plan, played again from its estimates. None if it knew no timing."""
+    """The plan, played again from its estimates. None if it knew no timing, or is too large."""
     run = explanation.run
+    if len(run.cases) > max(_ALWAYS_PLAYED, _CASES_PER_S * explanation.health.makespan_s):
+        return None
     if explanation.start.predicted_s is None or (uses_cards(run) and not run.cards):
         return None
     timeline = simulate(run.workload, run.pools, run.plan)

@@ -161,8 +161,11 @@ const timeline = $("#timeline") && (() => {
     return inSight ? (Math.max(start, state.from) + Math.min(end, state.to)) / 2 : (state.from + state.to) / 2;
   }
 
-  function zoom(factor, about = centre()) {
-    show(about - (about - state.from) * factor, about + (state.to - about) * factor);
+  // What is at the pointer stays there. With no pointer, or with a cursor, the centre is kept.
+  function zoom(factor, pointer) {
+    const span = state.to - state.from;
+    const [about, place] = cursor || pointer === undefined ? [centre(), 0.5] : [pointer, (pointer - state.from) / span];
+    show(about - place * span * factor, about + (1 - place) * span * factor);
   }
 
   function switchTo(view) {
@@ -315,7 +318,7 @@ const timeline = $("#timeline") && (() => {
     if (!sideways && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     if (sideways) pan(time(event.deltaX || event.deltaY) - time(0));
-    else zoom(Math.exp(event.deltaY / 250), cursor ? centre() : time(event.offsetX));
+    else zoom(Math.exp(event.deltaY / 250), time(event.offsetX));
   }, { passive: false });
 
   for (const button of $$("[data-view]")) button.onclick = () => switchTo(button.dataset.view);

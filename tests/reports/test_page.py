@@ -191,8 +191,7 @@ def test_a_located_case_stays_in_view_however_far_one_zooms(open_report, tmp_pat
     page = open_report(run.ran("late", 99, 100).finish())
     page.click("tr.row")
     page.click("text=Show in the timeline")
-    for _ in range(9):
-        page.click("[aria-label='Zoom in']")
+    page.eval_on_selector("[aria-label='Zoom in']", "own => [...'12345678'].map(() => own.click())")
     point_at(page, 0.5)
     assert page.inner_text("#tooltip b") == "late"
 
@@ -221,8 +220,7 @@ def test_failures_are_grouped_and_come_with_their_history_and_inner_tests(night)
 
 def test_the_total_is_what_the_user_waited_and_every_log_has_a_live_link(night, tmp_path):
     assert night.inner_text(".tiles strong") == "47.0 s"
-    for row in night.locator("tr.row").all():
-        row.click()
+    night.eval_on_selector_all("tr.row", "all => all.map(own => own.click())")
     links = night.eval_on_selector_all("a.log", "all => all.map(own => own.href)")
     assert set(links) == {log.as_uri() for log in (tmp_path / "logs").iterdir()}
 
