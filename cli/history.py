@@ -16,7 +16,7 @@ from rich.text import Text
 
 from npuflow.devices.discovery import find_cards
 from npuflow.history.database import HistoryError
-from npuflow.history.overview import CaseHistory, Overview, overview_of
+from npuflow.history.overview import CaseHistory, Overview, ids_named, overview_of
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History, recorded_suites
@@ -217,11 +217,10 @@ class _Shown:
 
 
 def _cases_named(name: str, cases: Sequence[CaseHistory]) -> list[CaseHistory]:
-    """A bare name stands for all of its variants, all cases of its matrix, or an entry's tests."""
-    starts = (f"{name} [", f"{name}[", f"{name}/")
-    named = [c for c in cases if c.name == name] or [c for c in cases if c.name.startswith(starts)]
+    by_name = {case.name: case for case in cases}
+    named = [by_name[case_id] for case_id in ids_named(name, by_name)]
     if not named:
-        hint = did_you_mean(name, (case.name for case in cases))
+        hint = did_you_mean(name, by_name)
         fix = hint or "Leave it out to see the cases that it has."
         raise InputError(f'The history has no case "{name}". {fix}')
     return named

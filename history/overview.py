@@ -1,6 +1,6 @@
 """A suite's history on one branch, as `npuflow history` shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -44,6 +44,12 @@ def overview_of(table: Table, viewpoint: Viewpoint) -> Overview:
     ]
     branch = viewpoint.branch or pasts.comparison.default_branch
     return Overview(branch, [row.run for row in pasts.rows], cases)
+
+
+def ids_named(name: str, ids: Collection[str]) -> list[str]:
+    """A bare name stands for all of its variants, all cases of its matrix, or an entry's tests."""
+    starts = (f"{name} [", f"{name}[", f"{name}/")
+    return [name] if name in ids else [known for known in ids if known.startswith(starts)]
 
 
 def _document(case: CaseHistory) -> dict[str, Any]:

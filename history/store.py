@@ -98,7 +98,8 @@ class History:
             new = "INSERT OR IGNORE INTO suites (key, card_kind, written_epoch_s) VALUES (?, ?, 0)"
             db.execute(new, (self._key, card_kind))
             suite = self._suite_id(db, card_kind) or 0
-            db.execute("UPDATE suites SET written_epoch_s = ? WHERE id = ?", (now_s, suite))
+            if run.kind != "bisect":  # which alone neither keeps a suite, nor makes a kind the last
+                db.execute("UPDATE suites SET written_epoch_s = ? WHERE id = ?", (now_s, suite))
             table = Table(db, suite)
             table.add(run, samples, now_s)
             prune(table, now_s)

@@ -115,7 +115,7 @@ def branch_of_ref(folder: Path, ref: str) -> str | None:
     if len(ref) >= 7 and set(ref) <= set("0123456789abcdef"):
         return None
     name = ref.removeprefix("refs/remotes/")
-    for remote in sorted(_ask(folder, "remote")[1].splitlines(), key=len, reverse=True):
+    for remote in sorted(ask_git(folder, "remote")[1].splitlines(), key=len, reverse=True):
         if name.startswith(f"{remote}/"):
             name = name.removeprefix(f"{remote}/")
             return _head(folder).default_branch if name == "HEAD" else name
@@ -126,12 +126,12 @@ def _head(folder: Path) -> Head:
     if not any(os.path.lexists(top / ".git") for top in (folder, *folder.parents)):
         return Head()
     try:
-        rc, output, errors = _ask(folder, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
+        rc, output, errors = ask_git(folder, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
         if rc:
-            has_no_commit = _ask(folder, "rev-parse", "--quiet", "--verify", "HEAD")[0] == 1
+            has_no_commit = ask_git(folder, "rev-parse", "--quiet", "--verify", "HEAD")[0] == 1
             return Head(problem=None if has_no_commit else f"git says: {one_line(errors, 600)}")
         fields = "--format=%(refname) %(objectname) %(symref)"
-        listed = _ask(folder, "for-each-ref", fields, *_DEFAULT_REFS)[1]
+        listed = ask_git(folder, "for-each-ref", fields, *_DEFAULT_REFS)[1]
     except OSError as error:
         return Head(problem=f"git cannot be started: {error.strerror}.")
     commit, _, ref = output.strip().partition("\n")
@@ -159,7 +159,7 @@ def _short(ref: str) -> str:
     return ref.removeprefix("refs/")
 
 
-def _ask(folder: Path, *arguments: str) -> tuple[int, str, str]:
+def ask_git(folder: Path, *arguments: str) -> tuple[int, str, str]:
     with _start(folder, *arguments, stderr=subprocess.PIPE) as git:
         output, errors = (text.decode(errors="backslashreplace") for text in git.communicate())
     return git.returncode, output, errors

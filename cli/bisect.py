@@ -1,0 +1,127 @@
+"""`npuflow bisect`"""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from npuflow.cli.options import RunFlags, notify
+from npuflow.reports.text import counted, one_line
+from npuflow.runner.bisect.bisection import Answer, Bisection, ignored_options
+from npuflow.runner.bisect.ends import range_of
+from npuflow.runner.bisect.target import target_of
+from npuflow.runner.options import RunOptions
+from npuflow.sources.pytest.source import PytestEntry
+from npuflow.sources.registry import find_source
+from npuflow.sources.source import one_entry_suite
+from npuflow.suites.errors import InputError
+from npuflow.suites.suite import Suite
+
+_CANDIDATES_SHOWN = 30
+
+
+def bisect(
+    suite: Path,
+    case: str,
+    /,
+    *tool_args: str,
+    good: str | None = None,
+    bad: str | None = None,
+    link: list[Path] | None = None,
+    python: Path | None = None,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    options: RunFlags = None,
+    no_prefect: Annotated[bool, Parameter(show=False)] = False,
+) -> int:
+    """Find the commit that broke a case.
+
+    Each commit is built in a worktree of its own, so your checkout stays as it is. The same command
+    continues after an interruption. Exits 0 if it finds one commit, and 1 if it cannot.
+
+    Parameters
+    ----------
+    suite
+        A suite file, its folder, a presmoke tree, a CMake build folder, or a pytest suite's folder.
+    case
+        The name of the case.
+    tool_args
+        After `--`: pytest's or CTest's own arguments.
+    good
+        A commit at which the case passes. By default, that of its last pass in the history.
+    bad
+        A commit at which it fails. By default, that of its first failure, or else HEAD.
+    link
+        A file or folder that git does not track, and that each worktree should link to.
+    python
+        The Python that runs a pytest suite.
+    as_json
+        Print the answer as JSON.
+    """
+    options = options or RunOptions()
+    for name in ignored_options(options):
+        notify(f"--{name.replace('_', '-')} has no effect on a bisect.")
+    if not case.strip():
+        raise InputError("Name the case: npuflow bisect SUITE CASE")
+    target = target_of(_suite_at(suite, case, tool_args, python), link or ())
+    between = range_of(target, case, good, bad, options, notify)
+    answer = Bisection(target, case, between, options, _progress).run()
+    print(json.dumps(_document(answer)) if as_json else _text(case, answer))
+    return 0 if answer.first_bad else 1
+
+
+def _suite_at(path: Path, case: str, tool_args: Sequence[str], python: Path | None) -> Suite:
+    try:
+        source, located = find_source(path)
+    except InputError:
+        if not path.is_dir() or not (".py" in case or "::" in case):
+            raise
+    else:
+        suite = source.open(located, None, will_run=False).suite
+        if suite.entries and not (entry := suite.entries[0]).prefix and not python:
+            settings = entry.settings.model_copy(update={"args": tuple(tool_args)})
+            return replace(suite, entries=(replace(entry, settings=settings),))
+        if not python and not tool_args:
+            return suite
+        if not path.is_dir():
+            raise InputError(f"{path}: a suite file gives its tools' settings itself. Drop yours.")
+    # Not resolved, since the link in a virtual environment is what selects that environment.
+    program = str(python.absolute() if len(python.parts) > 1 else python) if python else None
+    settings = PytestEntry.model_construct(args=tuple(tool_args), python=program)
+    return one_entry_suite("pytest", settings, path.resolve(), (), ())
+
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _document(answer: Answer) -> dict[str, object]:
+    return {
+        "first_bad": answer.first_bad and answer.first_bad.hash,
+        "candidates": [commit.hash for commit in answer.candidates],
+        "flaky": answer.flaky,
+        "reason": answer.reason,
+        "builds": answer.builds,
+        "rounds": answer.rounds,
+        "report": answer.report and str(answer.report),
+    }
+
+
+def _text(case: str, answer: Answer) -> str:
+    if commit := answer.first_bad:
+        lines = [
+            f"The first bad commit of {one_line(case)} is {commit.hash}",
+            f"  {one_line(commit.subject)} ({one_line(commit.author)})",
+            answer.reason,
+        ]
+    else:
+        lines = [answer.reason]
+        if count := len(answer.candidates):
+            lines.append(f"{counted(count, 'commit')} could be the first bad one:")
+            lines += (f"  {commit}" for commit in answer.candidates[:_CANDIDATES_SHOWN])
+        if count > _CANDIDATES_SHOWN:
+            lines.append(f"  and {count - _CANDIDATES_SHOWN:,} later ones, which --json lists")
+    return "\n".join([*lines, f"Report: {answer.report}"] if answer.report else lines)

@@ -1,0 +1,205 @@
+"""Find the first bad commit of a case, between a good commit and a bad one."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from npuflow.reports.text import counted
+from npuflow.runner.bisect.commits import Commit
+from npuflow.runner.bisect.search import Verdict, bounds, next_commits
+from npuflow.runner.bisect.target import Target
+from npuflow.runner.bisect.trial import Finding, Result, TrialOptions
+from npuflow.runner.bisect.trials import StoppedEarlyError, Trials
+from npuflow.runner.options import RunOptions
+from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify
+from npuflow.suites.options import ORDER, SELECTION
+from npuflow.suites.quantities import split_ids
+
+RUNS = 3
+"""How often the case runs at each commit, on one build. All of them must agree."""
+
+_NOT_FOR_ONE_CASE = {"dry_run", "live", "max_failures", "until_fail", "resume", "rerun_failed"}
+
+
+class Range(NamedTuple):
+    commits: Sequence[Commit]
+    """From the good end to the bad end."""
+    good_is_recorded: bool = False
+    """Whether the history saw the case pass there. If not, the user says so."""
+    bad_is_recorded: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    reason: str
+    """Whole sentences."""
+    candidates: Sequence[Commit] = ()
+    """The commits that are still possible, oldest first."""
+    first_bad: Commit | None = None
+    flaky: bool = False
+    report: Path | None = None
+    """Of the run at the first bad commit."""
+    builds: int = 0
+    rounds: int = 0
+
+
+def ignored_options(options: RunOptions) -> list[str]:
+    """Those that are given, and mean nothing for one case at many commits."""
+    fields = type(options).model_fields
+    grouped = {
+        name
+        for name, field in fields.items()
+        if (SELECTION in field.metadata or ORDER in field.metadata)
+        and name not in ("stages", "branch", "no_history")
+    }
+    idle = grouped | _NOT_FOR_ONE_CASE
+    return [name for name, value in options if name in idle and value != fields[name].default]
+
+
+class Bisection:
+    """`say` hears of each commit that was tried. `suspects` are hashes that are tried early."""
+
+    def __init__(
+        self,
+        target: Target,
+        case: str,
+        between: Range,
+        options: RunOptions,
+        say: Notify,
+        *,
+        suspects: Collection[str] = (),
+        stopped: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._range, self._commits, self._say = between, between.commits, say
+        self._last = len(self._commits) - 1
+        kept = set(RunOptions.model_fields) - {*ignored_options(options), "repeat"}
+        given = options.model_dump(include=kept, exclude_defaults=True)
+        trial_options = TrialOptions(**given, exact_filter=[case])
+        self._trials = Trials(target, trial_options, max(2, options.repeat or RUNS), stopped)
+        self._findings: dict[int, list[Finding]] = {}
+        self._cards = len(set(split_ids(options.cards) or ())) or 1
+        guilty = [at for at, commit in enumerate(self._commits) if commit.hash in suspects]
+        self._suspects = {at - step for at in guilty for step in (0, 1)}
+        self._builds = self._rounds = 0
+
+    def run(self) -> Answer:
+        with self._trials.opened(self._say):
+            tried = self._trials.commits()
+            if earlier := [at for at, commit in enumerate(self._commits) if commit.hash in tried]:
+                self._say(f"Continuing, with {counted(len(earlier), 'commit')} already tried.")
+                self._learn(earlier)
+            try:
+                while not (answer := self._answer()):
+                    self._try(self._next())
+            except StoppedEarlyError:
+                return self._narrowed("The bisect was stopped before it had an answer.")
+            except InputError:
+                self._trials.finish()
+                raise
+            self._trials.finish()
+            return answer
+
+    def _next(self) -> list[int]:
+        """With nothing left to try, a build that failed only once is still to be confirmed."""
+        verdicts = self._verdicts()
+        width = max(self._cards, *(f.cards for own in self._findings.values() for f in own), 1)
+        untried = next_commits(verdicts, self._last, width, self._suspects)
+        return untried or [bounds(verdicts, self._last)[1]]
+
+    def _try(self, chosen: Sequence[int]) -> None:
+        self._rounds += 1
+        self._builds += len(chosen)
+        left = counted(len(self._narrowed("").candidates), "commit")
+        names = ", ".join(self._commits[at].hash[:12] for at in sorted(chosen))
+        self._say(f"Round {self._rounds}, {left} left: trying {names}")
+        self._trials.run([self._commits[at].hash for at in chosen])
+        self._learn(chosen)
+
+    def _learn(self, tried: Sequence[int]) -> None:
+        for at in tried:
+            self._findings[at] = self._trials.findings(self._commits[at].hash)
+        verdicts = self._verdicts()
+        for at in sorted(tried):
+            self._say(f"  {verdicts[at]:<7} {self._commits[at]}: {self._findings[at][-1].detail}")
+
+    def _verdicts(self) -> dict[int, Verdict]:
+        # What is looked for is what went wrong at the bad end: the case itself, or a build.
+        broken = self._findings[self._last][0].broken if self._last in self._findings else ""
+        ran = (Result.PASSED, Result.FAILED, Result.MIXED)
+        present = [at for at, own in self._findings.items() if own[0].result is not Result.ABSENT]
+
+        def verdict(at: int, finding: Finding) -> Verdict:
+            if finding.result is Result.ABSENT:
+                # Before a case was written it was not failing. A later gap tells nothing.
+                is_early = at < min(present, default=self._last)
+                return Verdict.GOOD if is_early else Verdict.SKIPPED
+            if finding.result not in ran:
+                return Verdict.BAD if broken and finding.broken == broken else Verdict.SKIPPED
+            if broken or finding.result is Result.PASSED:
+                return Verdict.GOOD
+            return Verdict.BAD if finding.result is Result.FAILED else Verdict.FLAKY
+
+        seen = {at: {verdict(at, finding) for finding in own} for at, own in self._findings.items()}
+        return {at: own.pop() if len(own) == 1 else Verdict.FLAKY for at, own in seen.items()}
+
+    def _answer(self) -> Answer | None:
+        verdicts = self._verdicts()
+        if flaky := [at for at, verdict in verdicts.items() if verdict is Verdict.FLAKY]:
+            at = min(flaky)
+            details = ", and then ".join(finding.detail for finding in self._findings[at])
+            return self._flaky(f"At {self._commits[at].hash[:12]}, {details}.")
+        if wrong := self._wrong_end(verdicts):
+            return wrong
+        good, bad = bounds(verdicts, self._last)
+        first, *again = self._findings.get(bad) or [None]
+        if not first or next_commits(verdicts, self._last, 1) or (first.broken and not again):
+            return None
+        if bad - good > 1:
+            skipped = counted(bad - good - 1, "commit")
+            return self._narrowed(f"The {skipped} before the first failure cannot be tested.")
+        is_new = self._findings[good][0].result is Result.ABSENT
+        reason = f"There, {first.detail}." + " The commit before it lacks the case." * is_new
+        return self._narrowed(reason, first_bad=self._commits[bad])
+
+    def _wrong_end(self, verdicts: dict[int, Verdict]) -> Answer | None:
+        for at, wanted in ((self._last, Verdict.BAD), (0, Verdict.GOOD)):
+            if at not in verdicts:
+                return None
+            if verdicts[at] is wanted:
+                continue
+            fact = f"At the {wanted} end, {self._commits[at].hash[:12]}, "
+            fact += f"{self._findings[at][0].detail}."
+            if verdicts[at] is Verdict.GOOD and self._range.bad_is_recorded:
+                return self._flaky(f"{fact} It failed there before.")
+            if verdicts[at] is Verdict.BAD and self._range.good_is_recorded:
+                return Answer(
+                    f"{fact} It passed there before, so the cause is outside these commits. Look "
+                    "at the driver, the toolkit, the card and the files that git does not track."
+                )
+            should = "fails" if at else "passes"
+            raise InputError(f"{fact} Name a commit where the case {should}, with --{wanted}.")
+        return None
+
+    def _flaky(self, evidence: str) -> Answer:
+        """A pass of a flaky case proves nothing, so no commit is cleared."""
+        failed = [at for at, verdict in self._verdicts().items() if at and verdict is Verdict.BAD]
+        return Answer(
+            f"The case is flaky, so no commit can be blamed. {evidence}",
+            self._commits[1 : min(failed, default=self._last) + 1],
+            flaky=True,
+            builds=self._builds,
+            rounds=self._rounds,
+        )
+
+    def _narrowed(self, reason: str, first_bad: Commit | None = None) -> Answer:
+        good, bad = bounds(self._verdicts(), self._last)
+        return Answer(
+            reason,
+            self._commits[good + 1 : bad + 1],
+            first_bad,
+            report=self._trials.report(self._commits[bad].hash),
+            builds=self._builds,
+            rounds=self._rounds,
+        )

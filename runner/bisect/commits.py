@@ -1,0 +1,56 @@
+"""The commits between a good one and a bad one."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from npuflow.reports.text import one_line
+from npuflow.runner.git_state import ask_git
+from npuflow.suites.errors import InputError, MachineError
+
+_DEEPEN = " If the clone is shallow, fetch the rest: git fetch --unshallow."
+
+
+class Commit(NamedTuple):
+    hash: str
+    author: str
+    subject: str
+
+    def __str__(self) -> str:
+        return f"{self.hash[:12]} {one_line(self.subject, 100)}"
+
+
+def resolve(top: Path, revision: str, what: str) -> str:
+    """`what` says where `revision` came from, such as "--good"."""
+    is_plain = not revision.startswith(("-", "^")) and "\0" not in revision
+    words = ("rev-parse", "--quiet", "--verify", f"{revision}^{{commit}}")
+    if not is_plain or not (commit := ask_git(top, *words)[1].strip()):
+        raise InputError(
+            f'{what} "{one_line(revision)}" is no commit of {top}. Fetch it, or name another.'
+            + _DEEPEN
+        )
+    return commit
+
+
+def first_parents(top: Path, good: str, bad: str) -> list[Commit]:
+    """From the good end to `bad`. Empty if `good` already holds `bad`.
+
+    If `good` is on another branch, the good end is where that branch left this one.
+    """
+    later = _log(top, bad, f"^{good}")[::-1]
+    if not later:
+        return []
+    oldest = _log(top, "--max-count=2", later[0].hash)
+    if len(oldest) < 2:
+        raise InputError(
+            f"{good[:12]} and {bad[:12]} share no history. Name an ancestor with --good.{_DEEPEN}"
+        )
+    return [oldest[1], *later]
+
+
+def _log(top: Path, *words: str) -> list[Commit]:
+    form = ("--first-parent", "--no-show-signature", "-z", "--format=%H%x00%an%x00%s")
+    rc, output, errors = ask_git(top, "log", *form, *words, "--")
+    if rc:
+        raise MachineError(f"git log failed in {top}: {one_line(errors, 600)}")
+    fields = output.split("\0")
+    return [Commit(*fields[start : start + 3]) for start in range(0, len(fields) - 1, 3)]

@@ -1,0 +1,154 @@
+"""Try the case at one commit: an ordinary run in a worktree, in a process of its own."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
+from npuflow.records.layout import WORK
+from npuflow.records.record import CaseRecord, Record
+from npuflow.reports.atomic import write_atomically
+from npuflow.reports.removal import remove
+from npuflow.reports.results import why
+from npuflow.reports.text import one_line
+from npuflow.runner.bisect.target import Target
+from npuflow.runner.checkout import check_out, remove_checkout
+from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.options import RunOptions
+from npuflow.runner.recorder import Listener
+from npuflow.runner.repeat import with_repeats
+from npuflow.runner.run import run_suite
+from npuflow.runner.setup import RunSetup
+from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
+
+FINDING = "finding.json"
+RESULTS = "results"
+
+
+class TrialOptions(RunOptions):
+    is_bisect: ClassVar[bool] = True
+
+
+class Result(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    MIXED = "mixed"
+    BROKEN = "broken"
+    """Something failed before the case could run: its build, a prerequisite, or `prepare`."""
+    ABSENT = "absent"
+    SKIPPED = "skipped"
+
+
+class Finding(BaseModel, frozen=True, defer_build=True):
+    result: Result
+    detail: str
+    """For people, as a clause: "it passes"."""
+    broken: str = ""
+    """What failed, if the result is BROKEN."""
+    cards: int = 0
+    """How many the run had."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    target: Target
+    commit: str
+    options: TrialOptions
+    """They select the case."""
+    runs: int
+    folder: Path
+
+
+def _try(trial: Trial) -> Finding:
+    asked: set[str] = set()
+
+    def repeated(setup: RunSetup) -> RunSetup:
+        """One build serves every run. The runs take turns, since they may share files."""
+        asked.update(setup.asked)
+        if not any(c.id in asked and (c.run or c.verify or c.placeholder) for c in setup.cases):
+            return setup
+        setup = with_repeats(setup, trial.options.model_copy(update={"repeat": trial.runs}))
+        cases, previous = list(setup.cases), dict[str, str]()
+        for index, case in enumerate(cases):
+            if case.repeat_of:
+                if (before := previous.get(case.original_id)) and before not in case.after:
+                    cases[index] = replace(case, after=(*case.after, before))
+                previous[case.original_id] = case.id
+        return replace(setup, cases=cases)
+
+    def ignore(_notice: str) -> None:
+        """The journal has it."""
+
+    options = trial.options.model_copy(update={"results": trial.folder / RESULTS})
+    tree = check_out(trial.target.top, trial.commit, trial.folder, ignore)
+    try:
+        suite = trial.target.suite_in(tree)
+        record = run_suite(suite, options, FlowLink(), Listener(), ignore, adjust=repeated).record
+    except InputError as error:
+        said = one_line(str(error).replace(f"{tree}/", ""), 600).rstrip(".")
+        if isinstance(error, NoSuchCaseError):
+            return Finding(result=Result.ABSENT, detail=f"it lacks the case: {said}")
+        return Finding(result=Result.BROKEN, detail=f"the suite is refused: {said}", broken="suite")
+    if record.stop and record.stop.exit_code != 1:
+        raise MachineError(f"The run stopped: {record.stop.reason}.")
+    result, detail, broken = _judged(record, asked)
+    return Finding(result=result, detail=detail, broken=broken, cards=len(record.start.cards))
+
+
+def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
+    repeats: dict[object, list[CaseRecord]] = {}
+    for case in record.cases.values():
+        if case.case.repeat_of and case.status != "SKIP":
+            repeats.setdefault((case.case.repeat_of, case.case.variant), []).append(case)
+    failed = [([run for run in runs if run.status == "FAIL"], runs) for runs in repeats.values()]
+    for failures, runs in sorted(failed, key=lambda pair: -len(pair[0]) / len(pair[1])):
+        if failures:
+            result = Result.FAILED if len(failures) == len(runs) else Result.MIXED
+            return result, f"{len(failures)} of {len(runs)} runs fail ({why(failures[0])})", ""
+    has_runs = any(case.case.repeat_of for case in record.cases.values())
+    own = [case for name, case in record.cases.items() if name in asked]
+    blocked = [c for c in record.cases.values() if c.case.repeat_of] if has_runs else own
+    for cause in map(record.cause_of, blocked):
+        if cause.status == "FAIL":
+            name, stage = cause.case.id, cause.stages[-1].stage if cause.stages else ""
+            return Result.BROKEN, f'"{one_line(name)}" fails ({why(cause)})', f"{stage} {name}"
+    if repeats or (not has_runs and any(case.status == "PASS" for case in own)):
+        return Result.PASSED, "it passes", ""
+    if record.stop:
+        return Result.BROKEN, one_line(record.stop.reason), "prepare"
+    if not blocked:
+        return Result.ABSENT, "it lacks the case", ""
+    return Result.SKIPPED, f"the case is skipped ({why(blocked[0])})", ""
+
+
+def _stop_when_orphaned() -> None:
+    """The bisect closes our standard input to stop us, and so does its death."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> int:
+    trial: Trial = pickle.load(sys.stdin.buffer)
+    try:
+        on_stop_signals(raise_stopped)
+        threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+        write_atomically(trial.folder / FINDING, _try(trial).model_dump_json())
+    except Stopped as stopped:
+        return stopped.exit_code
+    except (InputError, MachineError, OSError) as error:
+        print(error, file=sys.stderr)
+        return MachineError.exit_code
+    finally:
+        on_stop_signals(signal.SIG_IGN)
+        remove_checkout(trial.folder)
+        remove(trial.folder / RESULTS / WORK)
+    return 0
