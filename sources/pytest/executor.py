@@ -1,0 +1,198 @@
+"""Carry out the stages of pytest's tests, so that only a guilty test fails."""
+
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.sources.executor import Executor, RunControl, StageRequest, StageResult
+from npuflow.sources.pytest.assignment import Assignment
+from npuflow.sources.pytest.attempt import INTERRUPTED, Attempt, Verdict
+from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
+from npuflow.sources.pytest.collected import Collected
+from npuflow.sources.pytest.pool import Pool, SessionEnd, Worker
+from npuflow.sources.pytest.rechecks import Rechecks
+from npuflow.sources.pytest.session_ends import SessionEnds
+from npuflow.sources.source import Host
+from npuflow.suites.case import Case, Stage
+from npuflow.suites.entry import Entry
+from npuflow.suites.messages import quoted_list
+
+
+class PytestExecutor(Executor):
+    def __init__(self, entry: Entry, host: Host) -> None:
+        self.pool = Pool(entry, host)
+        self.collected = Collected()
+        self._entry = entry
+        self._host = host
+        self._rechecks = Rechecks()
+        self._failures = 0
+        self._can_precompile = True
+        self._is_stopping = False
+
+    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+        self._run = run
+        self._ends = SessionEnds(self._entry.name, run)
+        self.pool.on_session_end = self._session_ended
+        tests = self.collected.tests
+        turns = {name: turn for turn, name in enumerate(dict.fromkeys(c.sequence for c in cases))}
+        places = {test_id: place for place, test_id in enumerate(tests)}
+        cases = sorted(cases, key=lambda case: (turns[case.sequence], places[case.test_id]))
+        self._builds, self._runs = (
+            Assignment(stage, cases, tests, self._entry.settings, self.pool)
+            for stage in (Stage.BUILD, Stage.RUN)
+        )
+        self._is_whole_suite = {case.test_id for case in cases} >= self.collected.runnable
+        return ()
+
+    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+        stage = self._builds if request.stage is Stage.BUILD else self._runs
+        stage.running += 1
+        self.pool.spawn(self._carry_out(stage, request, done))
+
+    def case_ended(self, case: Case, outcome: Outcome) -> None:
+        for stage in (self._builds, self._runs):
+            stage.backlog.remove(case)
+        if self._runs.is_over:
+            self._ends.blame_run()
+        if outcome.status == "FAIL":
+            self._failures += 1
+            if self._failures == self.collected.options.max_failures:
+                self._run.stop(Stop(f"pytest's --maxfail={self._failures} was reached", 1))
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    async def leave(self, slot: int) -> None:
+        await self.pool.end_idle(lambda worker: slot in worker.setting.slots)
+
+    async def close(self) -> None:
+        self._is_stopping = True
+        await self.pool.end_idle()
+
+    def reports_written(self, results: Path) -> None:
+        if junit := self.collected.options.junit:
+            Path(junit).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(results / "junit.xml", junit)
+
+    async def _carry_out(
+        self, stage: Assignment, request: StageRequest, done: Callable[[StageResult], None]
+    ) -> None:
+        case, suite, is_build = request.case, self._host.suite, stage is self._builds
+        markers = () if is_build else suite.fatal_markers
+        attempt = Attempt(request, self.collected.tests[case.test_id], markers)
+        stage.backlog.remove(case)
+        try:
+            request.make_work_dir(empty=suite.strict and request.stage is case.stages[0])
+            verdict = await (self._precompile(attempt) if is_build else self._test(attempt))
+            if stage.running == 1 and not stage.backlog and not self._is_stopping:
+                await self.pool.end_idle(lambda worker: worker.setting.precompiles == is_build)
+                verdict = verdict if is_build else await self._wrap_up(attempt, verdict)
+        except OSError as error:
+            fault = f"cannot use {error.filename or 'a file'}: {error.strerror}"
+            verdict = replace(INTERRUPTED, machine_fault=fault)
+        stage.running -= 1
+        if stop := verdict.stop and f"pytest stopped its session: {verdict.stop}":
+            self._run.fail(stop)
+        done(attempt.result(verdict))
+        if stop:
+            self._run.stop(Stop(stop, 1))
+
+    async def _wrap_up(self, attempt: Attempt, verdict: Verdict) -> Verdict:
+        """The entry's last test waits for the end of every session, which may still fail it."""
+        if self.collected.options.coverage and not self._is_stopping:
+            setting, placement = self._runs.setting(attempt.request), attempt.request.placement
+            await self._ends.report_coverage(
+                self.pool, setting, placement, is_whole_suite=self._is_whole_suite
+            )
+        if self._is_stopping and not verdict.has_failed:
+            return INTERRUPTED
+        return self._ends.blame(attempt, verdict)
+
+    async def _precompile(self, attempt: Attempt) -> Verdict:
+        if not self._can_precompile:
+            return Verdict(Ending.PASSED)
+        worker = await self._builds.take(attempt.request)
+        verdict = await self._run_in(worker, self._builds, attempt)
+        await self._builds.put_back(worker, is_ruined=verdict.ruined_worker)
+        if verdict.ending is Ending.INTERRUPTED:
+            return verdict
+        if not worker.process.greeting and self._can_precompile:
+            self._can_precompile = False
+            self._run.notify(
+                "Nothing is compiled ahead, because pytest does not start with the variables of "
+                f"`precompile` and no card. See {attempt.request.log}."
+            )
+        return Verdict(Ending.PASSED, start_s=verdict.start_s, duration_s=verdict.duration_s)
+
+    async def _test(self, attempt: Attempt) -> Verdict:
+        test, request = attempt.test, attempt.request
+        if test.error:
+            attempt.say(test.output)
+            return Verdict(Ending.FAILED, test.error, Outcome.FAILED, rc=2)
+        worker = await self._runs.take(request)
+        if not self._is_stopping:
+            self._runs.start_spare(request, len(self._host.cards))
+        verdict = await self._run_in(worker, self._runs, attempt)
+        if verdict.has_failed and verdict.has_run and self._is_suspect(worker, attempt, verdict):
+            worker, verdict = await self._recheck(worker, attempt, verdict)
+        self._ends.note(verdict)
+        await self._runs.put_back(worker, is_ruined=verdict.ruined_worker)
+        return verdict
+
+    def _is_suspect(self, worker: Worker, attempt: Attempt, verdict: Verdict) -> bool:
+        # The worker's failures include this one. With the worker lost, an import is due anyway.
+        return len(worker.failures) > 1 and (
+            verdict.ruined_worker
+            or self._rechecks.is_due(verdict.message, attempt.test.function, not verdict.raised)
+        )
+
+    async def _recheck(
+        self, worker: Worker, attempt: Attempt, first: Verdict
+    ) -> tuple[Worker, Verdict]:
+        """Run the test in a fresh process. Return the worker that goes on, and the verdict."""
+        own = attempt.request.case.test_id
+        before = quoted_list([name for t, name in reversed(worker.failures.items()) if t != own])
+        attempt.say(f"npuflow: trying a fresh process, since this one had failed in {before}.")
+        if first.ruined_worker:
+            await self.pool.end(worker, is_trusted=False)
+        fresh = self.pool.start(worker.setting, attempt.request.placement, worker.files)
+        second = await self._run_in(fresh, self._runs, attempt)
+        if second.ending is Ending.PASSED:
+            self._rechecks.found_victim(first.message)
+            second = replace(second, message=f"passed in a fresh process; it failed after {before}")
+            attempt.say(f"npuflow: {second.message}.")
+        elif second.ending is Ending.SKIPPED:
+            second = replace(first, ruined_worker=second.ruined_worker)
+        if second.has_failed and not first.ruined_worker:
+            # The first worker is cleared, and later tests may rely on what earlier ones left in it.
+            await self.pool.end(fresh, is_trusted=False)
+            return worker, first
+        await self.pool.end(worker, is_trusted=False)
+        return fresh, second
+
+    async def _run_in(self, worker: Worker, stage: Assignment, attempt: Attempt) -> Verdict:
+        request, process = attempt.request, worker.process
+        is_ready = not self._is_stopping and await process.until_ready()
+        if self._is_stopping:
+            return INTERRUPTED
+        if not is_ready:
+            return await attempt.not_started(process)
+        upcoming = stage.backlog.expected_after(request.case)
+        limit_s = request.timeout_s or (DEFAULT_TIMEOUT_S if stage is self._builds else None)
+        tests = self.collected.tests
+        verdict = await attempt.run(process, tests[upcoming.test_id] if upcoming else None, limit_s)
+        if verdict.has_run:
+            worker.last, worker.limit_s, worker.expects = request.case, limit_s, upcoming
+            if verdict.has_failed or (verdict.outcome is Outcome.XFAILED and verdict.raised):
+                worker.failures[request.case.test_id] = request.case.name
+        if self._is_stopping and process.finished and not process.timed_out:
+            return replace(INTERRUPTED, start_s=verdict.start_s, duration_s=verdict.duration_s)
+        return verdict
+
+    def _session_ended(self, worker: Worker, end: SessionEnd) -> None:
+        if not self._is_stopping and not worker.setting.precompiles:
+            self._ends.add(worker, end)

@@ -1,0 +1,41 @@
+"""Decide which failures are run again in a fresh process, at the price of an import each.
+
+A test that fails after another failure in its worker may only be a victim. A recheck that fails too
+was wasted, so failures of its kind are then rechecked less and less often. Once a kind of failure
+has vanished in a fresh process, it is always rechecked.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Hashable
+
+# How many rechecks are free: for one kind of failure, and for all kinds together.
+_ASSERTIONS = (2, 8)
+_ERRORS = (8, 32)
+
+
+class Rechecks:
+    def __init__(self) -> None:
+        self._seen: Counter[Hashable] = Counter()
+        self._symptoms: set[str] = set()
+
+    def is_due(self, message: str, function: Hashable, is_assertion: bool) -> bool:
+        kind = _kind(message)
+        if kind in self._symptoms:
+            return True
+        # A device's error reads the same in the guilty tests as in their victims.
+        key = kind if is_assertion else (kind, function)
+        for_kind, for_all = _ASSERTIONS if is_assertion else _ERRORS
+        return self._counts(key, for_kind) and self._counts(is_assertion, for_all)
+
+    def found_victim(self, message: str) -> None:
+        self._symptoms.add(_kind(message))
+
+    def _counts(self, key: Hashable, free: int) -> bool:
+        """True for the first `free` calls, and then each time that their number has doubled."""
+        self._seen[key] += 1
+        return self._seen[key] <= free or self._seen[key].bit_count() == 1
+
+
+def _kind(message: str) -> str:
+    return re.sub(r"0x[0-9a-f]+|-?\d[\d.]*", "0", message)

@@ -1,0 +1,196 @@
+"""Which process runs a test, and which cards that process sees."""
+
+import json
+
+import psutil
+import pytest
+from commands import background, eventually
+
+pytestmark = pytest.mark.slow
+
+TWO_TESTS = """
+    import pytest
+    from notes import note
+
+    note("collect", file=__name__)
+
+    @pytest.mark.parametrize("n", range(2))
+    def test_it(n): note("test", file=__name__)
+"""
+
+
+def suite_file(**entry):
+    return json.dumps({"version": 2, "cases": [{"name": "unit", **entry}]})
+
+
+@pytest.mark.parametrize(("isolate", "processes"), [("none", 1), ("file", 2), ("test", 4)])
+def test_isolation_gives_fresh_processes(project, isolate, processes):
+    run = project({"test_a.py": TWO_TESTS, "test_b.py": TWO_TESTS}).pytest("--isolate", isolate)
+    assert run.rc == 0
+    assert len({note["pid"] for note in run.notes("test")}) == processes
+    assert len(run.notes("import")) == processes
+    # After the first process, each collects only its own file.
+    assert len(run.notes("collect")) == 2 + processes - 1
+
+
+def test_a_spare_imports_while_the_test_before_it_runs(project):
+    tests = """
+        import time
+        import notes
+
+        def test_waits_for_the_spare():
+            while open(notes.FILE).read().count("import") < 2:
+                time.sleep(0.01)
+        def test_next(): pass
+    """
+    run = project({"test_a.py": tests}).pytest("--isolate", "test", "--timeout", "100")
+    assert run.rc == 0
+    assert len(run.notes("import")) == 2
+
+
+@pytest.fixture(scope="module")
+def mixed(project):
+    marked = """
+        import os, pytest
+        from notes import note
+
+        COUNT = len(os.environ["NPUFLOW_CARD"].replace(",", " ").split())
+
+        def test_first(): note("shared")
+        @pytest.mark.npuflow(isolate=True)
+        def test_alone(): note("alone")
+        def test_overridden(): note("alone")
+        def test_last(): note("shared")
+        def test_has_a_variable(): assert os.environ["DTYPE"] == "bf16"
+        def test_prints_a_fault(): print("[ERROR] AICORE")
+
+        @pytest.mark.npuflow(cards=2)
+        @pytest.mark.skipif(COUNT < 2, reason="needs two cards")
+        @pytest.mark.parametrize("rank", range(COUNT))
+        def test_wide(rank): pass
+
+        @pytest.mark.npuflow(cards=0)
+        def test_no_card(): assert COUNT == 0
+        @pytest.mark.npuflow(cards=0.5)
+        def test_share(): assert COUNT == 1
+        @pytest.mark.npuflow(cards=4)
+        def test_too_wide(): pass
+    """
+    by_folder = """
+        import os, pytest
+
+        if "," not in os.environ["NPUFLOW_CARD"]:
+            pytest.skip("needs two cards", allow_module_level=True)
+
+        def test_allreduce(): pass
+    """
+    overrides = [
+        {"match": "multi/*", "cards": 2},
+        {"match": "*overridden", "isolate": True},
+        {"match": "*variable", "env": {"DTYPE": "bf16"}},
+    ]
+    suite = json.loads(suite_file(pytest={"args": "-q --strict-markers"}, overrides=overrides))
+    files = {"test_a.py": marked, "multi/test_b.py": by_folder}
+    files["npuflow.yaml"] = json.dumps(suite | {"fatal_markers": [r"\[ERROR\] AICORE"]})
+    return project(files).run("--max-cards", "2", cards="0,1")
+
+
+def test_a_test_is_collected_and_run_with_the_cards_that_it_asks_for(mixed):
+    seen = {name: (result["status"], result["card"]) for name, result in mixed.results.items()}
+    for name in ("test_wide[0]", "test_wide[1]", "test_allreduce"):
+        assert seen[name] == ("PASS", "0,1")
+    assert seen["test_no_card"][0] == seen["test_share"][0] == "PASS"
+    assert [name for name in seen if seen[name][0] == "SKIP"] == ["test_too_wide"]
+
+
+def test_an_isolated_test_leaves_the_worker_of_its_file_alone(mixed):
+    shared, alone = ({note["pid"] for note in mixed.notes(what)} for what in ("shared", "alone"))
+    assert (len(shared), len(alone), shared & alone) == (1, 2, set())
+
+
+def test_the_suite_files_variables_and_fatal_markers_apply(mixed):
+    assert mixed.failed == {"test_prints_a_fault"}
+    assert mixed.statuses["test_has_a_variable"] == "PASS"
+
+
+def test_shares_of_one_card_run_at_once_in_workers_of_their_own(project):
+    meets = """
+        import os, pathlib, time, pytest
+
+        @pytest.mark.npuflow(cards=0.5, timeout=100)
+        def test_meets_{0}():
+            pathlib.Path("{0}").touch()
+            while not os.path.exists("{1}"):
+                time.sleep(0.01)
+    """
+    run = project({"test_a.py": meets.format("a", "b"), "test_b.py": meets.format("b", "a")})
+    assert run.pytest().statuses == {"test_meets_a": "PASS", "test_meets_b": "PASS"}
+
+
+def test_compiling_ahead_sees_no_card_and_its_results_are_ignored(project):
+    tests = """
+        import os, pathlib, pytest
+        from notes import note
+
+        @pytest.mark.parametrize("n", range(3))
+        def test_kernel(n):
+            if os.environ.get("COMPILE_ONLY"):
+                note("compile", visible=os.environ["CUDA_VISIBLE_DEVICES"])
+                pathlib.Path(f"kernel{n}").touch()
+                assert n or os._exit(1)
+                assert False
+            assert os.path.exists(f"kernel{n}") and os.environ["NPUFLOW_CARD"] == "0"
+    """
+    entry = suite_file(pytest={"precompile": {"env": {"COMPILE_ONLY": 1}}})
+    run = project({"test_a.py": tests, "npuflow.yaml": entry}).run("--jobs", "1")
+    assert (run.rc, list(run.statuses.values())) == (0, ["PASS"] * 3)
+    assert [(note["card"], note["visible"]) for note in run.notes("compile")] == [("", "")] * 3
+
+
+def test_a_plan_collects_once_on_one_card_and_runs_nothing(project):
+    run = project({"test_a.py": TWO_TESTS}).pytest("--plan", cards="0,1")
+    assert run.rc == 0
+    assert "2 cases" in run.output
+    assert [note["card"] for note in run.notes("import")] == ["0"]
+    assert not run.notes("test")
+
+
+def test_a_stopped_run_leaves_no_worker_and_resumes_where_it_was(project):
+    tests = """
+        import os, time
+        from notes import note
+
+        def test_done(): note("done")
+        def test_stopped():
+            if not os.path.exists("waiting"):
+                open("waiting", "w").close()
+                time.sleep(600)
+    """
+    suite = project({"test_a.py": tests})
+    with background("pytest", *suite.flags("0"), cwd=suite.folder, env=suite.env) as process:
+        eventually((suite.folder / "waiting").exists)
+        process.terminate()
+        assert process.wait(100) == 143
+    run = suite.pytest("--resume")
+    assert run.statuses == {"test_done": "PASS", "test_stopped": "PASS"}
+    (done,) = run.notes("done")
+    assert not psutil.pid_exists(done["pid"])
+
+
+def test_a_test_and_a_doctest_can_be_repeated_in_one_worker(project):
+    tests = '''
+        import notes
+
+        def double(n):
+            """
+            >>> double(2)
+            4
+            """
+            return 2 * n
+
+        def test_it(): print("once")
+    '''
+    run = project({"test_a.py": tests}).pytest("--repeat", "3", "--", "--doctest-modules")
+    assert list(run.statuses.values()) == ["PASS"] * 6
+    assert len(run.notes("import")) == 1
+    assert run.log("test_it #3").count("once") == 1
