@@ -5,6 +5,7 @@ import sys
 from cyclopts import App, CycloptsError, Parameter
 
 from npuflow.cli.streams import wrap_standard_streams
+from npuflow.processes.encoding import restart_if_ascii
 from npuflow.reports.text import for_terminal
 from npuflow.suites.errors import InputError, NpuflowError
 
@@ -71,6 +72,7 @@ def _complaint(error: CycloptsError) -> str:
 
 def main() -> None:
     """A command returns its exit code, or None for 0."""
+    restart_if_ascii()
     wrap_standard_streams()
     try:
         sys.exit(make_app()(exit_on_error=False, print_error=False))

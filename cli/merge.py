@@ -3,8 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from rich.console import Console
-
+from npuflow.cli.live import Terminal
 from npuflow.cli.options import notify
 from npuflow.cli.summary import print_summary
 from npuflow.runner.merge import merge_folders
@@ -25,5 +24,5 @@ def merge(*folders: Path, results: Path | None = None) -> int:
     """
     merged = merge_folders(folders, results, notify)
     with suppress(OSError):
-        print_summary(Console(highlight=False), merged.record, merged.explanation)
+        print_summary(Terminal(), merged.record, merged.explanation)
     return merged.record.exit_code

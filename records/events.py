@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.case import Stage, Variant, case_id
@@ -74,6 +74,11 @@ class SlotState(StrEnum):
     QUARANTINED = "benched"
 
 
+class Repeat(NamedTuple):
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+
+
 @dataclass(frozen=True, slots=True)
 class PlannedCase:
     name: str
@@ -94,6 +99,8 @@ class PlannedCase:
     serial: bool = False
     repeat_of: str | None = None
     chosen_because: str = ""
+    repeat: Repeat | None = None
+    """In a merge, how its own shard repeats a case, if that is not how the whole run does."""
     estimate: Estimate | None = None
     """What the plan assumed. `memory_bytes` is the declared need, or else the learned one."""
     usual: Estimate | None = None

@@ -12,6 +12,7 @@ from npuflow.records.events import (
     Event,
     Notice,
     PlannedCase,
+    Repeat,
     RunEnded,
     RunStarted,
     SlotChanged,
@@ -106,14 +107,17 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
     hosts = {shard.host: shard.record.start for shard in shards}
     cards = _once(shard.card(card) for shard in shards for card in shard.record.start.cards)
     with_cards = [start for start in starts if start.cards] or starts
-    planned = {case.id: case for start in starts for case in start.cases}
+    repeats = [Repeat(_on_any_card(start.repeat_command), start.repeat_env) for start in starts]
+    planned = {
+        case.id: case if repeat == repeats[0] else replace(case, repeat=repeat)
+        for start, repeat in zip(starts, repeats, strict=True)
+        for case in start.cases
+    }
     discovered = {
         placeholder: [planned[name] for name in names if name in planned]
         for shard in shards
         for placeholder, names in shard.record.placeholders.items()
     }
-    # Its path is a host's own, so it is best taken from a host with something to repeat.
-    telling = max(shards, key=lambda shard: len(shard.record.failures)).record.start
     run_ids = tuple(start.run_id for start in starts)
     predictions = [start.predicted_s for start in starts if start.order]
     return replace(
@@ -142,7 +146,9 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         else None,
         batches=tuple(batch for start in starts for batch in start.batches),
         predicted_s=None if None in predictions else max(filter(None, predictions), default=None),
-        repeat_command=_on_any_card(telling.repeat_command),
+        repeat_command=repeats[0].command,
+        repeat_env=repeats[0].env,
+        repeat_end=starts[0].repeat_end,
         schedule=starts[0].schedule,
         settings=starts[0].settings,
     )

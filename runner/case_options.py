@@ -1,7 +1,6 @@
 """Apply the options that choose cases, or that change what a case does."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -22,8 +21,6 @@ from npuflow.suites.selection import (
 )
 from npuflow.suites.suite import Suite
 
-_REASONS_SHOWN = 20
-
 
 def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Selection:
     """The selection, as the options leave its cases."""
@@ -32,7 +29,7 @@ def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Selectio
     reasons = _affected(suite, options) if options.changed_since else None
     filters = (options.filter, options.exact_filter, options.exclude, options.tag)
     selection = select(suite, *filters, reasons)
-    for notice in (*selection.notices, *_why_chosen(selection, options)):
+    for notice in selection.notices:
         notify(notice)
     cases = as_options_say(suite, selection.cases, options)
     wide = [c.id for was, c in zip(selection.cases, cases, strict=True) if c.skip and not was.skip]
@@ -68,20 +65,6 @@ def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
     return affected(suite, changed)
 
 
-def _why_chosen(selection: Selection, options: PlanOptions) -> list[str]:
-    if not options.changed_since:
-        return []
-    if not selection.cases:
-        return [f"No case is affected by the changes since {options.changed_since}."]
-    by_reason = defaultdict(list)
-    for case in selection.cases:
-        by_reason[case.chosen_because].append(case.id)
-    lines = [f"Selected {quoted_list(ids)}: {reason}." for reason, ids in by_reason.items()]
-    if len(lines) > _REASONS_SHOWN:
-        lines[_REASONS_SHOWN:] = ["`npuflow list` with the same options gives every reason."]
-    return lines
-
-
 def _idle_options(suite: Suite, options: PlanOptions) -> Iterator[str]:
     def is_given(name: str) -> bool:
         return bool(getattr(options, name) != PlanOptions.model_fields[name].default)
@@ -96,6 +79,7 @@ def _idle_options(suite: Suite, options: PlanOptions) -> Iterator[str]:
 def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) -> Sequence[Case]:
     if options.stages == "build":
         cases = _builds_only(cases, suite)
+    cases = [_with_build_on_card(case) if case.build_uses_card else case for case in cases]
     if (most := options.max_cards) is not None:
         cases = [
             replace(case, skip=f"needs {_cards(case)}, and --max-cards is {most}")
@@ -107,6 +91,11 @@ def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) ->
         limit: Timeout = "auto" if options.timeout == "auto" else parse_seconds(options.timeout)
         cases = [c if c.keeps_timeout else replace(c, run_timeout=limit) for c in cases]
     return cases
+
+
+def _with_build_on_card(case: Case) -> Case:
+    run = (*case.build[-1:], *case.run)
+    return replace(case, build=case.build[:-1], run=run, build_uses_card=False)
 
 
 def most_cards(count: int, options: PlanOptions) -> int:

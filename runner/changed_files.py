@@ -25,7 +25,9 @@ def changed_files(folder: Path, revision: str) -> list[Path]:
     if git("rev-parse", "--is-shallow-repository") == "true":
         deepen = " This clone is shallow. Fetch the base and its history: git fetch --unshallow."
     unknown = f"git knows no such commit.{deepen or ' Fetch it, or check its name.'}"
-    other = git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", fix=unknown)
+    if revision.startswith("-"):
+        raise InputError(f"--changed-since {revision}: {unknown}")
+    other = git("rev-parse", "--verify", f"{revision}^{{commit}}", fix=unknown)
     base = git("merge-base", other, "HEAD", fix=f"it shares no history with HEAD.{deepen}")
     whole = ("--no-renames", "--no-ext-diff", "--ignore-submodules=none")
     names = git("diff", "--name-only", "-z", *whole, base, "--", cwd=root)

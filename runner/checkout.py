@@ -104,7 +104,10 @@ def _has(top: Path, remote: str, name: str) -> bool:
 
 
 def _fetched(top: Path, remote: str, name: str) -> str:
-    quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+    quietly = ["--quiet", "--no-tags", "--no-recurse-submodules"]
+    # An older git has no way to leave the user's FETCH_HEAD alone. Nothing of ours reads it.
+    if tuple(map(int, re.findall(r"\d+", _git(top, "version"))[:2])) >= (2, 29):
+        quietly.append("--no-write-fetch-head")
     _git(top, "fetch", *quietly, "--refmap=", "--", remote, f"+{name}:{_FETCHED}")
     return _git(top, "rev-parse", "--verify", f"{_FETCHED}^{{commit}}")
 

@@ -10,7 +10,6 @@ from npuflow.runner.case_options import admitted, chosen_cases, most_cards
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.resources import Resources
 from npuflow.runner.setup import RunSetup
-from npuflow.runner.slots import lock_cards
 from npuflow.sources.executor import Executor, Placement
 from npuflow.sources.registry import sources
 from npuflow.sources.source import Host
@@ -37,7 +36,7 @@ def with_entries_listed(
         cards=setup.cards,
         max_cards=most_cards(len(setup.card_ids), options),
         cpu=Placement(resources.cpu, env=NO_CARD_ENV),
-        lock_cards=partial(lock_cards, resources.slots, notify),
+        lock_cards=partial(resources.lock_cards, notify),
         skips_wide_cases=options.max_cards is not None,
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
         open_placeholders=_unsettled(earlier) if earlier else None,

@@ -11,7 +11,6 @@ from npuflow.records.layout import LOGS
 from npuflow.records.merge import logs_of_shard, merged_events, whole_run
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import check_shards, shard_of, shortfall
-from npuflow.reports.explanation import explain
 from npuflow.reports.writer import write_reports
 from npuflow.runner.results_folder import PREVIOUS, results_folder, set_aside
 from npuflow.runner.run import RunResult
@@ -78,8 +77,7 @@ def write_merged(
         for shard in records:
             _copy_logs(shard.folder / LOGS, folder / logs_of_shard(shard_of(shard).number))
         record = Record(folder, start, events)
-        explanation = explain(record)
-        write_reports(record, explanation)
+        explanation = write_reports(record)
     except OSError as error:
         raise MachineError(
             f"{error.filename or 'The merged results'}: {error.strerror}. "

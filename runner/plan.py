@@ -10,7 +10,7 @@ from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.runner.baseline import Metrics, baseline_path, read_baseline
 from npuflow.runner.options import PlanOptions, RunOptions
-from npuflow.runner.schedule_file import check_schedule, read_schedule, write_schedule
+from npuflow.runner.schedule_file import check_schedule, listed_ids, read_schedule, write_schedule
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.batching.batches import batched
 from npuflow.scheduling.ordering.strategies import make_plan
@@ -77,9 +77,7 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
     if options.batch == "auto":
         plan = batched(workload, setup.pools, plan, [case.batch for case in cases])
     if options.export_schedule:
-        write_schedule(
-            options.export_schedule, list(dict.fromkeys(cases[i].name for i in plan.order))
-        )
+        write_schedule(options.export_schedule, (cases[i].name for i in plan.order))
     return RunPlan(
         cases,
         skipped,
@@ -134,7 +132,6 @@ def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics
 def _listed(
     setup: RunSetup, cases: Sequence[Case], options: PlanOptions, notify: Notify
 ) -> list[str]:
-    """The schedule file names cases, and each name stands for all of its variants."""
     path = options.schedule_file
     if path is None and options.schedule == "fixed":
         path = setup.suite.schedule_file
@@ -147,12 +144,9 @@ def _listed(
     names = read_schedule(path)
     if options.schedule != "fixed":
         notify(f"{path} has no effect without --schedule fixed.")
-    ids: dict[str, list[str]] = {}
-    for case in cases:
-        ids.setdefault(case.name, []).append(case.id)
     if options.strict_schedule:
-        check_schedule(path, names, ids, {case.name for case in setup.suite.cases})
-    listed = [case for name in names for case in ids.get(name, ())]
+        check_schedule(path, names, [c.name for c in cases], [c.name for c in setup.suite.cases])
+    listed = listed_ids(names, cases)
     if cases and not listed and options.schedule == "fixed":
         notify(f"{path} names none of the cases to run, so they keep the suite's order.")
     return listed

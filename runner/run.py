@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from npuflow.devices.locks import FolderLock
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.records.record import Record
-from npuflow.reports.explanation import Explanation, explain
 from npuflow.reports.writer import write_reports
 from npuflow.runner.case_runner import CaseRunner
 from npuflow.runner.flow_link import FlowLink
@@ -33,6 +33,9 @@ from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
 
+if TYPE_CHECKING:
+    from npuflow.reports.explanation import Explanation
+
 # The user's wait for a process's first run began before the imports, which are all CPU time.
 _BEGINNINGS = itertools.chain([time.monotonic() - time.process_time()], iter(time.monotonic, None))
 
@@ -40,7 +43,7 @@ _BEGINNINGS = itertools.chain([time.monotonic() - time.process_time()], iter(tim
 @dataclass(frozen=True, slots=True)
 class RunResult:
     record: Record
-    explanation: Explanation
+    explanation: "Explanation"
 
 
 def run_suite(
@@ -123,8 +126,7 @@ class _Run:
             self._has_journal = True
             began_s = None if self._resumed else self._began_s
             record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
-            explanation = explain(record)
-            write_reports(record, explanation)
+            explanation = write_reports(record)
             for executor in () if options.dry_run else setup.executors.values():
                 executor.reports_written(self._folder)
         if planned.history and not options.dry_run:

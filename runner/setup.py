@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npuflow.devices.card import Card
-from npuflow.devices.cpus import auto_jobs, usable_cpus
+from npuflow.devices.cpus import auto_jobs, usable_cpus, workers_that_fit
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
 from npuflow.runner.case_options import chosen_cases, fitted_to_cards
@@ -81,6 +81,9 @@ def set_up(
 
     jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
     cpu_slots = usable_cpus() if options.cpu_run_slots == "auto" else int(options.cpu_run_slots)
+    if not count_only:
+        jobs = workers_that_fit(jobs, "--jobs", notify)
+        cpu_slots = workers_that_fit(cpu_slots, "--cpu-run-slots", notify)
     budget = parse_bytes(options.memory) if options.memory else None
     numbers = tuple(map(int, card_ids)) if all(map(str.isdecimal, card_ids)) else ()
     return RunSetup(

@@ -12,6 +12,7 @@ from npuflow.records.events import Ending, StepResult
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.reports.logs import log_tail
 from npuflow.sources.executor import Executor, StageRequest, StageResult
+from npuflow.suites.case import Stage, Step
 from npuflow.suites.suite import Suite
 
 _STRICT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
@@ -20,12 +21,12 @@ _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
 def shell_of(suite: Suite) -> tuple[str, ...]:
-    return _STRICT_SHELL if suite.strict else ("/bin/sh", "-c")
+    """The words before each of the suite's commands."""
+    return suite.shell or (_STRICT_SHELL if suite.strict else ("/bin/sh", "-c"))
 
 
 def in_shell_of(suite: Suite, command: Command) -> Command:
-    """`command`, run by the shell that the suite's version asks for."""
-    return replace(command, argv=(*_STRICT_SHELL, command.shell)) if suite.strict else command
+    return replace(command, argv=(*shell_of(suite), command.shell))
 
 
 def exit_detail(rc: int) -> str:
@@ -56,6 +57,7 @@ class _Steps:
         self._steps = request.case.steps(request.stage)
         self._results: list[StepResult] = []
         self._leaked = 0
+        self._spent_s = 0.0
         self._fault = ""
         if request.stage is request.case.stages[0]:
             try:
@@ -65,20 +67,24 @@ class _Steps:
 
     def start_next(self) -> None:
         request, suite = self._request, self._executor.suite
-        spent_s = sum(result.duration_s for result in self._results)
         step = len(self._results)
         outputs = {name: of_step(request.env[name], step) for name in OUTPUT_VARIABLES}
+        limit_s = request.timeout_s if self._is_timed(self._steps[step]) else None
         command = Command(
             self._steps[step].command,
             cwd=request.case.cwd,
             log=request.log,
             append=bool(self._results),
             env={**request.env, **outputs},
-            timeout_s=request.timeout_s and max(request.timeout_s - spent_s, 1e-3),
+            timeout_s=limit_s and max(limit_s - self._spent_s, 1e-3),
             fatal_markers=suite.fatal_markers,
             skip_markers=[suite.skip_marker] if suite.skip_marker else (),
         )
         request.placement.supervisor.start(in_shell_of(suite, command), self._step_ended)
+
+    def _is_timed(self, step: Step) -> bool:
+        """A build that was moved to the run stage, for its card, does not use up the run's time."""
+        return step.kind != Stage.BUILD or self._request.stage is Stage.BUILD
 
     def _step_ended(self, finished: Finished) -> None:
         step, request = self._steps[len(self._results)], self._request
@@ -94,10 +100,15 @@ class _Steps:
             )
         )
         self._leaked += finished.leaked
+        if self._is_timed(step):
+            self._spent_s += self._results[-1].duration_s - finished.paused_s
         ending, reason, detail = self._judge(finished, step.command)
         fault = self._fault or finished.log_error
         if ending is Ending.FAILED:
             fault = fault or full_disk(request.case.cwd) or full_disk(request.log.parents[1])
+        fault = fault and f"cannot write to {fault}"
+        if finished.shortage:
+            fault = f"cannot start a command: {finished.shortage}"
         more = ending is Ending.PASSED and len(self._results) < len(self._steps)
         if fault or (more and self._executor.stopping):
             ending, reason, detail = Ending.INTERRUPTED, "interrupted", fault
@@ -117,7 +128,7 @@ class _Steps:
                 marker=finished.fatal_marker,
                 leaked=self._leaked,
                 survivors=finished.survivors,
-                machine_fault=fault and f"cannot write to {fault}",
+                machine_fault=fault,
             )
         )
 

@@ -117,6 +117,8 @@ class Case:
     """The names in `env` that describe the host or the run, and not the case."""
     writes_in_cwd: bool = False
     """Whether its run leaves files in `cwd`, so that two repeats of it must not overlap."""
+    build_uses_card: bool = False
+    """Whether the last step of its build needs the card, and so is moved to its run stage."""
     always_selected: bool = False
     """Whether only `--exact-filter` and `--exclude` can leave it out. It is for a file whose tests
     could not be listed, since any of them might fit the selection."""

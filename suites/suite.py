@@ -40,6 +40,8 @@ class Suite:
     strict: bool = False
     """The rules of `version: 2`: bash with -e and pipefail, an empty work folder for each retry,
     and no xfail for a build."""
+    shell: tuple[str, ...] = ()
+    """The words before each command, if they are not those that `strict` implies."""
     env_script: Path | None = None
     """Sourced once, for the environment of every command."""
     prepare: tuple[str, ...] = ()
@@ -67,5 +69,7 @@ class Suite:
     """Facts about the suite that the reports show."""
     command: tuple[str, ...] = ()
     """The words after `npuflow` that run this suite, if they are not `run PATH`."""
+    repeat_env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that a command needs in order to repeat a case as it ran."""
     command_end: tuple[str, ...] = ()
     """The words that follow npuflow's own options in that command."""

@@ -13,6 +13,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from npuflow.sources.suite_file.document import Null
 from npuflow.suites.case import ALL_CARDS, MetricRule, Timeout
+from npuflow.suites.cron import checked_cron
 from npuflow.suites.limits import MAX_NAME_CHARS
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.quantities import parse_bytes, parse_seconds
@@ -23,7 +24,6 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _DEVICES = ("auto", "ascend", "cuda", "host")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
-_CRON = re.compile(r"@[a-z]+|[\w*?/,#-]+(\s+[\w*?/,#-]+){4}")
 _MAX_RETRIES = 100
 _MAX_CARDS = 1024
 _MIN_SHARE = 0.01
@@ -163,9 +163,7 @@ def _marker(value: Any) -> str:
 
 
 def _cron(value: Any) -> str:
-    if not _CRON.fullmatch(text := _text(value).strip()):
-        raise ValueError(f'"{value}" is not a cron line. Write five fields, as in "0 2 * * *".')
-    return text
+    return checked_cron(_text(value))
 
 
 def _timezone(value: Any) -> str:

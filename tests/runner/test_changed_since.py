@@ -104,10 +104,10 @@ def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo
     arguments = ("run", repo / "tests", "--no-prefect", "--results", repo / "out")
     nothing = npuflow(*arguments, "--changed-since", "main")
     assert nothing.returncode == 0
-    assert "No case is affected" in (repo / "out" / "report.html").read_text()
+    assert "No change since main affects a case" in (repo / "out" / "report.html").read_text()
     (repo / "src/softmax.c").unlink()
     done = npuflow(*arguments, "--changed-since", "main")
     results = json.loads((repo / "out" / "report.json").read_text())["results"]
     assert [result["example"] for result in results] == ["lib", "softmax", "tools"]
-    assert 'Selected "softmax": ../src/softmax.c changed.' in done.stderr
-    assert '"tools", "lib": another selected case needs it' in done.stderr
+    assert "../src/softmax.c changed" in done.stdout
+    assert "another selected case needs it" in done.stdout

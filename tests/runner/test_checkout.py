@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from git_repos import clone_of, commit_suite, git
 
@@ -108,3 +110,22 @@ def test_a_dated_folder_that_no_run_made_is_neither_removed_nor_counted(tmp_path
         (folder / JOURNAL_NAME).touch()
     assert all(path.exists() for path in (*theirs, folder))
     assert not killed_early.parents[1].exists()
+
+
+def test_a_git_older_than_2_29_can_fetch(tmp_path, monkeypatch):
+    commit = commit_suite(tmp_path / "remote", [{"name": "a", "run": "true"}])
+    clone = clone_of(tmp_path / "remote", tmp_path / "clone")
+    old = tmp_path / "bin" / "git"
+    old.parent.mkdir()
+    old.write_text(
+        f"""#!/bin/sh
+        case "$*" in
+        *--no-write-fetch-head*) echo "error: unknown option" >&2; exit 129 ;;
+        *" version") echo git version 2.25.1 ;;
+        *) exec {shutil.which("git")} "$@" ;;
+        esac"""
+    )
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", str(old.parent), prepend=":")
+    tree = check_out(clone, "origin/main", tmp_path / "results", print)
+    assert git(tree, "rev-parse", "HEAD") == commit
