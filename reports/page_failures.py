@@ -96,7 +96,7 @@ def _problem(record: Record, problem: Problem, number: int, is_open: bool) -> Ma
     if stage and stage.logged:
         body.append(tag("p", tag("a.log", "Whole log", href=log_href(record, stage.log))))
     for purpose, command in next_steps(record, case).items():
-        label, copy = tag("span.soft", purpose.capitalize()), button("Copy", data_copy=True)
+        label, copy = tag("span.soft", purpose.capitalize()), button("Copy")
         body.append(tag("p.command", label, tag("code", command), copy))
     return tag("details.failure", summary, tag("div.body", body), open=is_open)
 
