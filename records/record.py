@@ -89,11 +89,13 @@ class CaseRecord:
 
     @property
     def last_attempt(self) -> list[StageRecord]:
-        return self.attempts[-1] if self.stages else []
+        return [stage for stage in self.stages if stage.attempt == self.stages[-1].attempt]
 
     @property
     def own_failures(self) -> list[StageRecord]:
         """The failed stages that count against the case, since nothing else is blamed for them."""
+        if not any(stage.failed for stage in self.stages):
+            return []
         return [
             attempt[-1]
             for attempt in self.attempts

@@ -129,8 +129,9 @@ def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     """What failed, was blocked by a failure or was not run, and all that those need."""
     selected = {case.id: case for case in setup.cases}
     wrong = _to_rerun(earlier)
-    again = [name for name in wrong if name in selected]
-    if len(again) < len(wrong):  # the others may be tests that must be discovered anew
+    # A file that could not be collected was one case, and is now the family of its tests.
+    again = [case.id for case in setup.cases if case.id in wrong or case.family in wrong]
+    if not wrong <= selected.keys():  # the others may be tests that must be discovered anew
         again += (case.id for case in setup.cases if case.placeholder)
     if not again:
         raise InputError(f"{earlier.folder}: no selected case failed there, so nothing is rerun.")

@@ -57,8 +57,6 @@ def set_up(
         environ = dict(os.environ)
     elif environ is None:
         environ = suite_environment(suite, without_prefect(os.environ))
-    for notice in suite.notices:
-        notify(notice)
     selection = Selection(suite.cases) if suite.entries else chosen_cases(suite, options, notify)
     cases = selection.cases
 

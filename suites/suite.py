@@ -56,7 +56,7 @@ class Suite:
     nightly: Nightly = Nightly()
     suggestions: tuple[Suggestion, ...] = ()
     notices: tuple[str, ...] = ()
-    """What the user should know about the suite itself."""
+    """What a run should tell the user about the suite itself."""
     ignore_paths: tuple[str, ...] = ()
     """Globs of the files whose change affects only the cases that name them in `paths`."""
     literal_filters: bool = False

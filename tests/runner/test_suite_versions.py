@@ -46,7 +46,7 @@ def test_version_2_hides_no_failure(tmp_path):
         "no compiler",
     ]
     assert len(list((tmp_path / "out" / "work").glob("stale*/kernel.o"))) == 2
-    assert "version: 2" not in done.stderr
+    assert "version: 2" not in done.stdout
 
 
 def test_an_older_file_keeps_its_meaning_and_gets_one_notice(tmp_path):
@@ -58,7 +58,7 @@ def test_an_older_file_keeps_its_meaning_and_gets_one_notice(tmp_path):
         "skips": "failed",
         "skips in silence": "failed",
     }
-    (notice,) = (line for line in done.stderr.splitlines() if "version: 2" in line)
+    (notice,) = (line for line in done.stdout.splitlines() if "version: 2" in line)
     assert "npuflow.yaml:" in notice and "run: false \\n echo done" in notice
 
 
