@@ -28,8 +28,7 @@ from npuflow.history.database import (
 from npuflow.history.store import recorded_suites
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.sources.environment import suite_environment
-from npuflow.sources.presmoke.host import cann_environment
-from npuflow.sources.registry import load_suite, locate_suite
+from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.quantities import split_ids
 
@@ -63,9 +62,7 @@ def doctor(
         Physical ids, such as 0,1. By default, every visible card.
     """
     environ, required = dict(os.environ), None
-    if suite and (located := locate_suite(suite)).is_dir():
-        environ = cann_environment(located)
-    elif suite:
+    if suite:
         loaded = load_suite(suite)
         environ, required = suite_environment(loaded, environ), loaded.device
     wanted = split_ids(cards)

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from npuflow.cli.options import notify
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
 from npuflow.devices.vendor_tool import ask
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.presmoke.variables import CardRequest
 from npuflow.sources.presmoke.host import cann_environment
+from npuflow.sources.presmoke.source import CASES
+from npuflow.sources.presmoke.special_cases import BUILD_USES_CARD
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.messages import Notify
 from npuflow.suites.quantities import split_ids
 
 
@@ -31,22 +33,30 @@ class Cards:
             return str(error)
 
 
-def choose_cards(root: Path, options: PresmokeOptions, request: CardRequest) -> Cards:
+def choose_cards(
+    root: Path, options: PresmokeOptions, request: CardRequest, notify: Notify
+) -> Cards:
     physical = split_ids(options.cards)
-    needs_none = options.stages == "build" or "npu" not in (split_ids(options.modes) or ())
+    only_builds = options.stages == "build"
+    builds_need_one = any((root / CASES / name).exists() for name in BUILD_USES_CARD)
+    needs_none = "npu" not in (split_ids(options.modes) or ()) or (
+        only_builds and not builds_need_one
+    )
     as_typed = tuple(physical or request.cards or [request.primary])
     only_named = Cards(as_typed, (), {card: card for card in as_typed})
     if needs_none or (options.dry_run and (physical or request.cards)):
         return only_named
     try:
-        return _find(options, request, cann_environment(root))
+        return _find(options, request, cann_environment(root), notify)
     except NpuflowError:
-        if options.dry_run:
+        if options.dry_run or only_builds:  # the run says so, if it does need a card
             return only_named
         raise
 
 
-def _find(options: PresmokeOptions, request: CardRequest, environ: Mapping[str, str]) -> Cards:
+def _find(
+    options: PresmokeOptions, request: CardRequest, environ: Mapping[str, str], notify: Notify
+) -> Cards:
     def find(ids: list[str] | None, logical: bool = True) -> Found:
         return find_cards(options.device, ids, environ=environ, logical=logical)
 

@@ -7,37 +7,38 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from npuflow.cli.options import notify
 from npuflow.devices.locks import FolderLock
 from npuflow.presmoke.options import PresmokeOptions
-from npuflow.presmoke.output.folders import Places, clear, clear_state, write_status
+from npuflow.presmoke.output.folders import OutputFolders, clear, clear_state, write_status
 from npuflow.presmoke.variables import variable
 from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify
 
 
-class Claim:
-    """However a call ends, the folders that it has claimed tell of it and of no earlier one."""
+class OutputLock:
+    """However a call ends, the folders that it has locked tell of it and of no earlier one."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.places: Places | None = None
+    def __init__(self, stack: ExitStack, notify: Notify) -> None:
+        self.outputs: OutputFolders | None = None
         self._stack = stack
+        self._notify = notify
 
-    def take(self, flags: PresmokeOptions, default: Path | None = None) -> PresmokeOptions:
+    def acquire(self, flags: PresmokeOptions, default: Path | None = None) -> PresmokeOptions:
         """Lock the output folders, if any is named, and clear them of earlier results."""
         out_root = variable("OUT_ROOT") or flags.results or default
         if not out_root:
             return flags
-        places = Places.of(Path(out_root), flags.results, flags.log_dir)
-        with folder_named():
-            places.out_root.mkdir(parents=True, exist_ok=True)
-        lock = FolderLock(places.out_root / "status.txt", f"presmoke, process {os.getpid()}")
+        outputs = OutputFolders.of(Path(out_root), flags.results, flags.log_dir)
+        with explaining_folder_errors():
+            outputs.out_root.mkdir(parents=True, exist_ok=True)
+        lock = FolderLock(outputs.out_root / "status.txt", f"presmoke, process {os.getpid()}")
         self._stack.enter_context(closing(lock))
-        lock.acquire(places.out_root, notify)
+        lock.acquire(outputs.out_root, self._notify)
         flags = self._with_timings_saved(flags)
-        with folder_named():
-            clear(places)
-            write_status(places, None)
-        self.places = places
+        with explaining_folder_errors():
+            clear(outputs)
+            write_status(outputs, None)
+        self.outputs = outputs
         return flags
 
     def _with_timings_saved(self, flags: PresmokeOptions) -> PresmokeOptions:
@@ -60,18 +61,18 @@ class Claim:
         return flags
 
 
-def set_up_state(places: Places, resume: bool) -> None:
+def set_up_state(outputs: OutputFolders, resume: bool) -> None:
     """An install stamp from an earlier run would tell cases that a package is still there."""
     if not variable("PRESMOKE_SHARED_STATE_DIR"):
-        os.environ["PRESMOKE_SHARED_STATE_DIR"] = str(places.state)
+        os.environ["PRESMOKE_SHARED_STATE_DIR"] = str(outputs.state)
         if not resume:
-            clear_state(places)
-    with folder_named():
+            clear_state(outputs)
+    with explaining_folder_errors():
         Path(os.environ["PRESMOKE_SHARED_STATE_DIR"]).mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
-def folder_named() -> Iterator[None]:
+def explaining_folder_errors() -> Iterator[None]:
     try:
         yield
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:

@@ -12,7 +12,7 @@ from npuflow.reports.removal import remove
 from npuflow.reports.writer import REPORT_FILES
 from npuflow.sources.presmoke.tree import MODES
 
-_OWN = "npuflow-run"
+_RUN_FOLDER = "npuflow-run"
 _TOP_FILES = (
     "effective_rc.txt",
     "status.txt",
@@ -26,7 +26,7 @@ _NAME_BYTES = 160  # of a file system's 255, leaving room for what stands around
 
 
 @dataclass(frozen=True, slots=True)
-class Places:
+class OutputFolders:
     out_root: Path
     results: Path | None
     """For one report of all cards, as the module's `--results` gives."""
@@ -34,7 +34,7 @@ class Places:
     report_format: str = "all"
 
     @classmethod
-    def of(cls, out_root: Path, results: Path | None, log_dir: Path | None) -> "Places":
+    def of(cls, out_root: Path, results: Path | None, log_dir: Path | None) -> "OutputFolders":
         results = results and results.absolute()
         log_dir = log_dir.absolute() if log_dir else results and results / "logs"
         return cls(out_root.absolute(), results, log_dir)
@@ -43,12 +43,14 @@ class Places:
     def state(self) -> Path:
         return self.out_root / ".state"
 
-    def own(self, retry: int = 0) -> Path:
+    def run_folder(self, retry: int = 0) -> Path:
         """The results folder of the run itself, or of one of its retries."""
-        return self.out_root / _OWN / f"retry-{retry}" if retry else self.out_root / _OWN
+        return (
+            self.out_root / _RUN_FOLDER / f"retry-{retry}" if retry else self.out_root / _RUN_FOLDER
+        )
 
 
-class Names:
+class FileNames:
     """Hands out file names, none of them twice."""
 
     def __init__(self) -> None:
@@ -72,38 +74,40 @@ class Names:
         return self.unique(safe)
 
 
-def clear(places: Places) -> None:
+def clear(outputs: OutputFolders) -> None:
     """Remove what goes by the name of one of presmoke's outputs, and nothing else.
 
     Our own journal and logs stay, for `--resume` and `npuflow report`.
     """
-    root = places.out_root
+    root = outputs.out_root
     stale = [root / name for name in _TOP_FILES]
-    stale += [places.own() / name for name in REPORT_FILES]
-    stale += places.own().glob("retry-*")
+    stale += [outputs.run_folder() / name for name in REPORT_FILES]
+    stale += outputs.run_folder().glob("retry-*")
     for folder in (*root.glob("full_card*"), *root.glob("retry_*_card*")):
         if folder.is_symlink() or (folder / "meta.txt").exists() or (folder / "results").is_dir():
             stale.append(folder)
-    if places.results:
-        places.results.mkdir(parents=True, exist_ok=True)
-        stale += [places.results / name for name in _RESULT_FILES]
-    if places.log_dir:
-        places.log_dir.mkdir(parents=True, exist_ok=True)
+    if outputs.results:
+        outputs.results.mkdir(parents=True, exist_ok=True)
+        stale += [outputs.results / name for name in _RESULT_FILES]
+    if outputs.log_dir:
+        outputs.log_dir.mkdir(parents=True, exist_ok=True)
         for mode in MODES:
-            stale += places.log_dir.glob(f"*__{mode}.log")
-            stale += places.log_dir.glob(f"stages/*__{mode}__*.log")
+            stale += outputs.log_dir.glob(f"*__{mode}.log")
+            stale += outputs.log_dir.glob(f"stages/*__{mode}__*.log")
     for path in stale:
         remove(path)
 
 
-def clear_state(places: Places) -> None:
-    remove(places.state)
+def clear_state(outputs: OutputFolders) -> None:
+    remove(outputs.state)
 
 
-def write_status(places: Places, exit_code: int | None) -> None:
+def write_status(outputs: OutputFolders, exit_code: int | None) -> None:
     """Until the run has a verdict it reads as failed, which is what a killed run leaves."""
     state = "running" if exit_code is None else "failed" if exit_code else "success"
     now = datetime.now().astimezone().isoformat(timespec="seconds")
     rc = "" if exit_code is None else exit_code
-    write_atomically(places.out_root / "status.txt", f"status={state}\nrc={rc}\nupdated_at={now}\n")
-    write_atomically(places.out_root / "effective_rc.txt", f"{int(exit_code != 0)}\n")
+    write_atomically(
+        outputs.out_root / "status.txt", f"status={state}\nrc={rc}\nupdated_at={now}\n"
+    )
+    write_atomically(outputs.out_root / "effective_rc.txt", f"{int(exit_code != 0)}\n")

@@ -16,8 +16,8 @@ _SHARE_BYTES = 8 * 2**20
 """For the logs of all cases that failed, and again for the rest: CI servers refuse large files."""
 
 
-def presmoke_junit(cases: Sequence[Sequence[Document]], trouble: str | None) -> str:
-    """Each case is its attempts. `trouble` is why the run is red, other than a failed case."""
+def presmoke_junit(cases: Sequence[Sequence[Document]], run_error: str | None) -> str:
+    """Each case is its attempts. `run_error` is why the run is red, other than a failed case."""
     root = Element("testsuites")
     suites: dict[str, Element] = {}
     logs = {True: 0, False: 0}
@@ -29,10 +29,10 @@ def presmoke_junit(cases: Sequence[Sequence[Document]], trouble: str | None) -> 
             suites[name] = add(root, "testsuite", name=name)
         tail_bytes = min(_TAIL_BYTES, _SHARE_BYTES // max(1, logs[row["status"] == "FAIL"]))
         _add_case(suites[name], row, earlier, tail_bytes)
-    if trouble:
+    if run_error:
         suite = add(root, "testsuite", name="presmoke")
         whole = add(suite, "testcase", classname="presmoke", name="run", time="0.000")
-        add(whole, "error", trouble, message=one_line(trouble), type="RunIncomplete")
+        add(whole, "error", run_error, message=one_line(run_error), type="RunIncomplete")
     return serialized(root)
 
 

@@ -23,10 +23,10 @@ def final_report(
     root: Path,
     facts: Mapping[str, object],
     cases: Sequence[Sequence[Document]],
-    trouble: str | None,
+    run_error: str | None,
     artifacts: Mapping[str, object],
 ) -> str:
-    """Each case is its attempts. `trouble` is why the run is red, other than a failed case."""
+    """Each case is its attempts. `run_error` is why the run is red, other than a failed case."""
     now = datetime.now().astimezone().isoformat(timespec="seconds")
     failed = sum(attempts[-1]["status"] == "FAIL" for attempts in cases)
     failures = [
@@ -40,7 +40,7 @@ def final_report(
         if first["status"] == "FAIL"
     ]
     skips = [cells(first, "example", "reason") for first, *_ in cases if first["status"] == "SKIP"]
-    status = f"`{'FAIL' if failed or trouble else 'PASS'}`: `{failed}` unrecovered failed cases."
+    status = f"`{'FAIL' if failed or run_error else 'PASS'}`: `{failed}` unrecovered failed cases."
     return _page(
         "# Presmoke Report",
         _facts({"root": root, "generated_at": now}),
@@ -52,7 +52,7 @@ def final_report(
         _table("example reason", skips),
         "## Effective Status",
         status,
-        escaped(trouble or "", _LIMIT),
+        escaped(run_error or "", _LIMIT),
         "## Artifacts",
         _facts(artifacts),
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npuflow.presmoke.output import tables as presmoke_tables
 from npuflow.presmoke.output.attempts import Attempt, Attempts
-from npuflow.presmoke.output.folders import Names, Places, write_status
+from npuflow.presmoke.output.folders import FileNames, OutputFolders, write_status
 from npuflow.presmoke.output.junit import presmoke_junit
 from npuflow.presmoke.output.logs import place_logs
 from npuflow.presmoke.output.markdown import final_report, report_page, suggestions_page, summary
@@ -23,7 +23,7 @@ from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
 
 
 @dataclass(frozen=True, slots=True)
-class Circumstances:
+class RunDetails:
     cards: tuple[str, ...]
     """The physical ids of the cards that get a folder."""
     logical: Mapping[str, str]
@@ -44,9 +44,9 @@ class _Folder:
     rows: list[Document] = field(default_factory=list)
 
 
-def write_outputs(places: Places, attempts: Attempts, circumstances: Circumstances) -> None:
+def write_outputs(outputs: OutputFolders, attempts: Attempts, details: RunDetails) -> None:
     """The status comes last, so that a run reads as green only once all its files are there."""
-    folders, cases = _distribute(places, attempts, circumstances)
+    folders, cases = _distribute(outputs, attempts, details)
     primary = [folder for folder in folders if not folder.is_retry]
     run = primary[0].path.name if len(primary) == 1 else "full_multi"
     whole = attempts.document | {
@@ -60,33 +60,33 @@ def write_outputs(places: Places, attempts: Attempts, circumstances: Circumstanc
             del document["health"]  # which is the whole run's
         if folder is not primary[0]:
             document["suggestions"] = []
-        _write_folder(places, folder, document, circumstances)
-    if places.results:
-        _write_results(places, places.results, _with_results(whole, [case[-1] for case in cases]))
+        _write_folder(outputs, folder, document, details)
+    if outputs.results:
+        _write_results(outputs, outputs.results, _with_results(whole, [case[-1] for case in cases]))
 
-    facts = _facts(whole, circumstances, run, ",".join(folder.card for folder in primary))
+    facts = _facts(whole, details, run, ",".join(folder.card for folder in primary))
     facts |= _totals(whole, [case[0] for case in cases])
-    trouble = attempts.stop.reason if attempts.stop else red_without_failure(attempts.records[0])
-    _write_top(places, run, cases, facts, trouble, _artifacts(places, primary[0]))
+    run_error = attempts.stop.reason if attempts.stop else red_without_failure(attempts.records[0])
+    _write_top(outputs, run, cases, facts, run_error, _artifacts(outputs, primary[0]))
     for record in attempts.records:  # or a CI that collects every junit.xml counts cases twice
         (record.folder / "junit.xml").unlink(missing_ok=True)
-    write_status(places, attempts.exit_code)
+    write_status(outputs, attempts.exit_code)
 
 
-def write_refusal(places: Places, reason: str, exit_code: int) -> None:
+def write_refusal(outputs: OutputFolders, reason: str, exit_code: int) -> None:
     """For a call that ended with no run to tell of."""
-    write_status(places, exit_code)
-    _write_top(places, "", [], {"planned_results": 0}, reason, {})
+    write_status(outputs, exit_code)
+    _write_top(outputs, "", [], {"planned_results": 0}, reason, {})
 
 
 def _distribute(
-    places: Places, attempts: Attempts, circumstances: Circumstances
+    outputs: OutputFolders, attempts: Attempts, details: RunDetails
 ) -> tuple[list[_Folder], list[list[Document]]]:
     """Put the logs in place. Return the folders, and for each case a row for each attempt."""
-    logical, flat_names, folder_names = circumstances.logical, Names(), Names()
+    logical, flat_names, folder_names = details.logical, FileNames(), FileNames()
     by_card = {
-        card: _Folder(places.out_root / f"full_card{logical[card]}", logical[card])
-        for card in circumstances.cards
+        card: _Folder(outputs.out_root / f"full_card{logical[card]}", logical[card])
+        for card in details.cards
     }
     folders = list(by_card.values())
     examples = dict.fromkeys(row["example"] for row in attempts.final)
@@ -100,10 +100,10 @@ def _distribute(
             if attempt is not tried[0]:
                 card = logical.get(card or next(iter(attempt.record.start.cards), ""), folder.card)
                 name = folder_names.unique(f"retry_{flat}_card{card}")
-                folders.append(folder := _Folder(places.out_root / name, card, is_retry=True))
+                folders.append(folder := _Folder(outputs.out_root / name, card, is_retry=True))
             row = place_logs(attempt, flat, folder.path / "results" / "logs")
-            if places.log_dir and attempt is tried[-1]:
-                row = place_logs(attempt, flat, places.log_dir)
+            if outputs.log_dir and attempt is tried[-1]:
+                row = place_logs(attempt, flat, outputs.log_dir)
             row = row | {"folder": folder.path.name, "folder_card": folder.card}
             row["final_status"] = tried[-1].row["status"]
             folder.attempts.append(attempt)
@@ -138,10 +138,10 @@ def _npu_stats(folder: _Folder, whole: Document) -> Document:
 
 
 def _write_folder(
-    places: Places, folder: _Folder, document: Document, circumstances: Circumstances
+    outputs: OutputFolders, folder: _Folder, document: Document, details: RunDetails
 ) -> None:
-    _write_results(places, folder.path / "results", document)
-    asked = circumstances.asked
+    _write_results(outputs, folder.path / "results", document)
+    asked = details.asked
     meta = {"name": folder.path.name, "card": folder.card, "arch": document["host_arch"]}
     meta |= {
         key: asked[key] for key in ("modes", "jobs", "npu_slots", "cpu_run_slots", "make_jobs")
@@ -150,10 +150,10 @@ def _write_folder(
     meta |= {
         "timeout": asked["timeout"] or f"{DEFAULT_RUN_TIMEOUT_S:g}",
         "cpu_run_timeout": f"{asked['cpu_run_timeout']:g}",
-        "elapsed_sec": round(circumstances.elapsed_s),
+        "elapsed_sec": round(details.elapsed_s),
         "rc": document["exit_code"] if document["stop_reason"] else _rc(document),
     }
-    before, after = circumstances.smi
+    before, after = details.smi
     texts = {
         "meta.txt": [
             *(f"{key}={one_line(str(value))}" for key, value in meta.items()),
@@ -173,38 +173,38 @@ def _rc(document: Document) -> int:
     return int(document["summary"]["FAIL"] > 0)
 
 
-def _write_results(places: Places, folder: Path, document: Document) -> None:
+def _write_results(outputs: OutputFolders, folder: Path, document: Document) -> None:
     (folder / "logs" / "stages").mkdir(parents=True, exist_ok=True)
-    if places.report_format in ("json", "all"):
+    if outputs.report_format in ("json", "all"):
         write_atomically(folder / "report.json", json.JSONEncoder(indent=2).iterencode(document))
-    if places.report_format in ("markdown", "all"):
+    if outputs.report_format in ("markdown", "all"):
         write_atomically(folder / "report.md", report_page(document))
         write_atomically(folder / "suggestions.md", suggestions_page(document))
 
 
 def _write_top(
-    places: Places,
+    outputs: OutputFolders,
     run: str,
     cases: Sequence[Sequence[Document]],
     facts: Mapping[str, object],
-    trouble: str | None,
+    run_error: str | None,
     artifacts: Mapping[str, Path],
 ) -> None:
-    root = places.out_root
+    root = outputs.out_root
     files = {
         "all case timings": root / "ALL_CASE_TIMINGS.tsv",
         "failures tsv": root / "FAILURES.tsv",
         "junit xml": root / "junit.xml",
     }
-    write_atomically(files["junit xml"], presmoke_junit(cases, trouble))
+    write_atomically(files["junit xml"], presmoke_junit(cases, run_error))
     write_atomically(files["failures tsv"], presmoke_tables.failures(cases))
     write_atomically(files["all case timings"], presmoke_tables.all_case_timings(run, cases))
-    page = final_report(root, facts, cases, trouble, {**files, **artifacts})
+    page = final_report(root, facts, cases, run_error, {**files, **artifacts})
     write_atomically(root / "FINAL_REPORT.md", page)
 
 
-def _facts(whole: Document, circumstances: Circumstances, run: str, card: str) -> Document:
-    asked, config = circumstances.asked, whole["parallel_config"]
+def _facts(whole: Document, details: RunDetails, run: str, card: str) -> Document:
+    asked, config = details.asked, whole["parallel_config"]
     return {
         "run": run,
         "card": card,
@@ -217,7 +217,7 @@ def _facts(whole: Document, circumstances: Circumstances, run: str, card: str) -
         "resolved cpu_run_timeout": f"{config['cpu_run_timeout']:g}",
         "timeout": asked["timeout"] or f"{DEFAULT_RUN_TIMEOUT_S:g}",
         "cpu_run_timeout": f"{asked['cpu_run_timeout']:g}",
-        "elapsed_sec": round(circumstances.elapsed_s),
+        "elapsed_sec": round(details.elapsed_s),
     }
 
 
@@ -233,14 +233,14 @@ def _totals(whole: Document, firsts: Sequence[Document]) -> Document:
     }
 
 
-def _artifacts(places: Places, primary: _Folder) -> dict[str, Path]:
+def _artifacts(outputs: OutputFolders, primary: _Folder) -> dict[str, Path]:
     results = primary.path / "results"
-    logs = places.log_dir or results / "logs"
+    logs = outputs.log_dir or results / "logs"
     paths = {
         "primary JSON": results / "report.json",
         "primary Markdown": results / "report.md",
         "per-case logs": logs,
         "per-stage logs": logs / "stages",
-        "timeline": places.own() / "report.html",
+        "timeline": outputs.run_folder() / "report.html",
     }
     return {name: path for name, path in paths.items() if path.exists()}

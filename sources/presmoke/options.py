@@ -17,7 +17,7 @@ class TreeOptions(Options):
     make_jobs: Annotated[Count, PRESMOKE, Role.KEPT] = Field(
         default="auto", description="The cap on `make -j`."
     )
-    cpu_run_timeout: Annotated[float, PRESMOKE, Role.KEPT, Role.PASSED_ON] = Field(
+    cpu_run_timeout: Annotated[float, PRESMOKE, Role.KEPT, Role.REPEATED, Role.PASSED_ON] = Field(
         default=300, gt=0, allow_inf_nan=False, description="Seconds for a run on the CPU."
     )
     keep_artifacts: Annotated[bool, PRESMOKE, Role.KEPT, Role.PASSED_ON] = Field(

@@ -26,7 +26,8 @@ class PresmokeSource(Source):
         from npuflow.sources.presmoke import host, tree
 
         if options is None:
-            plain = tree.PresmokeSettings(os.environ.get("PRESMOKE_ARCH") or DEFAULT_ARCH)
+            arch = os.environ.get("PRESMOKE_ARCH") or DEFAULT_ARCH
+            plain = tree.PresmokeSettings(arch, env_script=host.cann_script())
             return OpenedSuite(tree.read_presmoke_tree(path, plain))
         arch = options.arch or os.environ.get("PRESMOKE_ARCH")
         environ = host.cann_environment(path) if will_run or not arch else dict(os.environ)
@@ -57,7 +58,7 @@ class PresmokeSource(Source):
         if timeout := getattr(options, "timeout", None):
             suite = replace(suite, settings={**suite.settings, "timeout": timeout})
         if will_run:
-            environ = host.with_make_cap(path, environ)
+            environ = host.with_presmoke_variables(path, environ)
             if getattr(options, "empty_vendors", False):
                 # As `prepare` it runs under the checkout's lock, once all input is accepted.
                 suite = replace(suite, prepare=host.emptying_vendors(environ))

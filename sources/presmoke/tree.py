@@ -1,5 +1,6 @@
 """Read an asc-devkit checkout, whose cases are `run.sh` scripts, as a suite."""
 
+import glob
 import os
 import shlex
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.manifest import Rules, read_manifest
 from npuflow.sources.presmoke.source import CASES
 from npuflow.suites.case import Case, Step, Variant, case_id
@@ -45,6 +46,14 @@ HOST_VARIABLES = frozenset(
 )
 """The part of a case's `env` that tells of the host or the run, and not of the case."""
 
+# Settings that a CI job makes, and that the shell in which somebody repeats a case will lack.
+_REPEATED_VARIABLES = (
+    *("ASCEND_HOME_DIR", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "NPU_CARD_DEV_GLOB"),
+    *("PRESMOKE_STATE_DIR", "PRESMOKE_SOC_VERSION", "PRESMOKE_LOCK_ROOT"),
+    *("PRESMOKE_CUSTOM_OP_AUTO_INSTALL", "PRESMOKE_ASCEND_LOG_ROOT", "PRESMOKE_PLOG_FLUSH_TIMEOUT"),
+    "PRESMOKE_ASCEND_SLOG_PRINT_TO_STDOUT",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class PresmokeSettings:
@@ -80,6 +89,8 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
         folder=root,
         cases=tuple(_with_edges(case, runnable) for case in cases),
         literal_filters=True,
+        shell=("bash", "-c"),  # since sh would drop exported functions, such as our `make`
+        repeat_env=_repeat_env(settings),
         schedule_file=root / SCHEDULES / f"{settings.arch}_{modes[0]}.txt",
         options={
             "arch": settings.arch,
@@ -143,6 +154,13 @@ def _env(root: Path, settings: PresmokeSettings, mode: str) -> dict[str, str]:
     return env
 
 
+def _repeat_env(settings: PresmokeSettings) -> dict[str, str]:
+    env = {name: value for name in _REPEATED_VARIABLES if (value := os.environ.get(name))}
+    if settings.state_dir:
+        env["PRESMOKE_SHARED_STATE_DIR"] = str(settings.state_dir.absolute())
+    return env
+
+
 def _case(
     root: Path, rules: Rules, settings: PresmokeSettings, mode: str, env: Mapping[str, str]
 ) -> Case:
@@ -150,23 +168,27 @@ def _case(
     clean, build, run, verify = (
         Step(kind, f"bash {script} {kind}") for kind in ("clean", "build", "run", "verify")
     )
+    example = Path("examples", rules.source_case or rules.case)
     runs = settings.stages == "all"
     limits_s = {"npu": float(settings.timeout_s), "cpu": float(settings.cpu_run_timeout_s)}
     return Case(
         name=rules.case,
         variant=Variant(settings.arch, mode),
-        cwd=root / "examples" / (rules.source_case or rules.case),
+        cwd=root / example,
         build=(clean, build),
         run=(run,) if runs else (),
         verify=(verify,) if runs else (),
         cleanup=(clean,) if runs and not settings.keep_artifacts else (),
         env=env,
-        group=presmoke_edges.GROUPS.get(rules.case) if runs and mode == "npu" else None,
+        group=special_cases.GROUPS.get(rules.case) if runs and mode == "npu" else None,
         cards=int(mode == "npu"),
         keeps_timeout=mode != "npu",  # --cpu-run-timeout is for those
         host_variables=HOST_VARIABLES,
         run_timeout=limits_s.get(mode),
         skip=rules.reason_to_skip(mode),
+        paths=(glob.escape(str(CASES / rules.case)), glob.escape(str(example))),
+        writes_in_cwd=True,
+        build_uses_card=mode == "npu" and rules.case in special_cases.BUILD_USES_CARD,
     )
 
 
@@ -179,7 +201,7 @@ def _with_edges(case: Case, runnable: set[str]) -> Case:
 
     if case.skip:
         return case
-    needs, after = ends(presmoke_edges.NEEDS), ends(presmoke_edges.AFTER)
+    needs, after = ends(special_cases.NEEDS), ends(special_cases.AFTER)
     if not case.run:
         # Building alone installs nothing. The edges still set the order, but hold no build back.
         needs, after = (), needs + after

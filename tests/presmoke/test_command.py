@@ -13,7 +13,7 @@ from presmoke_checkout import CUSTOM_OPS, Checkout, assert_closing_line, last_li
 
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.presmoke.variables import with_variables
-from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.host import with_make_cap
 from npuflow.sources.presmoke.tree import WRAPPERS
 from npuflow.suites.errors import InputError
@@ -28,7 +28,7 @@ def assert_edges_kept_and_cards_exclusive(checkout, cards):
     ran = {case for _, step, _, case in trace if step == "run"}
     edges = [
         (place["end", "verify", other], place["start", step, case])
-        for step, table in (("build", presmoke_edges.NEEDS), ("run", presmoke_edges.AFTER))
+        for step, table in (("build", special_cases.NEEDS), ("run", special_cases.AFTER))
         for case, others in table.items()
         for other in others
         if {case, other} <= ran
@@ -39,7 +39,7 @@ def assert_edges_kept_and_cards_exclusive(checkout, cards):
     for card in map(str, range(cards)):
         on_it = [edge for edge, seen, _ in runs if seen == card]
         assert on_it == ["start", "end"] * (len(on_it) // 2)
-    assert len({card for _, card, case in runs if case in presmoke_edges.GROUPS}) == 1
+    assert len({card for _, card, case in runs if case in special_cases.GROUPS}) == 1
     return ran
 
 

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 from commands import npuflow
 from fake_smi import FakeSmi
 
-from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.source import CASES
 from npuflow.sources.presmoke.tree import MANIFEST
 
-CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
+CUSTOM_OPS = {name.rpartition("/")[2]: name for name in special_cases.GROUPS}
 
 _INHERITED = ("PATH", "NPU_CARD_DEV_GLOB", "NPUFLOW_", "PREFECT_", "DO_NOT_TRACK", "LANG")
 _SCRIPT = """note() {{ echo "$1|$2|$ASCEND_RT_VISIBLE_DEVICES|$NPUFLOW_CASE" >> {trace}; }}

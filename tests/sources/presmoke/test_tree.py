@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from npuflow.sources.presmoke import edges as presmoke_edges
+from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.source import CASES
 from npuflow.sources.presmoke.tree import MANIFEST, PresmokeSettings, read_presmoke_tree
 from npuflow.suites.case import Variant
@@ -11,7 +11,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.fingerprint import fingerprint
 from npuflow.suites.selection import select, split_skipped
 
-CUSTOM_OPS = {name.rpartition("/")[2]: name for name in presmoke_edges.GROUPS}
+CUSTOM_OPS = {name.rpartition("/")[2]: name for name in special_cases.GROUPS}
 
 
 def tree(root, names, manifest=None):
@@ -138,4 +138,4 @@ def test_the_real_manifest_gives_the_cases_that_presmoke_plans(tmp_path, shared_
     suite = load(tree(tmp_path, [entry["case"] for entry in manifest], manifest), arch)
     planned = (shared_data / f"presmoke/expected/fixed_order_{arch}_npu.txt").read_text().split()
     assert sorted(case.name for case in split_skipped(suite.cases)[0]) == sorted(planned)
-    assert presmoke_edges.GROUPS.keys() <= {case.name for case in suite.cases}
+    assert special_cases.GROUPS.keys() <= {case.name for case in suite.cases}

@@ -1,8 +1,12 @@
-"""asc-devkit's custom-op cases, which all install into CANN's one `opp/vendors` folder.
+"""What some of asc-devkit's cases need, and a presmoke tree does not declare.
 
-A presmoke tree does not declare these edges, so they are kept here. No other file names a case.
+No other file names a case.
 """
 
+BUILD_USES_CARD = frozenset({"01_simd_cpp_api/01_utilities/05_sanitizer/ms_sanitizer"})
+"""Their `build` also runs the program that it built."""
+
+# The custom-op cases all install into CANN's one `opp/vendors` folder.
 _FEATURES = "01_simd_cpp_api/02_features"
 _STATIC_LIB = f"{_FEATURES}/99_acl_based/00_acl_compilation/custom_op_static_lib"
 _PACKAGE = f"{_FEATURES}/99_acl_based/00_acl_compilation/custom_op"
