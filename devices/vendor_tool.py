@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from npuflow.devices.settings import seconds_from
+from npuflow.processes.clock import TICK_S, Clock
 from npuflow.suites.errors import MachineError
 
 LIMIT_VARIABLE = "NPUFLOW_SMI_TIMEOUT_S"
@@ -56,17 +57,19 @@ def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> Answer:
         raise MachineError(
             f"{path} could not start: {error.strerror}. Check the driver's installation."
         ) from None
+    clock = Clock()
     try:
-        text, _ = process.communicate(timeout=limit_s)
-    except subprocess.TimeoutExpired:
-        raise MachineError(
-            f"`{command}` gave no answer within {limit_s:g} s, so the driver may be hung. "
-            f"Look at `dmesg`, or raise {LIMIT_VARIABLE} if this machine is only slow."
-        ) from None
+        while (left_s := limit_s - clock.now()) > 0:
+            with suppress(subprocess.TimeoutExpired):
+                text, _ = process.communicate(timeout=min(left_s, TICK_S))
+                return Answer(command, process.returncode, text)
     finally:
         if process.returncode is None:
             _abandon(process)
-    return Answer(command, process.returncode, text)
+    raise MachineError(
+        f"`{command}` gave no answer within {limit_s:g} s, so the driver may be hung. "
+        f"Look at `dmesg`, or raise {LIMIT_VARIABLE} if this machine is only slow."
+    )
 
 
 def _abandon(process: subprocess.Popen[str]) -> None:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from npuflow.presmoke.output.logs import step_fields
 from npuflow.records.events import Outcome
 from npuflow.reports.document import Document
-from npuflow.reports.junit_elements import add, serialized
+from npuflow.reports.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
 from npuflow.reports.logs import log_tail
 from npuflow.reports.text import one_line
 
@@ -24,11 +24,13 @@ def presmoke_junit(cases: Sequence[Sequence[Document]], run_error: str | None) -
     for *_, row in cases:
         logs[row["status"] == "FAIL"] += len(row["stage_log_files"])
     for *earlier, row in cases:
-        name = f"presmoke.{row['arch']}.{row['mode']}"
+        name, names = presmoke_names(row["example"], row["arch"], row["mode"])
         if name not in suites:
             suites[name] = add(root, "testsuite", name=name)
         tail_bytes = min(_TAIL_BYTES, _SHARE_BYTES // max(1, logs[row["status"] == "FAIL"]))
-        _add_case(suites[name], row, earlier, tail_bytes)
+        case = add(suites[name], "testcase", **names, time=f"{row['duration_s']:.3f}")
+        _add_result(case, row, earlier)
+        add(case, "system-out", _output(row, tail_bytes))
     if run_error:
         suite = add(root, "testsuite", name="presmoke")
         whole = add(suite, "testcase", classname="presmoke", name="run", time="0.000")
@@ -36,15 +38,7 @@ def presmoke_junit(cases: Sequence[Sequence[Document]], run_error: str | None) -
     return serialized(root)
 
 
-def _add_case(suite: Element, row: Document, earlier: list[Document], tail_bytes: int) -> None:
-    parent, _, leaf = row["example"].rpartition("/")
-    case = add(
-        suite,
-        "testcase",
-        classname=parent.replace("/", ".") or "presmoke",
-        name=f"{leaf} [{row['mode']}]",
-        time=f"{row['duration_s']:.3f}",
-    )
+def _add_result(case: Element, row: Document, earlier: list[Document]) -> None:
     if row["outcome"] == Outcome.NOT_RUN:
         add(case, "error", row["reason"], message=row["reason"], type="NotRun")
     elif row["status"] == "SKIP":
@@ -54,12 +48,10 @@ def _add_case(suite: Element, row: Document, earlier: list[Document], tail_bytes
     # Surefire's convention, which Jenkins and others read as flaky or as run again.
     for attempt in earlier:
         _add_failure(case, "flakyFailure" if row["status"] == "PASS" else "rerunFailure", attempt)
-    add(case, "system-out", _output(row, tail_bytes))
 
 
 def _add_failure(case: Element, tag: str, row: Document) -> None:
-    text = "".join(f"{key}={row[key]}\n" for key in ("reason", "rc", "failing_step"))
-    add(case, tag, text, message=f"{row['reason']} rc={row['rc']}", type="PresmokeFailure")
+    add_presmoke_failure(case, tag, row["reason"], row["rc"], row["failing_step"])
 
 
 def _output(row: Document, tail_bytes: int) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npuflow.presmoke.output import tables as presmoke_tables
+from npuflow.presmoke.output import tables
 from npuflow.presmoke.output.attempts import Attempt, Attempts
 from npuflow.presmoke.output.folders import FileNames, OutputFolders, write_status
 from npuflow.presmoke.output.junit import presmoke_junit
@@ -197,8 +197,8 @@ def _write_top(
         "junit xml": root / "junit.xml",
     }
     write_atomically(files["junit xml"], presmoke_junit(cases, run_error))
-    write_atomically(files["failures tsv"], presmoke_tables.failures(cases))
-    write_atomically(files["all case timings"], presmoke_tables.all_case_timings(run, cases))
+    write_atomically(files["failures tsv"], tables.failures(cases))
+    write_atomically(files["all case timings"], tables.all_case_timings(run, cases))
     page = final_report(root, facts, cases, run_error, {**files, **artifacts})
     write_atomically(root / "FINAL_REPORT.md", page)
 

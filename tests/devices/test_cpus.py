@@ -2,7 +2,13 @@ import os
 
 import pytest
 
-from npuflow.devices.cpus import auto_jobs, auto_make_jobs, usable_cpus, usable_memory_bytes
+from npuflow.devices.cpus import (
+    auto_jobs,
+    auto_make_jobs,
+    usable_cpus,
+    usable_memory_bytes,
+    workers_that_fit,
+)
 
 
 @pytest.fixture
@@ -47,3 +53,12 @@ def test_without_cgroups_the_affinity_decides(proc, tmp_path):
 def test_jobs_and_make_jobs_share_the_cpus():
     assert auto_jobs() * auto_make_jobs(auto_jobs()) == auto_make_jobs(1) == usable_cpus()
     assert auto_make_jobs(10_000) == 1
+
+
+def test_workers_are_fitted_to_a_containers_limit_on_processes(proc):
+    ours = proc("0::/ci", "/", "cgroup2 cgroup2 rw", {"ci/pids.max": 128, "ci/pids.current": 16})
+    notices = []
+    assert [workers_that_fit(n, "--jobs", notices.append, ours) for n in (4, 9)] == [4, 4]
+    assert notices == [
+        "--jobs is lowered from 9 to 4, to stay within the container's limit on processes."
+    ]

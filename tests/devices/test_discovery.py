@@ -1,3 +1,4 @@
+import re
 import time
 from pathlib import Path
 
@@ -111,6 +112,8 @@ def test_a_950_needs_no_logical_column_and_no_chip_option(machine):
         ("Ascend910_9599", "dav-3510"),
         ("Ascend 310B4", None),
         ("Ascend 910A", None),
+        ("Ascend 910B", None),
+        ("Ascend 910B3", "dav-2201"),
     ],
 )
 def test_the_arch_comes_from_the_name_of_the_chip(machine, name, arch):
@@ -207,3 +210,62 @@ def test_health_follows_what_the_tool_says_of_each_card(machine, device):
     health = check_health(hung, environ | {"NPUFLOW_SMI_TIMEOUT_S": "0.2"})
     assert health.state == "unknown"
     assert "no answer" in health.detail
+
+
+def test_a_lock_is_named_for_the_board_when_a_container_renames_its_nodes(machine, shared_data):
+    smi, environ = machine([0, 1])
+    smi.set_listing((shared_data / "npu-smi" / "info-m_910b3_renamed_nodes.txt").read_text())
+    cards = find_cards("auto", None, environ=environ).cards
+    assert [(card.id, card.key) for card in cards] == [("0", "ascend-6"), ("1", "ascend-7")]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("910B3", "ascend-6"), ("310P3", "ascend-2"), ("910", "ascend-2")]
+)
+def test_one_chip_of_a_board_that_may_have_two_keeps_its_nodes_lock(machine, name, key):
+    smi, environ = machine([6], name=f"Ascend {name}")
+    smi.set_nodes([2])
+    assert [(c.id, c.key) for c in find_cards("auto", None, environ=environ).cards] == [("2", key)]
+
+
+def test_a_named_alarm_is_accepted_and_the_refusal_says_how(machine):
+    smi, environ = machine(1)
+    (card,) = find_cards("auto", None, environ=environ).cards
+    smi.set_health(0, "Alarm")
+    assert "set NPUFLOW_ACCEPT_ALARMS=80E01801" in check_health(card, environ).detail
+    accepting = environ | {"NPUFLOW_ACCEPT_ALARMS": "80E3A203, 0x80e01801"}
+    assert check_health(card, accepting).state == "ok"
+    smi.set_health(0, "Critical")
+    assert check_health(card, accepting).state == "sick"
+
+
+@pytest.mark.parametrize(
+    ("more", "state"), [("", "ok"), (" 80E01801", "sick"), ("\n 80E01801", "sick")]
+)
+def test_an_accepted_alarm_hides_no_other(shared_data, more, state):
+    text = (shared_data / "npu-smi" / "health_310b4_alarm.txt").read_text()
+    assert parse_health(text.replace("80E3A203", f"80E3A203{more}"), ["80E3A203"]).state == state
+
+
+@pytest.mark.parametrize(
+    ("device", "variable", "value", "notice"),
+    [
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "3,1", "shows only 3, .* must ascend"),
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "1, 3", "shows only 1, .* only commas"),
+        ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "1,3", "^$"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", "1,9,2", "shows only 1, "),
+        ("cuda", "CUDA_VISIBLE_DEVICES", "3,1", "^$"),
+    ],
+)
+def test_a_list_of_cards_that_is_cut_short_gets_a_notice(machine, device, variable, value, notice):
+    _, environ = machine(4, device, **{variable: value})
+    assert re.search(notice, "".join(find_cards("auto", None, environ=environ).notices))
+
+
+@pytest.mark.parametrize("name", [uuid(0).removeprefix("GPU-"), "[N/A]"])
+def test_a_jetson_is_a_card_though_its_uuid_has_no_prefix(machine, name):
+    smi, environ = machine(0, "cuda")
+    smi.set_listing(f"0, {name}, Orin (nvgpu)\n")
+    (card,) = find_cards("auto", None, environ=environ).cards
+    assert (card.kind, card.env) == ("Orin (nvgpu)", {"CUDA_VISIBLE_DEVICES": "0"})
+    assert check_health(card, environ).state == "ok" and "/" not in card.key

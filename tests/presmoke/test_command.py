@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import background, eventually, npuflow
+from commands import NPUFLOW, background, eventually, npuflow
 from presmoke_checkout import CUSTOM_OPS, Checkout, assert_closing_line, last_line
 
 from npuflow.presmoke.options import PresmokeOptions
@@ -59,6 +59,10 @@ def test_the_real_tree_has_presmokes_fixed_orders_and_runs_on_eight_cards(tmp_pa
         )
         expected = (shared_data / f"presmoke/expected/fixed_order_{arch}_npu.txt").read_text()
         assert (done.returncode, order.read_text(), expected.count("\n")) == (0, expected, count)
+    both = {"MODES": "npu,cpu", "ARCH": "dav-2201"}
+    checkout.presmoke("--schedule=default", "--dry-run", "--export-schedule", order, **both)
+    assert order.read_text().count("\n") == 506
+    assert checkout.presmoke("--dry-run", SCHEDULE_FILE=order, **both).returncode == 0
     assert checkout.presmoke("--keep-artifacts", JOBS=8).returncode == 0
     assert assert_edges_kept_and_cards_exclusive(checkout, 8) == set(expected.split())
 
@@ -67,7 +71,8 @@ def test_eight_cards_share_a_tree_and_each_has_its_folder(tmp_path):
     names = [*CUSTOM_OPS.values(), *(f"plain/{number}" for number in range(16))]
     cases = {name: {"run": 'sleep 0.1; echo "$ASCEND_DEVICE_ID $FROM_CANN"'} for name in names}
     checkout = Checkout(tmp_path, cases, cards=range(8, 16))
-    assert checkout.presmoke(JOBS=8).returncode == 0
+    done = checkout.presmoke(JOBS=8)
+    assert (done.returncode, "JOBS=64 matches presmoke" in done.stderr) == (0, True)
     assert assert_edges_kept_and_cards_exclusive(checkout, 8) == set(names)
     seen = {case: card for _, step, card, case in checkout.trace if step == "run"}
     reports = {str(card): checkout.report(f"full_card{card}") for card in range(8)}
@@ -218,6 +223,8 @@ def test_vendors_is_emptied_only_on_request_and_never_through_a_link(tmp_path):
     (vendors / "package").chmod(0o555)
     assert checkout.presmoke().returncode == 0
     assert checkout.presmoke("--empty-vendors", "--filter", "nothing").returncode == 2
+    filtered = checkout.presmoke("--empty-vendors", "--exact-filter", "a")
+    assert (filtered.returncode, "no effect with a filter" in filtered.stderr) == (0, True)
     assert (vendors / "package" / "file").exists()
     assert checkout.presmoke("--empty-vendors").returncode == 0, "with no stamp from the first run"
     assert not any(vendors.iterdir())
@@ -234,13 +241,14 @@ def fake_make(folder, script='echo "real make $*"'):
 
 
 def test_the_trees_make_comes_first_whatever_cann_or_a_login_does_to_path(tmp_path):
-    checkout = Checkout(tmp_path, {"a": {"build": "make -j"}})
+    checkout = Checkout(tmp_path, {"a": {"build": "make -j; bash -lc 'make -j'"}})
     fake_make(checkout.root / WRAPPERS, 'echo "capped at $PRESMOKE_MAKE_JOBS"')
     fake_make(checkout.cann)
     for script in (checkout.cann / "set_env.sh", tmp_path / ".profile"):
         script.write_text(f"export PATH={checkout.cann}:$PATH\n")
     assert checkout.presmoke("--stages", "build", MAKE_JOBS=3, HOME=tmp_path).returncode == 0
     assert last_line(checkout.table()["a"]["stage_log_files"]) == "capped at 3"
+    assert "real make" not in Path(checkout.table()["a"]["log_file"]).read_text()
     assert checkout.smi.calls == []
 
 
@@ -250,6 +258,8 @@ def test_a_tree_without_a_make_of_its_own_is_capped_too(tmp_path):
     env = with_make_cap(tmp_path, with_make_cap(tmp_path, env))
     calls = "make -j; make -j 99 all; make -j all; make --jobs=9 -j9; make all"
     said = subprocess.check_output(calls, shell=True, env=env, text=True)
+    after_a_login = f"PATH={tmp_path}/bin:{os.defpath}; {calls}"
+    assert subprocess.check_output(["bash", "-c", after_a_login], env=env, text=True) == said
     assert said.replace("real make ", "").splitlines() == [
         "-j3",
         "-j3 all",
@@ -312,3 +322,24 @@ def test_a_refused_schedule_names_the_variable_that_lets_it_pass(tmp_path):
     refused = checkout.presmoke(SCHEDULE_FILE=order)
     assert (refused.returncode, "STRICT_SCHEDULE=0" in refused.stderr) == (2, True)
     assert checkout.presmoke(SCHEDULE_FILE=order, STRICT_SCHEDULE=0).returncode == 0
+
+
+def test_a_build_that_uses_the_card_holds_one_and_is_not_timed_as_a_run(tmp_path):
+    (sanitizer,) = special_cases.BUILD_USES_CARD
+    checkout = Checkout(tmp_path, {sanitizer: {"build": "sleep 1.1"}, "plain": {}}, cards=[4])
+    for stages in ("all", "build"):
+        assert checkout.presmoke("--stages", stages, TIMEOUT=1).returncode == 0
+    builds = [(case, card) for edge, step, card, case in checkout.trace if step == "build"]
+    assert sorted(builds) == [(sanitizer, "0")] * 4 + [("plain", "")] * 4
+
+
+def test_a_case_gets_presmokes_variables_and_its_printed_command_repeats_it(tmp_path):
+    shown = "$PYTHONPATH|$PRESMOKE_WERROR|$PRESMOKE_STATE_DIR|$FROM_CANN|$PRESMOKE_SOC_VERSION"
+    checkout = Checkout(tmp_path, {"a": {"run": f'echo "{shown}" >> {tmp_path}/seen; exit 1'}})
+    done = checkout.presmoke(PYTHONPATH="/mine", PRESMOKE_SOC_VERSION="b 4")
+    command = done.stdout.partition("repeat: ")[2].partition("\n")[0]
+    env = checkout.environ(PYTHONPATH="/mine", ASCEND_HOME_DIR="")
+    env["PATH"] += f"{os.pathsep}{Path(NPUFLOW).parent}"
+    subprocess.run(command, shell=True, env=env, cwd=tmp_path, capture_output=True)
+    expected = f"{checkout.root}/scripts:/mine|0|{checkout.out}/.state|yes|b 4"
+    assert (tmp_path / "seen").read_text().splitlines() == [expected] * 2

@@ -351,3 +351,17 @@ def test_a_running_command_can_be_given_a_new_timeout(command):
             assert (await ended).timed_out
 
     asyncio.run(main())
+
+
+def test_a_command_for_which_no_descriptor_is_left_reports_a_shortage(command, tmp_path):
+    async def main():
+        async with supervising(exclusive=False) as supervisor:
+            await supervisor.run(command("echo $PPID > pid"))
+            resource.prlimit(pid_in(tmp_path / "pid"), resource.RLIMIT_NOFILE, (32, 32))
+            runs = [asyncio.ensure_future(supervisor.run(command(WAIT))) for _ in range(16)]
+            await runs[-1]
+            (tmp_path / "go").touch()
+            return await asyncio.gather(*runs)
+
+    ends = {(each.rc, "ulimit -n" in each.shortage) for each in asyncio.run(main())}
+    assert ends == {(0, False), (127, True)}

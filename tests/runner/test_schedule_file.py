@@ -2,7 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuflow.runner.schedule_file import MAX_BYTES, check_schedule, read_schedule, write_schedule
+from npuflow.runner.schedule_file import (
+    MAX_BYTES,
+    check_schedule,
+    listed_ids,
+    read_schedule,
+    write_schedule,
+)
+from npuflow.suites.case import Case, Variant
 from npuflow.suites.errors import InputError
 
 
@@ -71,3 +78,13 @@ def test_the_strict_check_names_every_kind_of_mismatch(tmp_path):
 def test_a_skipped_case_may_be_listed_or_not(tmp_path):
     for listed in (["a"], ["skipped", "a"]):
         assert check_schedule(tmp_path, listed, ["a"], ["skipped"]) is None
+
+
+def test_a_name_may_stand_once_for_all_its_modes_or_once_for_each(tmp_path):
+    cases = [Case(n, tmp_path, variant=Variant("x", m)) for n in "ab" for m in ("npu", "cpu")]
+    names = [case.name for case in cases]
+    assert listed_ids("baba", cases) == ["b [x npu]", "a [x npu]", "b [x cpu]", "a [x cpu]"]
+    assert listed_ids("ba", cases) == ["b [x npu]", "b [x cpu]", "a [x npu]", "a [x cpu]"]
+    check_schedule(tmp_path, "bab", names, names)
+    with pytest.raises(InputError, match='repeated: "b"'):
+        check_schedule(tmp_path, "babb", names, names)

@@ -8,7 +8,7 @@ from npuflow.sources.presmoke.source import CASES
 from npuflow.sources.presmoke.tree import MANIFEST, PresmokeSettings, read_presmoke_tree
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.fingerprint import fingerprint
+from npuflow.suites.fingerprint import fingerprint, suite_fingerprint
 from npuflow.suites.selection import select, split_skipped
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in special_cases.GROUPS}
@@ -139,3 +139,8 @@ def test_the_real_manifest_gives_the_cases_that_presmoke_plans(tmp_path, shared_
     planned = (shared_data / f"presmoke/expected/fixed_order_{arch}_npu.txt").read_text().split()
     assert sorted(case.name for case in split_skipped(suite.cases)[0]) == sorted(planned)
     assert special_cases.GROUPS.keys() <= {case.name for case in suite.cases}
+
+
+def test_a_tree_has_the_fingerprint_that_the_first_release_gave_it(tmp_path):
+    suite = load(tree(tmp_path, [*CUSTOM_OPS.values(), *special_cases.BUILD_USES_CARD]))
+    assert suite_fingerprint(suite)[:16] == "f607c554ef0129b4"
