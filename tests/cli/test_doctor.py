@@ -50,7 +50,8 @@ def test_a_sick_card_and_a_broken_history_each_get_a_fix(doctor, smi):
     history_path().write_text("not a database" * 20)
     code, shown = doctor()
     assert code == 3
-    assert "logical id 0) is sick: npu-smi says Alarm, 80E01801. Have it reset" in shown
+    assert "logical id 0) is sick: npu-smi says Alarm, 80E01801 (" in shown
+    assert "set NPUFLOW_ACCEPT_ALARMS=80E01801). Have it reset" in shown
     assert "Move it away" in shown
     assert "Found 2 problems" in shown
     assert history_path().exists()
