@@ -1,18 +1,20 @@
 """`npuflow run`"""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from npuflow.cli.live import LiveView, Terminal
 from npuflow.cli.options import NoPrefect, RunFlags, SuitePath, notify
-from npuflow.cli.summary import print_summary
-from npuflow.records.record import Record
-from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.flow_process import local_flow
 from npuflow.runner.options import RunOptions
-from npuflow.runner.run import run_suite
-from npuflow.suites.suite import Suite
+from npuflow.server.settings import API_URL, read_settings
+
+if TYPE_CHECKING:
+    from npuflow.records.record import Record
+    from npuflow.runner.flow_link import FlowLink
+    from npuflow.suites.suite import Suite
 
 
 def run(
@@ -31,14 +33,32 @@ def run(
 
 
 @contextmanager
-def shown_run(suite: Path | Suite, options: RunOptions, no_prefect: bool) -> Iterator[Record]:
+def shown_run(suite: "Path | Suite", options: RunOptions, no_prefect: bool) -> Iterator["Record"]:
     """Run the suite in view of the user. The block runs while Prefect records the last tasks."""
-    console = Terminal()
-    watched = nullcontext(FlowLink()) if no_prefect or options.dry_run else local_flow(notify)
-    with ExitStack() as reading, watched as flow:
+    with ExitStack() as reading, _flow_link(options, no_prefect) as flow:
+        # These load while another process checks the configured server.
+        from npuflow.cli.live import LiveView, Terminal
+        from npuflow.cli.summary import print_summary
+        from npuflow.runner.run import run_suite
+
+        console = Terminal()
         with LiveView(console) as view:
             ran = run_suite(suite, options, flow, view, notify, reading)
-        flow.end(ran.record.exit_code)
+        flow.end(ran.record.exit_code, record=ran.record)
         with suppress(OSError):
             print_summary(console, ran.record, ran.explanation)
         yield ran.record
+
+
+def _flow_link(options: RunOptions, no_prefect: bool) -> AbstractContextManager["FlowLink"]:
+    if no_prefect or options.dry_run:
+        from npuflow.runner.flow_link import FlowLink
+
+        if options.wait_for_prefect:
+            notify("--wait-for-prefect does nothing here, since this run does not use Prefect.")
+        return nullcontext(FlowLink())
+    if (settings := read_settings(notify)).get(API_URL):
+        return local_flow(os.environ | settings, notify)
+    from npuflow.flows.recorder_link import recorded_flow
+
+    return recorded_flow(notify, awaited=options.wait_for_prefect)

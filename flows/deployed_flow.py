@@ -1,31 +1,37 @@
 """The flow behind the on-demand, nightly and pre-merge deployments."""
 
 import time
-from pathlib import Path
 from typing import Any
 
-from prefect import State, get_client
+from prefect import State, flow, get_client
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelled
+from prefect.states import StateType
 
-from npuflow.flows.parameters import Parameters
-from npuflow.flows.runner_process import refused, run_deployed
-from npuflow.flows.suite_flow import FLOW_NAME
+from npuflow.flows import FLOW_NAME
+from npuflow.flows.parameters import Parameters, flat_parameters
+from npuflow.flows.runner_process import run_deployed
 from npuflow.reports.text import one_line
-from npuflow.suites.errors import InputError
+from npuflow.server.private_api import QuietState, is_random_name
 
 ENTRYPOINT = f"{__name__}.suite_run"
 
 
-def _suite_run(**given: Any) -> State[Any]:
+def run_name() -> str:
+    """In place of Prefect's random animal: what, at which ref, and when. A typed name stays."""
+    if flow_run.name and not is_random_name(flow_run.name):
+        return str(flow_run.name)
+    ref = flow_run.parameters.get("ref")
+    at = f" @{one_line(str(ref), 60)}" if ref else ""
+    return f"{deployment.name or FLOW_NAME}{at} {time.strftime('%Y-%m-%d %H:%M:%S')}"
+
+
+@flow(name=FLOW_NAME, flow_run_name=run_name, validate_parameters=False)
+@flat_parameters(Parameters)
+def suite_run(parameters: Parameters) -> State[Any]:
     """Build, run and verify a suite."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    try:
-        parameters = Parameters.read(given)
-    except InputError as error:
-        return refused(Path(str(given.get("suite"))), error).state
     return run_deployed(
         parameters.suite,
         parameters.options,
@@ -38,7 +44,7 @@ def _suite_run(**given: Any) -> State[Any]:
 def skipped_if_covered() -> State[Any] | None:
     if covering := _covering_run():
         message = f"It was missed, and {covering} has started since it was due."
-        return Cancelled(name="Skipped", message=message)
+        return QuietState(type=StateType.CANCELLED, name="Skipped", message=message)
     return None
 
 
@@ -62,13 +68,3 @@ def _covering_run() -> str | None:
     with get_client(sync_client=True) as client:
         later = client.request("POST", "/flow_runs/filter", json={"flow_runs": query})
     return next((run["name"] for run in later.json() if run["auto_scheduled"]), None)
-
-
-def run_name() -> str:
-    """In place of Prefect's random animal: what, at which ref, and when."""
-    ref = flow_run.parameters.get("ref")
-    at = f" @{one_line(str(ref), 60)}" if ref else ""
-    return f"{deployment.name or FLOW_NAME}{at} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-
-
-suite_run = Parameters.flow_of(_suite_run, flow_run_name=run_name)

@@ -10,19 +10,19 @@ from typing import Annotated, Any
 from uuid import UUID
 
 import httpx
-from prefect import State, get_run_logger
+from prefect import State, flow, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
+from npuflow.flows import FLOW_NAME
 from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
 from npuflow.flows.fleet.monitor import FleetMonitor, Patience
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
-from npuflow.flows.parameters import Parameters
-from npuflow.flows.runner_process import refused
+from npuflow.flows.parameters import Parameters, flat_parameters
 from npuflow.history.samples import samples_of
 from npuflow.records.events import Stop
 from npuflow.records.home import home
@@ -35,8 +35,8 @@ from npuflow.runner.flow_link import CANCELLED
 from npuflow.runner.merge import write_merged
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import kept_results
-from npuflow.server.api import brief_client, is_refusal
-from npuflow.suites.errors import MachineError, NpuflowError
+from npuflow.server.api import Api, brief_client, current_api, is_refusal
+from npuflow.suites.errors import MachineError
 from npuflow.suites.quantities import parse_seconds, split_ids
 from npuflow.tasks.threads import in_thread
 
@@ -63,14 +63,14 @@ class FleetParameters(Timeouts, Parameters):
 
 
 class _FleetRun:
-    def __init__(self, parameters: FleetParameters, client: SyncPrefectClient) -> None:
+    def __init__(self, parameters: FleetParameters, client: SyncPrefectClient, api: Api) -> None:
         self.cancelled = False
         self._parameters = parameters
         self._client = client
         self._id = UUID(flow_run.id)
         self._logger = get_run_logger()
         self._notices: list[str] = []
-        self._progress = ProgressArtifact(client, self._id)
+        self._progress = ProgressArtifact(api, self._id)
 
     def run(self, folder: Path) -> State[Any]:
         members, plan = self._plan(folder)
@@ -181,18 +181,17 @@ class _FleetRun:
         return stop and Stop(stop.reason + "".join(lost), stop.exit_code)
 
 
-def _fleet_run(**given: Any) -> State[Any]:
+@flow(name=FLOW_NAME, flow_run_name=run_name, validate_parameters=False)
+@flat_parameters(FleetParameters)
+def fleet_run(parameters: FleetParameters) -> State[Any]:
     """Split a suite between several hosts, and merge their results."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    try:
-        parameters = FleetParameters.read(given)
-        root = (parameters.results or home() / "results").expanduser()
-        series = root / file_name(deployment.name or "fleet")
-        with brief_client() as client, kept_results(series, parameters.keep) as folder:
-            return _FleetRun(parameters, client).run(folder)
-    except NpuflowError as error:
-        return refused(Path(str(given.get("suite"))), error).state
-
-
-fleet_run = FleetParameters.flow_of(_fleet_run, flow_run_name=run_name)
+    root = (parameters.results or home() / "results").expanduser()
+    series = root / file_name(deployment.name or "fleet")
+    with (
+        brief_client() as client,
+        current_api() as api,
+        kept_results(series, parameters.keep) as folder,
+    ):
+        return _FleetRun(parameters, client, api).run(folder)

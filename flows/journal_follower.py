@@ -1,135 +1,147 @@
-"""The body of every suite flow: follow a runner's journal with tasks, and grant it the cards."""
+"""The body of every suite flow: follow a runner's journal with tasks, then post its results."""
 
-import select
-import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
-from pathlib import Path
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import httpx
-from prefect import get_run_logger
-from prefect.client.orchestration import SyncPrefectClient
+from prefect import State, get_run_logger
+from prefect.runtime import flow_run
 
-from npuflow.flows.artifacts import ProgressArtifact
-from npuflow.flows.limit_keeper import LimitKeeper
-from npuflow.processes.channel import Channel, Message
-from npuflow.records.events import CardQuarantined, Event, Notice, RunStarted
+from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
+from npuflow.flows.run_control import RunnerStatus
+from npuflow.records.events import CardQuarantined, Event, Notice, RunEnded, RunResumed, RunStarted
 from npuflow.records.journal import JournalTail
+from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import Record
-from npuflow.tasks.grouping import Grouping
-from npuflow.tasks.submission import Submission
-from npuflow.tasks.threads import start_thread
+from npuflow.reports.logs import log_excerpt
+from npuflow.reports.text import one_line
+from npuflow.server.api import Api
+from npuflow.server.private_api import ignore_suspension
+from npuflow.tasks.grouper import StageGrouper
+from npuflow.tasks.submitter import TaskSubmitter
+from npuflow.tasks.threads import in_thread
 
-_TAIL_EVERY_S = 0.05
-_LOOK_UP_EVERY_S = 2.0
+_READ_EVERY_S = 0.05
+_PROGRESS_EVERY_S = 2.0
+
+
+class Followed(NamedTuple):
+    state: State[Any]
+    """For the flow to return. Completed only if the suite passed."""
+    exit_code: int
+    record: Record | None
+    """None if the run never began: a failed fetch, a bad suite file, no card."""
 
 
 class JournalFollower:
-    def __init__(
-        self,
-        channel: Channel,
-        client: SyncPrefectClient,
-        flow_run: UUID,
-        interrupt: Callable[[], None] | None = None,
-    ) -> None:
-        """`interrupt` stops a runner that does not listen yet: it fetches, waits or prepares."""
-        self.record: Record | None = None
-        self.cancelled = False
-        self.end: Message | None = None
-        """The runner's last word, if it lived to say one."""
-        self.tasks = Submission(client, flow_run)
-        self.progress = ProgressArtifact(client, flow_run)
-        self.grants = LimitKeeper(client, flow_run, self.send)
-        self._channel = channel
-        self._interrupt = interrupt
-        self._said_early: set[str] = set()
-        self._client = client
-        self._flow_run = flow_run
-        self._sending = threading.Lock()
+    """Make it in a flow."""
+
+    def __init__(self, api: Api, status: Callable[[], RunnerStatus]) -> None:
+        self.tasks = TaskSubmitter(api, UUID(flow_run.id))
+        self._progress = ProgressArtifact(api, UUID(flow_run.id))
+        self._status = status
         self._logger = get_run_logger()
+        self._record: Record | None = None
         self._tail: JournalTail | None = None
-        self._grouping: Grouping | None = None
-        self._over = threading.Event()
+        self._grouper: StageGrouper | None = None
+        self._said_early: list[str] = []
+        self._is_past_our_run = False
+        self._has_begun = False
+        ignore_suspension()
 
-    def send(self, message: Message) -> None:
-        with self._sending:
-            self._channel.send(message)
+    def follow(
+        self, suite: str, cancel: Callable[[], None] = lambda: None, announced: bool = True
+    ) -> Followed:
+        """Return once the runner has ended. A signal to the flow has it cancelled first.
 
-    def follow(self) -> None:
-        """Return once the runner has ended. A signal to the flow stops the runner first."""
-        self.send({"type": "running"})
-        start_thread(self._look_up)
-        start_thread(self._read)
+        `suite` is the name to go by if the runner never gets to read the suite's own.
+        """
+        # In a thread, since Prefect raises signals as exceptions in the main one, at any point.
+        following = in_thread(self._follow, suite, announced)
         try:
-            self._over.wait()
+            return following.result()
         finally:
-            if not self._over.is_set():
-                self._cancel()
-                self._over.wait()
+            cancel()
+            wait([following])
 
-    def _cancel(self) -> None:
-        self.send({"type": "cancel"})
-        if self._interrupt and not self.record and not self.cancelled:
-            self._interrupt()
-        self.cancelled = True
-
-    def _read(self) -> None:
-        """In a thread, since Prefect raises signals as exceptions in the main one, at any point."""
+    def _follow(self, suite: str, announced: bool) -> Followed:
+        shown_at_s = time.monotonic()
         try:
-            while not self.end and not self._channel.closed:
-                if (
-                    self._channel.has_early
-                    or select.select([self._channel.fd], [], [], _TAIL_EVERY_S)[0]
-                ):
-                    for message in self._channel.receive():
-                        self._obey(message)
-                for event in self._tail.read() if self._tail else ():
-                    self._hear(event)
+            while not (status := self._catch_up()).end:
+                time.sleep(_READ_EVERY_S)
+                if time.monotonic() - shown_at_s > _PROGRESS_EVERY_S:
+                    self._show_progress()
+                    shown_at_s = time.monotonic()
         finally:
-            if self._grouping:
-                self._grouping.close()
-            self.grants.close()
-            self._over.set()
+            if self._grouper:
+                self._grouper.close()
+            self.tasks.finish()
+        record, (exit_code, message) = self._record, status.end
+        state = final_state(record, exit_code, message, status.cancelled)
+        if announced:
+            announce(
+                one_line(record.start.suite, 100) if record else suite, record, exit_code, state
+            )
+        if record and status.files:
+            if record.stop and exit_code == 1 and not any(c.stages for c in record.cases.values()):
+                excerpt = log_excerpt(status.files / LOGS / PREPARE_LOG)
+                self._logger.error("%s\n%s", record.stop.reason, excerpt)
+            self._show_progress()
+            with suppress(httpx.HTTPError):
+                publish_reports(record, status.files)
+        return Followed(state, exit_code, record)
 
-    def _obey(self, message: Message) -> None:
-        if message["type"] == "end":
-            self.end = message
-        elif message["type"] == "notice":
-            self._said_early.add(message["message"])
-            self._logger.info("%s", message["message"])
-        elif message["type"] == "follow":
-            self._tail = JournalTail(Path(message["results"]))
-            if earlier := self._tail.read(until=message["offset"]):
-                self._begin(earlier)
-        elif message["type"] in ("acquire", "release"):
-            self.grants.handle(message)
+    def _catch_up(self) -> RunnerStatus:
+        status = self._status()  # first, so that whatever came before its end is read below
+        for message in status.notices[len(self._said_early) :]:
+            self._said_early.append(message)
+            self._logger.info("%s", message)
+        events: list[Event] = []
+        if status.journal and status.files and not self._is_past_our_run:
+            with suppress(FileNotFoundError):  # the runner notices that too, and says so
+                if not self._tail:
+                    self._tail = JournalTail(status.files)
+                    if earlier := self._tail.read(until=status.journal.offset):
+                        self._begin(earlier, status)
+                events = self._tail.read()
+        for event in events:
+            self._hear(event, status)
+        if self._grouper:
+            if not events:
+                self._grouper.settle()
+            for group in self._grouper.take_new():
+                self.tasks.submit(group)
+        return status
 
-    def _begin(self, events: list[Event]) -> None:
-        assert self._tail and isinstance(events[0], RunStarted)
-        self.record = Record(self._tail.folder, events[0], events[1:])
-        self._grouping = Grouping(self.record, self.tasks.submit)
-        self._logger.info("Results go to %s on %s", self.record.folder, self.record.start.host)
+    def _begin(self, events: list[Event], status: RunnerStatus) -> None:
+        assert status.journal and status.files and isinstance(events[0], RunStarted)
+        self._record = Record(status.journal.results, events[0], events[1:])
+        self._grouper = StageGrouper(self._record, status.files)
+        self._logger.info("Results go to %s on %s", self._record.folder, self._record.start.host)
 
-    def _hear(self, event: Event) -> None:
-        if not self.record or not self._grouping:
-            self._begin([event])
+    def _hear(self, event: Event, status: RunnerStatus) -> None:
+        # A later --resume appends to the same journal, and is a flow run of its own.
+        self._is_past_our_run |= self._has_begun and isinstance(event, RunResumed)
+        self._has_begun = True
+        if self._is_past_our_run:
             return
-        self.record.apply(event)
-        self._grouping.hear(event)
+        if not self._record or not self._grouper:
+            self._begin([event], status)
+            return
+        self._record.apply(event)
+        self._grouper.hear(event)
         if isinstance(event, Notice) and event.message not in self._said_early:
             self._logger.info("%s", event.message)
         elif isinstance(event, CardQuarantined):
             self._logger.warning("Card %s is quarantined: %s", event.card, event.reason)
+        elif isinstance(event, RunEnded):
+            self._grouper.close()
 
-    def _look_up(self) -> None:
-        """Show our progress, and see whether someone has pressed Cancel."""
-        while not self._over.wait(_LOOK_UP_EVERY_S):
+    def _show_progress(self) -> None:
+        if self._record:
             with suppress(httpx.HTTPError):
-                if self.record:
-                    self.progress.show(self.record)
-                run = self._client.request(
-                    "GET", "/flow_runs/{id}", path_params={"id": self._flow_run}
-                )
-                if run.json()["state_type"] in ("CANCELLING", "CANCELLED"):
-                    self._cancel()
+                self._progress.show(self._record)

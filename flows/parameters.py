@@ -1,30 +1,55 @@
 """The parameters of a deployed flow: `run`'s options side by side, and their form in the UI."""
 
-import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from prefect import Flow, State
-from prefect.utilities.callables import ParameterSchema
+from prefect import State
 from pydantic import Field, ValidationError, WithJsonSchema
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
-from npuflow.flows.suite_flow import FLOW_NAME
+from npuflow.flows.runner_process import refused
 from npuflow.reports.text import one_line
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
-from npuflow.suites.errors import InputError
+from npuflow.suites.errors import InputError, NpuflowError
 from npuflow.suites.messages import did_you_mean
-from npuflow.suites.options import Role
+from npuflow.suites.options import SELECTION, Options, Role
 
 NOT_DEPLOYED = RunOptions.with_role(Role.LOCAL)
 
-_LISTS = ("filter", "exact_filter", "exclude")
-_FIRST = (*_LISTS, "ref", "retries", "max_failures", "timeout", "cards", "jobs", "priority")
+_FIRST = (
+    *("filter", "exact_filter", "exclude", "ref", "retries", "max_failures", "timeout"),
+    *("cards", "jobs", "priority"),
+)
+
+_O = TypeVar("_O", bound=Options)
+
+
+def read_options(model: type[_O], given: Mapping[str, Any], names: Sequence[str]) -> _O:
+    """From the form, where a blank means the default, or from `-p`, which guesses at types."""
+    for name in given.keys() - names:
+        hint = did_you_mean(name, names)
+        raise InputError(f'There is no parameter "{one_line(name)}". {hint}'.strip())
+    values = {name: _typed(name, model.model_fields[name], value) for name, value in given.items()}
+    try:
+        return model.model_validate({k: v for k, v in values.items() if v not in (None, "")})
+    except ValidationError as error:
+        faults = (
+            f"Parameter{''.join(f' {name}' for name in fault['loc'][:1])}: "
+            f"{fault['msg'].removeprefix('Value error, ')}."
+            for fault in error.errors()
+        )
+        raise InputError(" ".join(faults)) from None
 
 
 class Parameters(RunOptions):
+    announced: ClassVar[bool] = True
+    """Whether the run emits events. A part of a larger run does not."""
+
     suite: Path = Field(description="The suite file, its folder or a presmoke tree, on the worker.")
     ref: str | None = Field(
         default=None,
@@ -41,19 +66,7 @@ class Parameters(RunOptions):
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
-        """From the form, where a blank means the default, or from `-p`, which guesses at types."""
-        for name in given.keys() - cls.names():
-            hint = did_you_mean(name, cls.names())
-            raise InputError(f'There is no parameter "{one_line(name)}". {hint}'.strip())
-        values = {name: _typed(name, value) for name, value in given.items()}
-        try:
-            return cls.model_validate({k: v for k, v in values.items() if v not in (None, "")})
-        except ValidationError as error:
-            faults = (
-                f"Parameter {fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}."
-                for fault in error.errors()
-            )
-            raise InputError(" ".join(faults)) from None
+        return read_options(cls, given, cls.names())
 
     @classmethod
     def names(cls) -> list[str]:
@@ -65,64 +78,73 @@ class Parameters(RunOptions):
         return RunOptions(**{name: getattr(self, name) for name in RunOptions.model_fields})
 
     @classmethod
-    def flow_of(cls, body: Callable[..., State[Any]], **settings: Any) -> Flow[..., Any]:
-        """A flow that passes these parameters to `body` by name, for it to `read`."""
-        form = cls._form()
-        # `prefect deploy` makes a form of its own, from the signature and the docstring.
-        body.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [
-                inspect.Parameter(
-                    name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=field.get("default"),
-                    annotation=cls._annotation(name, field),
-                )
-                for name, field in form.properties.items()
-            ]
-        )
-        settings = {"name": FLOW_NAME, "description": inspect.getdoc(body), **settings}
-        described = (f"    {n}: {field['description']}" for n, field in form.properties.items())
-        body.__doc__ = "\n".join([f"{settings['description']}\n\nArgs:", *described])
-        made = Flow(body, validate_parameters=False, **settings)
-        made.parameters = form
-        return made
-
-    @classmethod
-    def _annotation(cls, name: str, field: dict[str, Any]) -> Any:
-        if '"$ref"' in json.dumps(field):  # only the real type brings a nested model's definition
-            return cls.model_fields[name].annotation
-        return Annotated[Any, WithJsonSchema(field)]
-
-    @classmethod
-    def _form(cls) -> ParameterSchema:
-        schema = cls.model_json_schema()
-        fields = {}
-        for position, name in enumerate(cls.names()):
-            field = schema["properties"][name]
-            # The UI would draw "text or null" as two tabs. A blank says the same.
-            field |= field.pop("anyOf", [{}])[0]
-            field.pop("format", None)
-            if field.get("default", "") is None:
-                del field["default"]
-            fields[name] = field | {"title": name, "position": position}
-        return ParameterSchema(
-            properties=fields, required=schema["required"], definitions=schema.get("$defs", {})
-        )
+    def form(cls) -> dict[str, Any]:
+        """The annotation of each parameter, from which Prefect makes the form's field."""
+        fields = cls.model_json_schema()["properties"]
+        annotations = {}
+        for name in cls.names():
+            kind, field = cls.model_fields[name].annotation, fields[name]
+            if '"$ref"' not in json.dumps(field):  # only the real type brings a nested model
+                # The UI would draw "text or null" as two tabs. A blank says the same.
+                field |= field.pop("anyOf", [{}])[0]
+                field.pop("format", None)
+                kind = Annotated[Any, WithJsonSchema(field)]
+            annotations[name] = Annotated[kind, Field(description=field["description"])]
+        return annotations
 
 
-def _typed(name: str, value: Any) -> Any:
-    if name in _LISTS:
-        items = value if isinstance(value, list) else [value]
-        return [_text(name, item) for item in items if item not in (None, "")]
+_P = TypeVar("_P", bound=Parameters)
+_Flow = Callable[..., State[Any]]
+
+
+def flat_parameters(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], _Flow]:
+    """Turn a function of one model into a function with a keyword for each of the model's fields.
+
+    A worker passes a flow only the parameters that its signature names, and refuses `**options`.
+    So the function is compiled from the model, as `dataclasses` compiles an `__init__`, and each
+    option keeps its one definition. An error of ours becomes the flow's final state.
+    """
+
+    def decorate(body: Callable[[_P], State[Any]]) -> _Flow:
+        def call(given: dict[str, Any]) -> State[Any]:
+            try:
+                return body(model.read(given))
+            except NpuflowError as error:
+                return refused(Path(str(given["suite"])), error, model.announced).state
+
+        source = f"def {body.__name__}(*, {', '.join(model.names())}): return call(locals())"
+        scope: dict[str, Any] = {"call": call, "__name__": body.__module__}
+        exec(compile(source, body.__code__.co_filename, "exec"), scope)
+        function: _Flow = scope[body.__name__]
+        function.__doc__, function.__annotations__ = body.__doc__, model.form()
+        function.__kwdefaults__ = {
+            name: None if field.is_required() else to_jsonable_python(field.default)
+            for name, field in model.model_fields.items()
+        }
+        return function
+
+    return decorate
+
+
+def _typed(name: str, field: FieldInfo, value: Any) -> Any:
     if name == "cards" and isinstance(value, list):
         return ",".join(map(str, value))
-    return _text(name, value) if name == "ref" else value
+    if field.annotation == list[str]:
+        items = value if isinstance(value, list) else [value]
+        # What is pasted into the form often ends with a line break, or has a name on each line.
+        lines = (_text(name, item).splitlines() for item in items if item is not None)
+        return [line.strip() for line in chain.from_iterable(lines) if line.strip()]
+    if isinstance(value, float) and (name == "ref" or SELECTION in field.metadata):
+        return _text(name, value)
+    return value.strip() if isinstance(value, str) else value
 
 
-def _text(name: str, value: Any) -> Any:
+def _text(name: str, value: Any) -> str:
     if isinstance(value, float):  # the tag 1.10 has become 1.1 by now
         raise InputError(
             f"Parameter {name}: it was read as the number {value}. "
             f"""Quote it, as in -p '{name}="1.10"'."""
         )
-    return value.strip() if isinstance(value, str) and name == "ref" else value
+    if not isinstance(value, str | int | Path) or isinstance(value, bool):
+        raise InputError(f"Parameter {name}: {one_line(repr(value), 60)} is not text. Quote it.")
+    return str(value)

@@ -6,25 +6,25 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from uuid import UUID
 
 import httpx
-from prefect import State
+from prefect import State, flow
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelling
 from pydantic import Field
 
+from npuflow.flows import FLOW_NAME
 from npuflow.flows.fleet import result_transfer as result_transfer
 from npuflow.flows.fleet.options import BEAT_S, Host
 from npuflow.flows.fleet.result_archive import pack
-from npuflow.flows.parameters import Parameters
-from npuflow.flows.runner_process import refused, run_deployed
+from npuflow.flows.parameters import Parameters, flat_parameters
+from npuflow.flows.runner_process import run_deployed
 from npuflow.records.record import Record
 from npuflow.server.api import brief_client, is_refusal
-from npuflow.suites.errors import InputError, MachineError, NpuflowError
+from npuflow.suites.errors import InputError, MachineError
 from npuflow.tasks.threads import in_thread, start_thread
 
 ENTRYPOINT = f"{__name__}.shard_run"
@@ -35,15 +35,21 @@ _STOP_S = 25.0  # a worker kills a cancelled flow after 30 s
 
 
 class ShardParameters(Parameters):
+    announced: ClassVar[bool] = False
+
     host: Host = Field(description="What this host offers. `npuflow fleet join` sets it.")
 
 
-def _shard_run(**given: Any) -> State[Any]:
+@flow(name=FLOW_NAME, validate_parameters=False)
+@flat_parameters(ShardParameters)
+def shard_run(parameters: ShardParameters) -> State[Any]:
     """Run one host's share of a suite for its fleet."""
+    if not parameters.shard:
+        raise InputError("A fleet starts these runs. Run its own deployment instead.")
     run = UUID(flow_run.id)
     with brief_client() as client, _beating(client, run):
         # Prefect raises a cancellation in the main thread, where it would lose the results so far.
-        working = in_thread(_run_and_hand_in, client, run, given)
+        working = in_thread(_run_and_hand_in, client, run, parameters)
         try:
             return working.result()
         finally:
@@ -53,23 +59,19 @@ def _shard_run(**given: Any) -> State[Any]:
                 wait([working], _STOP_S)
 
 
-def _run_and_hand_in(client: SyncPrefectClient, run: UUID, given: dict[str, Any]) -> State[Any]:
-    try:
-        parameters = ShardParameters.read(given)
-        if not parameters.shard:
-            raise InputError("A fleet starts these runs. Run its own deployment instead.")
-        deployed = run_deployed(
-            parameters.suite,
-            parameters.options,
-            ref=parameters.ref,
-            series=deployment.name or "shards",
-            keep=parameters.keep,
-            announced=False,
-        )
-        if deployed.record:
-            _hand_in(client, run, deployed.record)
-    except NpuflowError as error:
-        return refused(Path(str(given.get("suite"))), error, announced=False).state
+def _run_and_hand_in(
+    client: SyncPrefectClient, run: UUID, parameters: ShardParameters
+) -> State[Any]:
+    deployed = run_deployed(
+        parameters.suite,
+        parameters.options,
+        ref=parameters.ref,
+        series=deployment.name or "shards",
+        keep=parameters.keep,
+        announced=False,
+    )
+    if deployed.record:
+        _hand_in(client, run, deployed.record)
     return deployed.state
 
 
@@ -100,12 +102,12 @@ def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
 
 def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
     """Hours of work are worth waiting out an outage for."""
-    parcel, give_up_at = pack(record), time.monotonic() + _SEND_PATIENCE_S
+    archive, give_up_at = pack(record), time.monotonic() + _SEND_PATIENCE_S
     while True:
         try:
             state = client.read_flow_run(run).state
             if not (state and state.is_final()):  # or else the fleet has given up on us
-                result_transfer.send(client, run, parcel, str(record.folder))
+                result_transfer.send(client, run, archive, str(record.folder))
             return
         except httpx.HTTPError as error:
             if is_refusal(error) or time.monotonic() > give_up_at:
@@ -113,6 +115,3 @@ def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
                     f"The results in {record.folder} could not be sent: {error}"
                 ) from None
             time.sleep(BEAT_S)
-
-
-shard_run = ShardParameters.flow_of(_shard_run)

@@ -1,113 +1,160 @@
 """The runner's side of its one seam with Prefect. Nothing here imports Prefect.
 
 The Prefect flow lives in another process, where it cannot delay a hand-off, and follows the
-journal. Over a channel it says when it is running, grants each card's concurrency limit and passes
-on a cancellation. `--no-prefect` is the plain `FlowLink`, which grants everything at once.
+journal. Over a channel it grants each card's concurrency limit, and passes on Pause and Cancel.
+`--no-prefect` is the plain `FlowLink`, which grants everything at once.
 """
 
 import asyncio
+import os
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from npuflow.devices.card import Card
 from npuflow.devices.locks import CardLock
-from npuflow.processes.channel import Channel, Message
+from npuflow.processes.channel import Channel
 from npuflow.records.events import Stop
-from npuflow.runner.leases import UNKNOWN_LEASE
+from npuflow.records.record import Record
+from npuflow.runner.flow_messages import (
+    UNKNOWN_LEASE,
+    Acquire,
+    Answer,
+    Begin,
+    End,
+    Follow,
+    Refused,
+    Release,
+    Say,
+    Signal,
+    ToFlow,
+    ToRunner,
+)
 from npuflow.suites.errors import MachineError
+from npuflow.suites.messages import Notify
 
 CANCELLED = Stop("cancelled in Prefect", 128 + 15)
+
+FlowChannel = Channel[ToFlow, ToRunner]
+_Action = Callable[[], None]
 
 _ANSWER_S = 5.0  # a card waits no longer than this for the server; the lock is what excludes
 
 
 class FlowLink:
     grants_limits = True
-    """Whether cards can be taken yet."""
 
     def begin(self, about: Mapping[str, Any]) -> None:
-        """The input is good, so a flow run can be made."""
+        """The input is good, so a flow run can be made. `about` has the `suite` and its `path`."""
 
-    async def attach(self, stop: Callable[[Stop], None], notify: Callable[[str], None]) -> None:
+    async def attach(
+        self,
+        stop: Callable[[Stop], None],
+        notify: Notify,
+        pause: _Action = lambda: None,
+        resume: _Action = lambda: None,
+    ) -> None:
         """Return once the first builds may start."""
 
     def follow(self, results: Path, offset: int) -> None:
         """This run's events start at `offset` in the journal."""
 
-    def acquire(
-        self, slot: int, card: Card, size: int, lock: CardLock, then: Callable[[], None]
-    ) -> None:
+    def acquire(self, slot: int, card: Card, size: int, lock: CardLock, then: _Action) -> None:
         then()
 
-    def release(self, slot: int, then: Callable[[], None]) -> None:
+    def release(self, slot: int, then: _Action) -> None:
         then()
 
-    def end(self, exit_code: int, message: str = "") -> None:
-        """The reports are written."""
+    def end(self, exit_code: int, message: str = "", record: Record | None = None) -> None:
+        """The reports are written, or `message` says why there are none."""
 
 
 class ChannelFlowLink(FlowLink):
     """If the flow or its server stops answering, the run goes on under the locks alone."""
 
-    def __init__(self, channel: Channel, orphan_stops: bool) -> None:
-        """With `orphan_stops` the flow started us, and its death stops the run."""
-        self.grants_limits = False
-        self.worth_waiting_for = False
-        """Whether the flow has a run to finish recording."""
-        self._begun = False
+    waits = True
+    """Whether builds wait until the server is known to be up, and runs until they have a limit."""
+
+    def __init__(self, channel: FlowChannel | None) -> None:
+        self.begun: Begin | None = None
+        self.is_attached = False
         self._channel = channel
-        self._orphan_stops = orphan_stops
+        self._is_ready = False
+        self._held: dict[int, tuple[Card, int]] = {}
         self._locks: dict[int, CardLock] = {}
-        self._awaited: dict[int, tuple[Callable[[], None], asyncio.TimerHandle]] = {}
+        self._awaited: dict[int, tuple[_Action, asyncio.TimerHandle]] = {}
         self._asked: dict[int, int] = {}
+        self._full: set[str] = set()
         self._in_outage = False
 
     def begin(self, about: Mapping[str, Any]) -> None:
-        self._begun = True
-        self._channel.send({"type": "begin", **about})
+        self.begun = Begin(os.urandom(12).hex(), about["suite"], about["path"], time.time())
+        self._send(self.begun)
 
-    async def attach(self, stop: Callable[[Stop], None], notify: Callable[[str], None]) -> None:
-        self._stop, self._notify = stop, notify
+    async def attach(
+        self,
+        stop: Callable[[Stop], None],
+        notify: Notify,
+        pause: _Action = lambda: None,
+        resume: _Action = lambda: None,
+    ) -> None:
+        self._stop, self._notify, self._pause, self._resume = stop, notify, pause, resume
         self._loop = asyncio.get_running_loop()
         self._may_build = asyncio.Event()
-        self._loop.add_reader(self._channel.fd, self._receive)
-        await self._may_build.wait()
+        self.is_attached = True
+        self._listen()
+        if self.waits:
+            await self._may_build.wait()
 
     def follow(self, results: Path, offset: int) -> None:
-        self._channel.send({"type": "follow", "results": str(results), "offset": offset})
+        self._send(Follow(results, offset))
 
-    def acquire(
-        self, slot: int, card: Card, size: int, lock: CardLock, then: Callable[[], None]
-    ) -> None:
-        self._locks[slot] = lock
+    def acquire(self, slot: int, card: Card, size: int, lock: CardLock, then: _Action) -> None:
+        self._held[slot], self._locks[slot] = (card, size), lock
+        if self._is_ready:
+            self._ask_for(slot)
+        self._await(slot, then)
+
+    def release(self, slot: int, then: _Action) -> None:
+        self._held.pop(slot, None)
+        if self._is_ready:
+            self._send(Release(slot, self._next_number(slot)))
+        self._await(slot, then)
+
+    def end(self, exit_code: int, message: str = "", record: Record | None = None) -> None:
+        self._send(End(exit_code, message))
+
+    def _send(self, message: ToFlow) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def _listen(self) -> None:
+        if channel := self._channel:
+            self._loop.add_reader(channel.fd, self._receive, channel)
+            if channel.has_early:
+                self._receive(channel)
+
+    def _ask_for(self, slot: int) -> None:
+        (card, size), lock = self._held[slot], self._locks[slot]
         # The note tells the next holder what to give back for us, should we die holding the limit.
         left, lock.note = lock.note, lock.note or UNKNOWN_LEASE
-        self._ask(
-            {"type": "acquire", "slot": slot, "card": card.key, "size": size, "left": left}, then
-        )
+        self._send(Acquire(slot, self._next_number(slot), card.key, size, left))
 
-    def release(self, slot: int, then: Callable[[], None]) -> None:
-        self._ask({"type": "release", "slot": slot}, then)
-
-    def end(self, exit_code: int, message: str = "") -> None:
-        # Someone who stops a run does not want to wait for its server to start.
-        self.worth_waiting_for = self._begun and (self.grants_limits or exit_code < 2)
-        self._channel.send({"type": "end", "exit_code": exit_code, "message": message})
-
-    def _ask(self, request: Message, then: Callable[[], None]) -> None:
-        slot = request["slot"]
+    def _next_number(self, slot: int) -> int:
         self._asked[slot] = self._asked.get(slot, 0) + 1
-        self._channel.send(request | {"number": self._asked[slot]})
-        self._await(slot, then, 0 if self._in_outage else _ANSWER_S)
+        return self._asked[slot]
 
-    def _await(self, slot: int, then: Callable[[], None], patience_s: float) -> None:
+    def _await(self, slot: int, then: _Action) -> None:
         if earlier := self._awaited.pop(slot, None):
             earlier[1].cancel()
-        self._awaited[slot] = (then, self._loop.call_later(patience_s, self._give_up, slot))
+        if self.waits and not self._in_outage:
+            self._awaited[slot] = (then, self._loop.call_later(_ANSWER_S, self._give_up, slot))
+        else:
+            then()
 
     def _give_up(self, slot: int) -> None:
-        if not self._in_outage:
+        if self.waits and not self._in_outage:
             self._notify(
                 "The Prefect server does not answer. The run goes on under the card locks."
             )
@@ -119,50 +166,55 @@ class ChannelFlowLink(FlowLink):
             awaited[1].cancel()
             awaited[0]()
 
-    def _receive(self) -> None:
-        for message in self._channel.receive():
-            match message["type"]:
-                case "starting":
+    def _receive(self, channel: FlowChannel) -> None:
+        for message in channel.receive():
+            match message:
+                case Signal.READY:
+                    self._is_ready = True
                     self._may_build.set()
-                case "running":
-                    self.grants_limits = True
-                    self._may_build.set()
-                case "notice":
-                    self._notify(message["message"])
-                case "failed":
-                    self._stop(Stop(message["message"], MachineError.exit_code))
-                    self._may_build.set()
-                case "cancel":
+                    for slot in self._held:
+                        self._ask_for(slot)
+                case Signal.PAUSE:
+                    self._pause()
+                case Signal.RESUME:
+                    self._resume()
+                case Signal.CANCEL:
                     self._stop(CANCELLED)
-                case "progress":
-                    pass
-                case _ if message["number"] == self._asked[message["slot"]]:
-                    self._answered(message["slot"], message)
-        if self._channel.closed:
+                case Say():
+                    self._notify(message.message)
+                case Refused():
+                    self._stop(Stop(message.message, MachineError.exit_code))
+                case Answer() if message.number == self._asked[message.slot]:
+                    self._answered(message)
+        if channel.closed:
+            self._loop.remove_reader(channel.fd)
             self._lost()
+            self._is_ready, self._in_outage = False, True
+            self._may_build.set()
+            self._resume()  # nobody is left to pass on Resume
+            for slot in list(self._awaited):
+                self._go_on(slot)
 
-    def _answered(self, slot: int, answer: Message) -> None:
-        if answer["type"] == "unreachable":
+    def _answered(self, answer: Answer) -> None:
+        slot = answer.slot
+        if answer.state == "unreachable":
             self._give_up(slot)
-        elif answer["type"] == "full":
-            if awaited := self._awaited.get(slot):
-                self._await(slot, awaited[0], _ANSWER_S)
-        else:
+        elif answer.state != "full":
             self._in_outage = False
+            self._full.discard(answer.limit)
             # A late release must not wipe the note of whoever holds the lock by now.
-            if answer["lease"] or slot in self._awaited:
-                self._locks[slot].note = answer["lease"]
+            if answer.lease or slot in self._awaited:
+                self._locks[slot].note = answer.lease
             self._go_on(slot)
+        elif awaited := self._awaited.get(slot):
+            if answer.limit not in self._full:
+                self._notify(f"Waiting for the Prefect limit {answer.limit}, which is full.")
+            self._full.add(answer.limit)
+            self._await(slot, awaited[0])
 
     def _lost(self) -> None:
-        self._loop.remove_reader(self._channel.fd)
-        if self._orphan_stops:
-            self._stop(Stop("its Prefect flow was killed", 128 + 9))
-        elif not self.grants_limits:
-            self._stop(Stop("its Prefect flow could not start", MachineError.exit_code))
-        else:
+        """The flow's process has gone."""
+        if self._is_ready:
             self._notify("The Prefect flow's process has died. The run goes on without it.")
-        self._in_outage = True
-        self._may_build.set()
-        for slot in list(self._awaited):
-            self._go_on(slot)
+        else:
+            self._stop(Stop("its Prefect flow could not start", MachineError.exit_code))

@@ -11,9 +11,10 @@ import threading
 from uuid import UUID
 
 import httpx
-from prefect.client.orchestration import SyncPrefectClient
 
-from npuflow.runner.leases import LEASE_S, UNKNOWN_LEASE
+from npuflow.devices.locks import holders
+from npuflow.runner.flow_messages import LEASE_S, UNKNOWN_LEASE
+from npuflow.server.api import Api
 
 _one_at_a_time = threading.Lock()  # on SQLite, our own writes would collide with each other
 
@@ -22,14 +23,23 @@ def limit_name(card_key: str) -> str:
     return re.sub(r"[^\w.-]", "-", f"npuflow-{socket.gethostname()}-{card_key}")
 
 
+def free_stranded_limits(api: Api) -> None:
+    """Free the limits of this host's cards that are counted as taken though nobody has the lock."""
+    prefix = limit_name("")
+    for limit in api.post("/v2/concurrency_limits/filter", json={}).json():
+        name = limit["name"]
+        if limit["active_slots"] and name.startswith(prefix) and not holders(name[len(prefix) :]):
+            api.patch(f"/v2/concurrency_limits/{name}", json={"active_slots": 0})
+
+
 class CardLimit:
     """One slot's share of the limit. Any method may raise `httpx.HTTPError`."""
 
-    def __init__(self, client: SyncPrefectClient, card_key: str, size: int, flow_run: UUID) -> None:
+    def __init__(self, api: Api, card_key: str, size: int, flow_run: UUID) -> None:
         self.name = limit_name(card_key)
         self.lease = ""
         """What we hold or may hold on the server, and have to give back."""
-        self._client = client
+        self._api = api
         self._size = size
         self._holder = {"type": "flow_run", "id": str(flow_run)}
 
@@ -98,7 +108,7 @@ class CardLimit:
         """None if the answer is one of the expected refusals in `but`."""
         try:
             with _one_at_a_time:
-                return self._client._client.request(method, path, json=body)
+                return self._api.request(method, path, json=body)
         except httpx.HTTPStatusError as error:
             if error.response.status_code not in but:
                 raise

@@ -6,16 +6,19 @@ import select
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
-from npuflow.records.home import home
+from npuflow.server.folder import made_server_folder
+from npuflow.server.folder import server_folder as server_folder
 from npuflow.suites.errors import MachineError
+
+DATABASE = "prefect.db"
 
 _START_S = 600.0  # room for migrating a large database
 _STOP_S = 15.0
@@ -29,7 +32,7 @@ NO_TELEMETRY = {
 }
 _SETTINGS = {
     **NO_TELEMETRY,
-    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `serving` does it, under a lock
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `server.process` does it, under a lock
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
     # One at a time, a task costs the server several times as much, and a burst overflows it.
@@ -43,20 +46,30 @@ _SETTINGS = {
 }
 _EMBEDDED_SETTINGS = {
     "PREFECT__SERVER_EPHEMERAL": "1",
-    f"{_RECORDER}FLUSH_INTERVAL": "0.25",
     "PREFECT_SERVER_UI_ENABLED": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
 }
 
 
-def server_folder() -> Path:
-    return home() / "prefect"
+class Serve(NamedTuple):
+    listener: int
+
+
+class Up(NamedTuple):
+    is_up: bool = True
+
+
+def yield_the_cpu(child: int) -> None:
+    """From now on the child, which leads a session, gets only the CPU time that builds leave."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, child, 19)
+        # Where Linux shares the CPU between sessions, niceness counts only within each of them.
+        Path(f"/proc/{child}/autogroup").write_text("19")
 
 
 def open_log(name: str) -> BinaryIO:
     """A log in the server's folder, begun anew once it is large."""
-    server_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-    log = (server_folder() / name).open("ab")
+    log = (made_server_folder() / name).open("ab")
     if log.tell() > _LOG_BYTES:
         log.truncate(0)
     return log
@@ -67,7 +80,7 @@ class LocalServer:
     api_url: str
     password: str | None
     process: subprocess.Popen[bytes]
-    channel: Channel
+    channel: Channel[Serve, Up]
 
     def wait_until_up(self) -> None:
         if not (select.select([self.channel.fd], [], [], _START_S)[0] and self.channel.wait()):
@@ -78,7 +91,9 @@ class LocalServer:
 
 @contextmanager
 def local_server(
-    listener: socket.socket, password: str | None, settings: Mapping[str, str]
+    listener: socket.socket,
+    password: str | None,
+    settings: Mapping[str, str],
 ) -> Iterator[LocalServer]:
     """Serve on a socket that is already bound. `settings` are Prefect's, on top of ours."""
     folder = server_folder()
@@ -94,7 +109,7 @@ def local_server(
         raise MachineError(
             f"The Prefect server cannot use {folder}: {error.strerror}. Set NPUFLOW_HOME."
         ) from None
-    channel.send({"listener": listener.fileno()})
+    channel.send(Serve(listener.fileno()))
     host, port = listener.getsockname()[:2]
     listener.close()
     try:
@@ -107,7 +122,8 @@ def local_server(
 
 @contextmanager
 def embedded_server() -> Iterator[LocalServer]:
-    """A server for one run. Its password keeps the host's other users out of the database."""
+    """Its password keeps the host's other users out of the database."""
     listener = socket.create_server(("127.0.0.1", 0))
-    with local_server(listener, f"npuflow:{secrets.token_hex(16)}", _EMBEDDED_SETTINGS) as server:
+    password = f"npuflow:{secrets.token_hex(16)}"
+    with local_server(listener, password, _EMBEDDED_SETTINGS) as server:
         yield server

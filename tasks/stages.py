@@ -1,4 +1,4 @@
-"""The Prefect tasks: build, run, verify, and a chain of dependent cases.
+"""The Prefect tasks: build, run, verify and batch.
 
 A supervisor starts a stage's command the moment that its turn comes, and the task follows it. A
 task that started the command itself would leave the card idle for as long as Prefect takes.
@@ -6,75 +6,141 @@ task that started the command itself would leave the card idle for as long as Pr
 
 import logging
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 from uuid import UUID, uuid4
 
 from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
-from npuflow.records.events import Ending, StageEnded
-from npuflow.reports.logs import log_tail
-from npuflow.reports.text import listed, one_line
+from npuflow.records.events import CaseEnded, Ending, InnerTest, Outcome, StageEnded
+from npuflow.reports.logs import log_excerpt
+from npuflow.reports.text import counted, listed, one_line
 
-_TAILS = 10  # of a batch's failures
+_EXCERPTS = 10  # of a batch's failures
+_NAMED = 50
 
-# Prefect would follow each failure's log tail with the state's repr and an empty traceback.
-logging.getLogger("prefect.task_runs").addFilter(
-    lambda record: not str(record.msg).startswith("Task run failed with state")
-)
+
+class Failure(NamedTuple):
+    ended: StageEnded
+    log: Path
+    readable_log: Path
+    """The same, or a copy that outlasts the results folder."""
+    history: str
 
 
 @dataclass(eq=False)
-class Work:
-    """The commands behind one task run: one stage of a case, or the stages of a batch."""
+class StageGroup:
+    """The stages behind one task run: one stage of a case, or the stages of a batch."""
 
-    kind: str
-    """The task's name."""
+    task: str
     name: str
     key: str
-    """Unique among the flow run's tasks of that kind."""
+    """Unique among the flow run's runs of that task."""
     started_at: datetime
     ended_at: datetime
     id: UUID = field(default_factory=uuid4)
     upstream: set[UUID] = field(default_factory=set)
     tags: set[str] = field(default_factory=set)
-    failures: list[tuple[StageEnded, Path]] = field(default_factory=list)
-    """Each with its log."""
+    cases: set[str] = field(default_factory=set)
+    failures: list[Failure] = field(default_factory=list)
+    results: dict[str, CaseEnded] = field(default_factory=dict)
+    """Of the cases whose result is not what their commands' exit codes suggest."""
+    tests: list[InnerTest] = field(default_factory=list)
     interrupted: bool = False
     running: threading.Event = field(default_factory=threading.Event)
     over: threading.Event = field(default_factory=threading.Event)
 
 
-def _follow(work: Work) -> State[None]:
-    work.running.set()
-    work.over.wait()
-    return _final_state(work)
+@task(cache_policy=NO_CACHE, persist_result=False)
+def build(stages: StageGroup) -> State[None]:
+    """Build on the CPU."""
+    return _follow(stages)
 
 
-def _final_state(work: Work) -> State[None]:
-    logger = get_run_logger()
-    for number, (ended, log) in enumerate(work.failures):
-        tail = f"\n{log_tail(log)}" if number < _TAILS else ""
-        logger.error("%s: %s: %s%s\n\nLog: %s", ended.case, ended.stage, ended.detail, tail, log)
-    if work.failures:
-        events = [ended for ended, _ in work.failures]
-        timed_out = all(ended.ending is Ending.TIMED_OUT for ended in events)
-        message = listed([f"{one_line(e.case, 60)}: {e.detail}" for e in events], limit=50)
-        return Failed(name="TimedOut" if timed_out else "Failed", message=message)
-    return Cancelled(message="The run was stopped.") if work.interrupted else Completed()
+@task(cache_policy=NO_CACHE, persist_result=False)
+def run(stages: StageGroup) -> State[None]:
+    """Run on a card, under its concurrency limit."""
+    return _follow(stages)
 
 
-TASKS = {
-    kind: task(name=kind, description=description, cache_policy=NO_CACHE, persist_result=False)(
-        _follow
-    )
-    for kind, description in {
-        "build": "Build on the CPU.",
-        "run": "Run on a card, under its concurrency limit.",
-        "verify": "Check the output on the CPU.",
-        "chain": "Build, run and verify short cases that depend on each other.",
-    }.items()
-}
+@task(cache_policy=NO_CACHE, persist_result=False)
+def verify(stages: StageGroup) -> State[None]:
+    """Check the output on the CPU."""
+    return _follow(stages)
+
+
+@task(cache_policy=NO_CACHE, persist_result=False)
+def batch(stages: StageGroup) -> State[None]:
+    """Build, run and verify short cases that depend on each other."""
+    return _follow(stages)
+
+
+TASKS = {each.name: each for each in (build, run, verify, batch)}
+
+
+def _follow(stages: StageGroup) -> State[None]:
+    stages.running.set()
+    stages.over.wait()
+    if stages.tests:
+        _log_inner_tests(stages.tests)
+    counting = [each for each in stages.failures if _counts(each.ended, stages)]
+    _log_failures(stages, counting)
+    return _final_state(stages, [each.ended for each in counting])
+
+
+def _counts(ended: StageEnded, stages: StageGroup) -> bool:
+    result = stages.results.get(ended.case)
+    return not ended.inconclusive and not (result and result.outcome.status != "FAIL")
+
+
+def _log_inner_tests(tests: list[InnerTest]) -> None:
+    counts = Counter(test.status for test in tests)
+    failed_first = sorted(tests, key=lambda test: test.status != "FAIL")[:_NAMED]
+    lines = [
+        f"{counted(len(tests), 'test')} inside: {counts['PASS']} passed, "
+        f"{counts['FAIL']} failed, {counts['SKIP']} skipped",
+        *(one_line(f"{test.status} {test.name} {test.message}") for test in failed_first),
+    ]
+    get_run_logger().info("%s", "\n".join(lines))
+
+
+def _log_failures(stages: StageGroup, counting: list[Failure]) -> None:
+    for number, (ended, log, readable_log, history) in enumerate(counting):
+        parts = [f"{ended.case}: {ended.stage}: {ended.detail}", history]
+        if ended.logged:
+            excerpt = log_excerpt(readable_log, ended) if number < _EXCERPTS else ""
+            parts += [excerpt, f"\nLog: {log}"]
+        get_run_logger().error("%s", "\n".join(filter(None, parts)))
+    for result in list(stages.results.values())[:_NAMED]:
+        level = logging.ERROR if result.outcome.status == "FAIL" else logging.INFO
+        get_run_logger().log(level, "%s", _described(result))
+
+
+def _final_state(stages: StageGroup, failures: list[StageEnded]) -> State[None]:
+    results = list(stages.results.values())
+    xpassed = [result for result in results if result.outcome is Outcome.XPASSED]
+    if failures or xpassed:
+        reasons = [f"{one_line(ended.case, 60)}: {ended.detail}" for ended in failures]
+        name = "Failed" if failures else "XPassed"
+        if not xpassed and all(ended.ending is Ending.TIMED_OUT for ended in failures):
+            name = "TimedOut"
+        return Failed(name=name, message=listed([*reasons, *map(_described, xpassed)], _NAMED))
+    if stages.interrupted:
+        return Cancelled(message="The run was stopped.")
+    if len(stages.cases) == 1 and any(each.ended.inconclusive for each in stages.failures):
+        return Cancelled(name="Inconclusive", message="It does not count, and is tried again.")
+    name = "Completed"
+    if len(results) == len(stages.cases) and len({result.outcome for result in results}) == 1:
+        name = "XFailed" if results[0].outcome is Outcome.XFAILED else "Skipped"
+    return Completed(name=name, message=listed([*map(_described, results)], _NAMED) or None)
+
+
+def _described(result: CaseEnded) -> str:
+    words = {Outcome.XFAILED: "failed as expected", Outcome.XPASSED: "passed unexpectedly"}
+    reason = f" ({one_line(result.reason)})" if result.reason else ""
+    return f"{one_line(result.case, 60)}: {words.get(result.outcome, 'skipped')}{reason}"

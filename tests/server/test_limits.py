@@ -1,14 +1,17 @@
 import subprocess
 import sys
 
-# Another process, since Prefect reads its settings once, on import.
+import pytest
+
+pytestmark = pytest.mark.slow
+
 TAKE_AND_GIVE_BACK = """
-import sys, uuid
-from npuflow.server.api import brief_client
+import os, sys, uuid
+from npuflow.server.api import Api
 from npuflow.server.limits import CardLimit
 
-with brief_client() as client:
-    limit = CardLimit(client, f"host-busy{sys.argv[1]}", 1, uuid.uuid4())
+with Api(os.environ) as api:
+    limit = CardLimit(api, f"host-busy{sys.argv[1]}", 1, uuid.uuid4())
     print("ready", flush=True)
     input()
     for _ in range(25):

@@ -1,0 +1,157 @@
+"""A flow run's end of the channel to its runner. It works before Prefect has been imported.
+
+It takes and holds the cards' limits, and passes on what someone does to the run in Prefect.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import httpx
+
+from npuflow.flows import FLOW_NAME
+from npuflow.processes.channel import Channel
+from npuflow.reports.text import one_line
+from npuflow.runner.flow_messages import (
+    Acquire,
+    Begin,
+    End,
+    Follow,
+    Release,
+    Say,
+    Signal,
+    ToFlow,
+    ToRunner,
+)
+from npuflow.server.api import FINAL_STATES, Api
+from npuflow.server.limit_keeper import LimitKeeper
+
+RunnerChannel = Channel[ToRunner, ToFlow]
+
+KILLED = End(128 + 9, "Its runner was killed.")
+
+_LOOK_UP_EVERY_S = 1.0
+
+
+class RunnerStatus(NamedTuple):
+    """What a flow needs to know of its runner, beside the journal."""
+
+    journal: Follow | None
+    files: Path | None
+    """Where the journal, the logs and the reports can be read."""
+    end: End | None
+    notices: tuple[str, ...] = ()
+    """What it said before it had a journal."""
+    cancelled: bool = False
+    """Whether the flow has asked it to stop."""
+
+
+def create_flow_run(api: Api, begin: Begin) -> httpx.Response:
+    """The Running flow run of an `npuflow run`. The status is 200 if it was there already."""
+    suite, at = one_line(begin.suite, 100), time.localtime(begin.at)
+    flow_run = {
+        "flow_id": api.post("/flows/", json={"name": FLOW_NAME}).json()["id"],
+        "name": f"{suite} {time.strftime('%Y-%m-%d %H:%M:%S', at)}",
+        "tags": [suite, "command line"],
+        "parameters": {"path": one_line(begin.path, 4096)},
+        "state": {"type": "RUNNING"},
+        "idempotency_key": begin.key,
+    }
+    return api.post("/flow_runs/", json=flow_run)
+
+
+class RunControl:
+    """It works in threads of its own, until the runner ends."""
+
+    def __init__(
+        self,
+        channel: RunnerChannel,
+        api: Api,
+        flow_run: UUID,
+        interrupt: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`interrupt` stops a runner that does not listen yet: it fetches, waits or prepares."""
+        self.status = RunnerStatus(None, None, None)
+        self.over = threading.Event()
+        self._channel = channel
+        self._api = api
+        self._flow_run = str(flow_run)
+        self._interrupt = interrupt
+        self._limits = LimitKeeper(api, flow_run, self.send)
+        self._lock = threading.Lock()
+        for work in (self._listen, self._watch):
+            threading.Thread(target=work, daemon=True).start()
+
+    def close(self) -> None:
+        """Wait for the runner's end, and for the server to take its limits back."""
+        self.over.wait()
+        self._limits.await_returned()
+
+    def send(self, message: ToRunner) -> None:
+        with self._lock:
+            self._channel.send(message)
+
+    def cancel(self) -> None:
+        if not self.status.cancelled and not self.over.is_set():
+            self._update(cancelled=True)
+            self.send(Signal.CANCEL)
+            if not self.status.journal:
+                self._interrupt()
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            self.status = self.status._replace(**changes)
+
+    def _listen(self) -> None:
+        message = None
+        try:
+            while (message := self._channel.wait()) and not isinstance(message, End):
+                if isinstance(message, Acquire | Release):
+                    self._limits.handle(message)
+                elif isinstance(message, Follow):
+                    self._update(journal=message, files=message.results)
+                elif isinstance(message, Say):
+                    self._update(notices=(*self.status.notices, message.message))
+        finally:
+            self._limits.close()
+            self._update(end=message if isinstance(message, End) else KILLED)
+            self.over.set()
+
+    def _watch(self) -> None:
+        is_paused = False
+        while not self.over.wait(_LOOK_UP_EVERY_S):
+            with suppress(httpx.HTTPError):
+                state = self._state()
+                if not state or state["type"] in ("CANCELLING", *FINAL_STATES):
+                    self.cancel()
+                    continue
+                if is_paused != (state["type"] == "PAUSED"):
+                    is_paused = not is_paused
+                    self.send(Signal.PAUSE if is_paused else Signal.RESUME)
+                self._stay_in_this_process(state)
+
+    def _state(self) -> dict[str, Any] | None:
+        """None if the run has been deleted. A proxy can answer 404 too, so we ask for a list."""
+        query = {"flow_runs": {"id": {"any_": [self._flow_run]}}}
+        found = self._api.post("/flow_runs/filter", json=query).json()
+        return found[0]["state"] if found else None
+
+    def _stay_in_this_process(self, state: dict[str, Any]) -> None:
+        """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""
+        details = state["state_details"]
+        if state["type"] == "PAUSED" and details.get("pause_reschedule"):
+            from npuflow.server.private_api import outlive_deployment_lease
+
+            outlive_deployment_lease()
+            ours = {"type": "PAUSED", "state_details": {"pause_timeout": details["pause_timeout"]}}
+        elif state["type"] == "SCHEDULED":
+            ours = {"type": "RUNNING"}
+        else:
+            return
+        self._api.post(
+            f"/flow_runs/{self._flow_run}/set_state", json={"state": ours, "force": True}
+        )
