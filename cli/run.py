@@ -14,6 +14,7 @@ from npuflow.server.settings import API_URL, read_settings
 if TYPE_CHECKING:
     from npuflow.records.record import Record
     from npuflow.runner.flow_link import FlowLink
+    from npuflow.runner.recorder import Listener
     from npuflow.suites.suite import Suite
 
 
@@ -42,8 +43,13 @@ def shown_run(suite: "Path | Suite", options: RunOptions, no_prefect: bool) -> I
         from npuflow.runner.run import run_suite
 
         console = Terminal()
-        with LiveView(console) as view:
-            ran = run_suite(suite, options, flow, view, notify, reading)
+        with ExitStack() as shown:
+            listener: Listener = shown.enter_context(LiveView(console))
+            if options.live:
+                from npuflow.cli.live_output import LiveOutput
+
+                listener = shown.enter_context(LiveOutput(listener, console.say))
+            ran = run_suite(suite, options, flow, listener, notify, reading)
         flow.end(ran.record.exit_code, record=ran.record)
         with suppress(OSError):
             print_summary(console, ran.record, ran.explanation)

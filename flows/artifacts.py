@@ -9,8 +9,8 @@ from uuid import UUID
 
 from prefect import State
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
+from prefect.client.schemas.objects import StateType
 from prefect.events import emit_event
-from prefect.states import StateType
 
 from npuflow.records.events import Outcome
 from npuflow.records.record import Record
@@ -57,7 +57,7 @@ def publish_reports(record: Record, files: Path | None = None) -> None:
     files = files or record.folder
     if rows := failure_rows(record):
         about = "Each failed case, with its log and the command that repeats it."
-        create_table_artifact(rows[:_MOST_ROWS], _key(record, "failures"), about + _cut(len(rows)))
+        create_table_artifact(rows, _key(record, "failures"), about)
     _publish_inner_tests(record)
     if record.end:
         with suppress(FileNotFoundError):

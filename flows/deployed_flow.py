@@ -4,9 +4,9 @@ import time
 from typing import Any
 
 from prefect import State, flow, get_client
+from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
-from prefect.states import StateType
 
 from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import Parameters, flat_parameters

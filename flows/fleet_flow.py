@@ -23,15 +23,15 @@ from npuflow.flows.fleet.monitor import FleetMonitor, Patience
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters, flat_parameters
-from npuflow.history.samples import samples_of
 from npuflow.records.events import Stop
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import shortfall
 from npuflow.reports.text import counted, one_line
-from npuflow.runner.checkout import check_out, remove_checkout
+from npuflow.runner.checkout import check_out, remove_checkout, repository_of
 from npuflow.runner.flow_link import CANCELLED
+from npuflow.runner.git_state import branch_of_ref
 from npuflow.runner.merge import write_merged
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import kept_results
@@ -94,11 +94,14 @@ class _FleetRun:
         except httpx.HTTPError as error:
             raise MachineError(f"The Prefect server did not list the hosts: {error}") from None
         suite, hosts = given.suite.expanduser().absolute(), [member.host for member in members]
+        options = given.options
         try:
             if given.ref:
-                suite = check_out(suite, given.ref, folder, self._notify)
+                clone, suite = suite, check_out(suite, given.ref, folder, self._notify)
+                branch = options.branch or branch_of_ref(repository_of(clone), given.ref)
+                options = options.model_copy(update={"branch": branch})
             plan = plan_fleet(
-                suite, given.options, hosts, pin_commit=bool(given.ref), notify=self._notify
+                suite, options, hosts, pin_commit=bool(given.ref), notify=self._notify
             )
         finally:
             remove_checkout(folder)
@@ -124,8 +127,7 @@ class _FleetRun:
             stop = self._stop(plan, shards)
             record = write_merged(plan.whole, shards, stop, self._notices, folder).record
         if plan.history:
-            for shard in shards:
-                plan.history.add_samples(samples_of(shard), shard.start.card_kind)
+            plan.history.add_shards(plan.whole, shards)
         self._logger.info("The merged results are in %s", folder)
         state = final_state(record, record.exit_code, "")
         announce(one_line(record.start.suite, 100), record, record.exit_code, state)

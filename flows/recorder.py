@@ -102,7 +102,7 @@ class _Recorder:
                 status=status,
                 embedded=True,
             )
-        APILogHandler.flush()
+        APILogHandler().flush()
         database = self._folder / DATABASE
         set_flow_run_times(database, UUID(flow_run["id"]), begin.at, run.ended_at)
         (self._folder / FAILED).unlink(missing_ok=True)

@@ -9,9 +9,10 @@ from contextlib import ExitStack, suppress
 
 from npuflow.processes.channel import Channel
 from npuflow.records.events import Stop
-from npuflow.runner.checkout import check_out
+from npuflow.runner.checkout import check_out, repository_of
 from npuflow.runner.flow_link import CANCELLED, ChannelFlowLink, FlowChannel
 from npuflow.runner.flow_messages import Order, Say
+from npuflow.runner.git_state import branch_of_ref
 from npuflow.runner.recorder import Listener
 from npuflow.runner.run import run_suite
 from npuflow.suites.errors import NpuflowError
@@ -29,7 +30,10 @@ def _run(order: Order, channel: FlowChannel, flow: _ParentFlow, reading: ExitSta
     suite, options = order.suite, order.options
     if order.ref:
         assert options.results
-        suite = check_out(suite, order.ref, options.results, notify)
+        checked_out = check_out(suite, order.ref, options.results, notify)
+        # The worktree is detached, so git cannot tell the runner its branch.
+        branch = options.branch or branch_of_ref(repository_of(suite), order.ref)
+        suite, options = checked_out, options.model_copy(update={"branch": branch})
     return run_suite(suite, options, flow, Listener(), notify, reading).record.exit_code
 
 

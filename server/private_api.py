@@ -110,7 +110,7 @@ class QuietState(State[Any]):
     which ends a deployed run's log with a traceback, and hands a calling flow no result."""
 
     def result(self, *_: Any, **__: Any) -> Any:
-        return super().result(raise_on_failure=False, _sync=True)  # type: ignore[call-overload]
+        return super().result(raise_on_failure=False, _sync=True)
 
 
 def ignore_suspension() -> None:

@@ -15,6 +15,7 @@ from npuflow.records.events import (
 )
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import Record
+from npuflow.reports.results import history_text
 from npuflow.reports.text import one_line
 from npuflow.scheduling.graph import ready_first, reduced
 from npuflow.suites.case import Stage
@@ -143,8 +144,9 @@ class StageGrouper:
         group.interrupted |= event.ending is Ending.INTERRUPTED
         group.tests += event.tests
         if event.ending in (Ending.FAILED, Ending.TIMED_OUT):
-            log = case.stages[-1].log
-            group.failures.append(Failure(event, self._record.folder / log, self._files / log, ""))
+            log, history = case.stages[-1].log, history_text(self._record.start, case.case)
+            failure = Failure(event, self._record.folder / log, self._files / log, history)
+            group.failures.append(failure)
         batch = self._batch_of.get(event.case)
         if batch is None:
             self._finish(group)

@@ -3,8 +3,11 @@
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager
 
+import pytest
 from bad_nights import case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, write_suite
+
+pytestmark = pytest.mark.slow
 
 ALONE = "mkdir ../on$NPUFLOW_CARD && sleep 0.02 && rmdir ../on$NPUFLOW_CARD"
 

@@ -12,6 +12,8 @@ import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
 from real_server import free_port
 
+pytestmark = pytest.mark.slow
+
 WAIT = "touch $NPUFLOW_CASE.started; until [ -e go ]; do sleep 0.02; done"
 
 
@@ -191,13 +193,15 @@ def test_an_embedded_server_stores_every_task_state_before_it_goes(tmp_path):
         {"name": f"c{n}", "build": "true", "run": "true", "verify": f"test {n} != 7"}
         for n in range(40)
     ]
-    done = npuflow(*write_suite(tmp_path, cases), "--batch", "off")
+    done = npuflow(*write_suite(tmp_path, cases), "--batch", "off", "--wait-for-prefect")
     assert (done.returncode, done.stderr) == (1, "")
     database = sqlite3.connect(Path(os.environ["NPUFLOW_HOME"], "prefect", "prefect.db"))
     states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
     assert dict(states) == {"COMPLETED": 119, "FAILED": 1}
     assert database.execute("select state_type from flow_run").fetchall() == [("FAILED",)]
-    assert database.execute("select sum(active_slots) from concurrency_limit_v2").fetchone() == (0,)
+    assert database.execute("select total(active_slots) from concurrency_limit_v2").fetchone() == (
+        0,
+    )
     database.close()
 
 
