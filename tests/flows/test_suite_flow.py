@@ -199,9 +199,8 @@ def test_an_embedded_server_stores_every_task_state_before_it_goes(tmp_path):
     states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
     assert dict(states) == {"COMPLETED": 119, "FAILED": 1}
     assert database.execute("select state_type from flow_run").fetchall() == [("FAILED",)]
-    assert database.execute("select total(active_slots) from concurrency_limit_v2").fetchone() == (
-        0,
-    )
+    taken = "select count(*) from concurrency_limit_v2 where active_slots"
+    assert database.execute(taken).fetchone() == (0,)
     database.close()
 
 
