@@ -15,7 +15,7 @@ def audit(played):
     ledger = played.ledger()
     for what, case, _, card in ledger:
         if what == "overlap":
-            yield f"overlap: {case} started on card {card} while an earlier run had a process"
+            yield f"overlap: {case} started on card {card} while another had its card or name"
     if not (out / "report.json").exists():
         yield f"lost result: exit {played.exit_code} and no report"
         return
@@ -33,10 +33,12 @@ def audit(played):
 
 def _verdict(played, report, junit):
     statuses = {result["status"] for result in report["results"]}
-    if any(result["outcome"] == "not_run" for result in report["results"]):
+    if not_run := {r["example"] for r in report["results"] if r["outcome"] == "not_run"}:
         expected = 3
-        if played.wedged != set(played.plan.cards):
-            yield "lost result: cases were not run, though a card was healthy"
+        widest = max(case.get("cards", 0) for case in played.plan.cases if case["name"] in not_run)
+        sick = played.wedged | {entry["card"] for entry in report["benched_cards"]}
+        if widest <= len(played.plan.cards) - len(sick):
+            yield "lost result: cases were not run, though enough cards were healthy"
     else:
         expected = int("FAIL" in statuses or "PASS" not in statuses)
     red = junit.find(".//failure") is not None or junit.find(".//error") is not None
@@ -81,7 +83,8 @@ def _case(played, case, results, ledger):
         yield f"lost result: {name} was blocked by nothing"
     if result["status"] == "FAIL" and habit not in (*ALWAYS_FAILING, "flaky"):
         lost = played.struck["supervisor killed"] and "supervisor" in result["detail"]
-        unprovable = result["card"] in played.wedged and played.plan.diagnosis == "evidence"
+        on_wedged = played.wedged.intersection((result["card"] or "").split(","))
+        unprovable = on_wedged and played.plan.diagnosis == "evidence"
         # A stage that waits for a server to start may well pass a limit of two seconds.
         slow = result["outcome"] == "timed_out" and played.struck["server stopped"]
         if not (lost or unprovable or slow or name in played.killed):

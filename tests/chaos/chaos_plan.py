@@ -8,6 +8,9 @@ STAGE_SCRIPT = Path(__file__).with_name("stage.sh").absolute()
 STAGES = ("build", "run", "verify")
 ALWAYS_FAILING = ("broken", "hangs")
 
+SHORT_TIMEOUT_S = 3
+"""For the rounds in which a wedged card hangs, or in which time must not count."""
+
 _HABITS = {"sound": 20, "broken": 2, "flaky": 1, "hangs": 1, "stray": 2, "deaf": 1, "daemon": 1}
 _FAULTS = {
     "case killed": 3,
@@ -15,6 +18,11 @@ _FAULTS = {
     "runner killed": 4,
     "runner terminated": 1,
     "card wedged": 4,
+    "lock folder removed": 2,
+    "all processes stopped": 1,
+    "runner stopped": 1,
+    "runner suspended": 1,
+    "rival killed": 1,
 }
 
 
@@ -39,31 +47,38 @@ class Plan:
     cases: list[dict]
     habits: dict[str, str]
     faults: list[Fault]
-    rival: bool
-    """Whether another suite wants the same cards meanwhile."""
+    rival: list[dict]
+    """The cases of another suite that wants the same cards and names meanwhile, if any."""
+    open_files: int | None
+    """The limit for the first run."""
     prefect: bool
 
 
-def command(stage, habit="sound"):
-    return f'exec sh "$CHAOS_STAGE" {stage} {habit}'
+def command(stage, habit="sound", cards=1):
+    return f'exec sh "$CHAOS_STAGE" {stage} {habit}' + " share" * (stage == "run" and cards < 1)
 
 
 def draw(seed, server_share):
     rng = random.Random(seed)
     prefect = rng.random() < server_share
+    kinds = ["server stopped"] * prefect
+    kinds += rng.choices(list(_FAULTS), list(_FAULTS.values()), k=rng.randint(1, 3))
     wedge = rng.choice(["fail", "fail", "fail", "hang"])
+    is_short = (wedge == "hang" and "card wedged" in kinds) or "all processes stopped" in kinds
+    timeout_s = SHORT_TIMEOUT_S if is_short else 60
+    count = rng.choice([1, 2, 2, 3, 3, 4])
+    widths = rng.choice([[1], [1, 1, 0.5, 0.5, *range(1, count + 1)]])
+
     cases, habits = [], {}
     for number in range(rng.randint(4, 12)):
         habit = habits[f"c{number}"] = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
-        cases.append(_case(rng, number, habit, 2 if wedge == "hang" else 60))
+        cases.append(_case(rng, number, habit, timeout_s, widths))
 
     places = [(case["name"], stage) for case in cases for stage in STAGES if stage in case]
     rng.shuffle(places)
-    kinds = ["server stopped"] * prefect
-    kinds += rng.choices(list(_FAULTS), list(_FAULTS.values()), k=rng.randint(1, 3))
     faults = []
     for kind in kinds:
-        on_card = kind in ("card wedged", "server stopped")
+        on_card = kind in ("card wedged", "server stopped", "lock folder removed")
         suitable = [place for place in places if place[1] == "run" or not on_card]
         if suitable:
             place = min(suitable[:2], key=lambda place: int(place[0][1:]))  # early ones spring
@@ -71,18 +86,33 @@ def draw(seed, server_share):
             delay_s = rng.choice([0, rng.uniform(0, 0.15)])
             faults.append(Fault(kind, *place, delay_s, tears=rng.random() < 0.5))
 
-    cards = tuple(map(str, range(rng.choice([1, 2, 2, 3, 3]))))
     diagnosis = rng.choice(["npu-smi", "probe", "evidence"])
-    rival = not prefect and rng.random() < 0.25
-    return Plan(cards, diagnosis, wedge, cases, habits, faults, rival, prefect)
+    has_rival = rng.random() < 0.2 or bool({"lock folder removed", "rival killed"} & set(kinds))
+    rival = [
+        {"name": f"rival{n}", "timeout": timeout_s, **_run_keys(rng, "sound", widths)}
+        for n in range(8 * (has_rival and not prefect))
+    ]
+    open_files = rng.randint(24, 64) if rng.random() < 0.12 and not prefect else None
+    cards = tuple(map(str, range(count)))
+    return Plan(cards, diagnosis, wedge, cases, habits, faults, rival, open_files, prefect)
 
 
-def _case(rng, number, habit, timeout_s):
+def _run_keys(rng, habit, widths):
+    cards = rng.choice(widths)
+    keys = {"run": command("run", habit, cards), "cards": cards}
+    if names := rng.sample("xy", rng.choice([0, 0, 0, 0, 1, 2])):
+        keys |= {"locks": names, "env": {"CHAOS_LOCKS": ",".join(names)}}
+    return keys
+
+
+def _case(rng, number, habit, timeout_s, widths):
     stages = [stage for stage in STAGES if rng.random() < (0.9 if stage == "run" else 0.5)]
     stages = stages or ["run"]
     odd = rng.choice(stages + ["run"] * 2 * ("run" in stages))
     case = {"name": f"c{number}", "timeout": timeout_s, "retries": rng.choice([0, 0, 1])}
     case |= {stage: command(stage, habit if stage == odd else "sound") for stage in stages}
+    if "run" in stages:
+        case |= _run_keys(rng, habit if odd == "run" else "sound", widths)
     if habit == "hangs":
         case["timeout" if odd == "run" else f"{odd}_timeout"] = 0.4
     if habit == "broken" and rng.random() < 0.3:

@@ -1,6 +1,7 @@
 """Play one round: run its suite with the real command, strike, and resume until the run ends."""
 
 import json
+import shutil
 import signal
 import subprocess
 import time
@@ -8,7 +9,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
-from chaos_plan import STAGE_SCRIPT, command
+from chaos_plan import SHORT_TIMEOUT_S, STAGE_SCRIPT, command
 from commands import background, write_suite
 from fake_smi import FakeSmi
 
@@ -25,6 +26,8 @@ class Round:
         """For each time that the runner died: the results in its journal, and the ledger's size."""
         self.exit_code = None
         self._server = server
+        self._rival = None
+        self._is_suspended = False
         self._waiting = list(plan.faults)
         self._give_up_at = time.monotonic() + _ROUND_S
         self._smi = FakeSmi(folder / "smi", len(plan.cards))
@@ -47,15 +50,18 @@ class Round:
         with ExitStack() as stack:
             stranger = stack.enter_context(subprocess.Popen(["sleep", "600"], cwd=self.folder))
             stack.callback(self._clear_up)
-            rival = self.plan.rival and stack.enter_context(self._start_other("rival", 8))
-            self.struck["rival run"] += bool(rival)
-            resume = ()
+            if self.plan.rival:
+                self._rival = stack.enter_context(
+                    self._start(self.folder / "rival", self.plan.rival)
+                )
+                is_mixed = any(case["cards"] != 1 for case in self.plan.rival)
+                self.struck["rival run" + " with wide or shared cases" * is_mixed] += 1
+            open_files = self.plan.open_files
             while self.exit_code is None:
-                with self._start(self.suite, self.plan.cases, *resume) as runner:
-                    self._attend(runner)
-                resume = ("--resume",)
-            if rival:
-                rival.wait(_ROUND_S)
+                self._run_once(open_files)
+                open_files = None
+            if self._rival:
+                self._await_rival()
             if stranger.poll() is not None:
                 self.problems.append("stranger: a process that npuflow did not start was ended")
             for process in self._processes_here():
@@ -71,41 +77,61 @@ class Round:
         *lines, _torn = (self.suite / "out" / "journal.jsonl").read_bytes().split(b"\n")
         return list(map(json.loads, lines))
 
+    def _run_once(self, open_files):
+        journal = self.suite / "out" / "journal.jsonl"
+        more = ["--resume"] * (journal.exists() and journal.stat().st_size > 0)
+        with self._start(self.suite, self.plan.cases, *more, jobs=12 if open_files else 2) as run:
+            if open_files:
+                psutil.Process(run.pid).rlimit(psutil.RLIMIT_NOFILE, (open_files, open_files))
+                self.struck["few open files"] += 1
+            self._attend(run)
+        if open_files and self.exit_code == 3:  # it may give up, but must blame no case
+            self.struck["few open files, and exit 3"] += 1
+            self.exit_code = None
+
+    def _await_rival(self):
+        exit_code = self._rival.wait(_ROUND_S)
+        if self.struck["rival killed"]:  # its supervisors are still ending what it left
+            give_up_at = time.monotonic() + 30
+            while time.monotonic() < give_up_at and len(self._processes_here()) > 1:
+                time.sleep(0.1)
+        elif exit_code and not self.wedged:
+            self.problems.append(f"false red: the rival ended with exit {exit_code}")
+
     @contextmanager
-    def _start(self, folder, cases, *more):
+    def _start(self, folder, cases, *more, jobs=2):
         keys = {"device": "ascend" if self.plan.diagnosis == "npu-smi" else "host"}
         if self.plan.diagnosis == "probe":
             keys["probe"] = '[ ! -e "$CHAOS_ROUND/wedged.$NPUFLOW_CARD" ]'
         args = [*write_suite(folder, cases, **keys), "--cards", ",".join(self.plan.cards), *more]
-        args += ["--jobs", 2] + ["--no-prefect"] * (not self.plan.prefect)
+        args += ["--jobs", jobs] + ["--no-prefect"] * (not self.plan.prefect)
         with (
             (self.folder / "said").open("a") as said,
-            background(*args, env=self._environ, stdout=said, stderr=said) as runner,
+            background(*args, env=self._environ, stdout=said, stderr=said, process_group=0) as run,
         ):
-            yield runner
-
-    def _start_other(self, name, size):
-        cases = [{"name": f"{name}{n}", "run": command("run"), "timeout": 2} for n in range(size)]
-        return self._start(self.folder / name, cases)
+            yield run
 
     def _attend(self, runner):
         while runner.poll() is None:
             if time.monotonic() > self._give_up_at:
                 raise TimeoutError("the run did not end")
+            if self._is_suspended:  # a slow runner may stop itself only after the first CONT
+                runner.send_signal(signal.SIGCONT)
             for fault in list(self._waiting):
                 if (sprung := self.folder / f"sprung.{fault.case}.{fault.stage}").exists():
                     self._waiting.remove(fault)
                     if self._strike(fault, runner, *sprung.read_text().split()):
                         return
-            time.sleep(0.01)
+            time.sleep(0.02)
         self.exit_code = runner.returncode
 
     def _strike(self, fault, runner, pid, card):
         """Return whether the runner has died of it."""
         go = self.folder / f"go.{fault.case}.{fault.stage}"
-        if fault.kind.startswith("runner"):
+        if fault.kind in ("runner killed", "runner terminated"):
             return self._end_runner(fault, runner, go)
         if fault.kind == "card wedged":
+            card = card.split(",")[-1]
             (self.folder / f"wedged.{card}").write_text(self.plan.wedge)
             self._smi.set_health(card, "Alarm")
             self.struck[f"card wedged, told by {self.plan.diagnosis}"] += card not in self.wedged
@@ -115,10 +141,39 @@ class Round:
             go.touch()
             self._server.start()
             self.struck[fault.kind] += 1
+        elif fault.kind == "lock folder removed":
+            self._remove_locks(runner)
+        elif fault.kind == "rival killed":
+            if self._rival and self._rival.poll() is None:
+                self._rival.kill()
+                self.struck[fault.kind] += 1
+        elif fault.kind.endswith(("stopped", "suspended")):
+            self._stop_for_a_while(fault, runner, go)
         else:
             self._kill(fault, runner, int(pid))
         go.touch()
         return False
+
+    def _remove_locks(self, runner):
+        """The runner is stopped meanwhile, so that it cannot hide a gap by being quick."""
+        runner.send_signal(signal.SIGSTOP)
+        shutil.rmtree(self.folder / "locks", ignore_errors=True)
+        time.sleep(0.6)
+        runner.send_signal(signal.SIGCONT)
+        self.struck["lock folder removed"] += 1
+
+    def _stop_for_a_while(self, fault, runner, go):
+        everything = fault.kind == "all processes stopped"
+        stopped = [psutil.Process(runner.pid)]
+        runner.send_signal(signal.SIGTSTP if fault.kind == "runner suspended" else signal.SIGSTOP)
+        while everything and (more := set(stopped[0].children(recursive=True)) - set(stopped)):
+            stopped += more
+            _signal(more, signal.SIGSTOP)
+        go.touch()
+        time.sleep(SHORT_TIMEOUT_S + 0.2 if everything else 0.3)
+        _signal(reversed(stopped), signal.SIGCONT)
+        self._is_suspended |= fault.kind == "runner suspended"
+        self.struck[fault.kind] += 1
 
     def _kill(self, fault, runner, pid):
         with suppress(psutil.NoSuchProcess):  # another fault may have got there first
@@ -160,7 +215,8 @@ class Round:
             for card in self.plan.cards:
                 (self.folder / f"wedged.{card}").unlink(missing_ok=True)
                 self._smi.set_health(card, "OK")
-            with self._start_other("next", len(self.plan.cards)) as runner:
+            cases = [{"name": "next", "run": command("run"), "cards": "all"}]
+            with self._start(self.folder / "next", cases) as runner:
                 runner.wait(_ROUND_S)
             self.problems += [f"stranded slot: {name}" for name in taken()]
 
@@ -170,6 +226,10 @@ class Round:
         return [process for process in everyone if process.info["cwd"] == str(self.folder)]
 
     def _clear_up(self):
-        for process in self._processes_here():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _signal(self._processes_here(), signal.SIGKILL)
+
+
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

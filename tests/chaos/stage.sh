@@ -1,13 +1,21 @@
-# One stage of a chaos case: stage.sh STAGE HABIT. It writes what it really did to the ledger.
+# One stage of a chaos case: stage.sh STAGE HABIT [share]. It writes what it really did to the ledger.
 stage=$1 habit=$2 card=${NPUFLOW_CARD:--} here="$NPUFLOW_CASE.$1"
 cd "$CHAOS_ROUND" || exit 99
 say() { echo "$1 $NPUFLOW_CASE $stage $card" >> ledger; }
 
+# Every process of this run inherits these locks, so the kernel sees any overlap.
+fd=2
+take() {
+    fd=$((fd + 1))
+    eval "exec $fd> $1" && flock -n $2 $fd
+}
+
 say start
-if [ "$card" != - ]; then
-    # Every process of this run inherits the lock, so the kernel sees any overlap.
-    exec 9> "card.$card"
-    flock -n 9 || say overlap
+IFS=,
+for each in $NPUFLOW_CARD; do take "card.$each" ${3:+--shared} || say overlap; done
+if [ "$3" ]; then take "half.a.$card" || take "half.b.$card" || say overlap; fi
+if [ "$stage" = run ]; then
+    for each in $CHAOS_LOCKS; do take "name.$each" || say overlap; done
 fi
 
 case $habit in
@@ -21,10 +29,12 @@ if mv "trap.$here" "taken.$here" 2> /dev/null; then
     until [ -e "go.$here" ]; do sleep 0.02; done
 fi
 
-if [ -e "wedged.$card" ]; then
-    grep -q hang "wedged.$card" && sleep 120
-    exit 1
-fi
+for each in $NPUFLOW_CARD; do
+    if [ -e "wedged.$each" ]; then
+        grep -q hang "wedged.$each" && sleep 120
+        exit 1
+    fi
+done
 sleep 0.03
 case $habit in
 broken) exit 1 ;;

@@ -60,19 +60,22 @@ class Toy(ShellExecutor):
 
 
 class ToySource(Source):
+    def __init__(self, kinds):
+        self.kinds = iter(kinds)
+
     async def list_tests(self, entry, host):
-        executor = entry.settings(entry, host)
+        executor = next(self.kinds)(entry, host)
         return Listing(await executor.tests(), executor)
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setitem(sources(), "toy", ToySource())
-
-    def run(*executors, others=(), probe=None, flow=None, listener=None, **options):
+    def run(*kinds, others=(), probe=None, flow=None, listener=None, **options):
+        """There is one entry for each kind of executor."""
+        monkeypatch.setitem(sources(), "toy", ToySource(kinds))
         entries = tuple(
-            Entry("toy", kind, Case(f"toy{n}", tmp_path, run=runs("true")), prefix=f"toy{n}/")
-            for n, kind in enumerate(executors)
+            Entry("toy", None, Case(f"toy{n}", tmp_path, run=runs("true")), prefix=f"toy{n}/")
+            for n in range(len(kinds))
         )
         cases = (*(entry.template for entry in entries), *others)
         suite = Suite("toys", tmp_path, tmp_path, cases, entries, device="host", probe=probe)
