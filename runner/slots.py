@@ -83,9 +83,3 @@ def placement_on(slots: Sequence[Slot]) -> Placement:
     supervisor.inherited_fds = list({fd for slot in slots for fd in slot.fds})
     cards = ascending(slot.card for slot in slots)
     return Placement(supervisor, cards, tuple(slot.number for slot in slots), card_env(cards))
-
-
-async def lock_cards(slots, notify, executor, width, most):  # type: ignore[no-untyped-def]
-    from npuflow.runner.card_gathering import ListingLocks
-
-    return await ListingLocks(slots, ()).lock_cards(notify, executor, width, most)

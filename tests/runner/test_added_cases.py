@@ -221,7 +221,7 @@ def test_a_card_that_was_listed_on_goes_to_a_run_that_asks_while_another_entry_l
             with closing(CardLock("host-1", 0, 1, 0, "another run")) as rival:
                 await until(rival.try_acquire)
                 assert self.worker(0).exists() and not self.worker(1).exists()
-                await self.host.lock_cards(self, 1, 2)
+                await self.host.lock_cards(self, 1, 1)
                 assert not self.worker(0).exists() and not holders("host-2")
             return await super().tests()
 
