@@ -25,7 +25,7 @@ COMMANDS = {
     "presmoke": "Stand in for asc-devkit's presmoke.",
     "report": "Rebuild a run's reports from its journal.",
     "merge": "Join the results of shards into one report.",
-    "history": "Show and import the timings of earlier runs.",
+    "history": "Show what fails and since when, what is flaky and what is slow.",
     "doctor": "Check the cards, their locks, the Prefect server and the history.",
     "schema": "Print the JSON Schema of npuflow.yaml.",
     "completion": "Print the script that completes commands and flags in your shell.",

@@ -57,7 +57,7 @@ def admitted(suite: Suite, options: PlanOptions, cards: int, cases: Sequence[Cas
 def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
     from npuflow.runner.changed_files import changed_files  # off the path to the first case
 
-    changed = changed_files(suite.folder, options.changed_since or "")
+    changed = changed_files(suite.source_folder or suite.folder, options.changed_since or "")
     if isinstance(options, RunOptions) and options.results:
         results = options.results.resolve()
         if not suite.folder.is_relative_to(results):

@@ -102,7 +102,7 @@ def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimat
 def _failures_first(plan: Plan, cases: Sequence[Case], past: Mapping[str, Past]) -> Plan:
     """A run that stops at a failure should meet the likeliest ones early."""
     by_id = {case.id: case for case in cases}
-    failed = [name for name in by_id if name in past and past[name].last_status == "FAIL"]
+    failed = [name for name in by_id if name in past and past[name].failed_recently]
     if not failed:
         return plan
     urgent = with_all_they_need(failed, by_id)

@@ -87,7 +87,7 @@ def set_up(
     return RunSetup(
         suite=suite,
         cases=cases,
-        git=GitState(suite.folder, options.branch),
+        git=GitState(suite.source_folder or suite.folder, options.branch),
         asked=selection.asked,
         environ=environ,
         device=found.device if found else device,

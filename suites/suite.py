@@ -35,6 +35,8 @@ class Suite:
     """The suite file, or the root of a presmoke tree. Absolute."""
     folder: Path
     cases: tuple[Case, ...]
+    source_folder: Path | None = None
+    """Where its sources are checked out, if that is not `folder`, as for a CTest build folder."""
     entries: tuple[Entry, ...] = ()
     """Each stands among `cases` as its template, until its source has listed its tests."""
     strict: bool = False
@@ -55,7 +57,7 @@ class Suite:
     """A regular expression. A step that exits 0 with matching output skips its case."""
     nightly: Nightly = Nightly()
     suggestions: tuple[Suggestion, ...] = ()
-    notices: tuple[str, ...] = ()
+    notices: tuple[str, ...] = field(default=(), compare=False)
     """What a run should tell the user about the suite itself."""
     ignore_paths: tuple[str, ...] = ()
     """Globs of the files whose change affects only the cases that name them in `paths`."""

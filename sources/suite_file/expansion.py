@@ -1,13 +1,11 @@
 """Turn npuflow.yaml into a suite: defaults applied, matrices written out, edges checked."""
 
-import gc
 import graphlib
 import itertools
 import math
 import os
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from npuflow.sources.shell_syntax import can_hide_a_failure
@@ -16,6 +14,7 @@ from npuflow.sources.suite_file.document import Document, Place, read_document
 from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
 from npuflow.sources.suite_file.model import SOURCE_KEYS, Defaults, SuiteFile, validate
 from npuflow.suites.case import STAGES, Case, Step
+from npuflow.suites.collector import collector_paused
 from npuflow.suites.entry import Entry, Override
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_EDGES, MAX_VALUES
@@ -27,19 +26,7 @@ _EDGE_KEYS = ("needs", "after")
 _CYCLE_SHOWN = 12
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes no cycles, and looking for them is a quarter of a large file's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def read_suite_file(path: Path) -> Suite:
     document = read_document(path)
     file = validate(document)
