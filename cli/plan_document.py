@@ -7,7 +7,6 @@ from npuflow.runner.plan import RunPlan
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 from npuflow.scheduling.batching.task_costs import overhead_s, task_count, tasks_saved
-from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.timeline import Span
 from npuflow.suites.case import STAGES
 
@@ -71,12 +70,12 @@ def _tasks(planned: RunPlan, chosen: Forecast) -> Document:
 
 def _row(span: Span, setup: RunSetup, planned: RunPlan) -> Document:
     case = planned.cases[span.case]
-    card = None if span.slot == NO_SLOT else setup.card_ids[span.slot // setup.pools.slots]
+    cards = dict.fromkeys(setup.card_ids[slot // setup.pools.slots] for slot in span.slots)
     return {
         "case": case.name,
         **({"arch": case.variant.arch, "mode": case.variant.mode} if case.variant else {}),
         "stage": STAGES[span.stage],
-        "card": card,
+        "card": ",".join(cards) or None,
         "start_s": _rounded(span.start_s),
         "end_s": _rounded(span.end_s),
     }

@@ -16,6 +16,8 @@ _RESOURCES = {
     "verify": "the verify workers",
     "cpu": "the CPU run slots",
     "group": "a group on its one card",
+    "lock": "the runs that share a lock",
+    "sequence": "the longest file, whose tests run in turn",
     "chain": "the longest chain",
 }
 _NAMES_SHOWN = 5

@@ -1,8 +1,8 @@
 """A time that no schedule can beat, and the resource that sets it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from heapq import nsmallest
 from math import inf
 from typing import Literal
 
@@ -10,9 +10,11 @@ from npuflow.scheduling.graph import priorities, successors_by_priority
 from npuflow.scheduling.paths import heads, remaining
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Pools, Workload
 
-Resource = Literal["cards", "build", "verify", "cpu", "group", "chain"]
+Resource = Literal["cards", "build", "verify", "cpu", "group", "lock", "sequence", "chain"]
 
-_Job = tuple[float, float, float]  # the least time before it, its own, the least time after it
+_Job = tuple[float, float, float, float]
+"""The least time before it, its work, the least time after it, and what it takes of the pool."""
+_Users = dict[int, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +29,15 @@ def lower_bound(workload: Workload, pools: Pools) -> Bound:
     """A case with no stage counts as skipped, and one that only builds waits for no `after`."""
     before, paths = heads(workload), remaining(workload)
 
-    def job(case: int, stage: int) -> _Job:
+    def job(case: int, stage: int, takes: float) -> _Job:
         own_s = workload.seconds[case][stage]
-        return before[case][stage], own_s, paths[case][stage] - own_s
+        return before[case][stage], own_s * takes, paths[case][stage] - own_s, takes
 
     best = Bound(0.0, "cards")
-    for resource, width, stage, cases in _pools(workload, pools):
-        # With a worker for each, the pool adds nothing to the longest chain.
-        if len(cases) > width > 0:
-            seconds = _pool_bound([job(case, stage) for case in cases], width)
+    for resource, width, stage, users in _pools(workload, pools):
+        # With room for all at once, the pool adds nothing to the longest chain.
+        if sum(users.values()) > width > 0:
+            seconds = _pool_bound([job(case, stage, takes) for case, takes in users.items()], width)
             if seconds > best.seconds * (1 + 1e-9):
                 best = Bound(seconds, resource)
     chain_s = max((path[BUILD] for path in paths), default=0.0)
@@ -44,39 +46,62 @@ def lower_bound(workload: Workload, pools: Pools) -> Bound:
     return best
 
 
-def _pools(workload: Workload, pools: Pools) -> Iterator[tuple[Resource, int, int, list[int]]]:
-    """Each resource, with its width, and the stage and the cases that use it."""
+def _pools(workload: Workload, pools: Pools) -> Iterator[tuple[Resource, int, int, _Users]]:
+    """Each resource, with its width, the stage that uses it, and what each case takes of it."""
     builds, runs, verifies = (
         [case for case, has in enumerate(workload.has_stage) if has[stage]] for stage in range(3)
     )
-    on_cards = [case for case in runs if workload.uses_card[case]]
-    yield "cards", pools.cards * pools.slots, RUN, on_cards
-    yield "build", pools.jobs, BUILD, builds
-    yield "verify", pools.jobs, VERIFY, verifies
-    yield "cpu", pools.cpu_slots, RUN, [case for case in runs if not workload.uses_card[case]]
-    groups: dict[str, list[int]] = {}
-    for case in on_cards:
-        if group := workload.groups[case]:
-            groups.setdefault(group, []).append(case)
-    for members in groups.values():
-        yield "group", pools.slots, RUN, members
+    takes = {case: workload.slots_taken(case, pools) for case in runs}
+    on_cards = {case: takes[case] for case in runs if workload.cards[case]}
+    slots = pools.cards * pools.slots
+    yield "cards", slots, RUN, on_cards
+    for size in sorted(set(on_cards.values()) - {1}):
+        # Only two runs of three cards fit on eight, and only two shares of 0.4 on one.
+        at_once = slots // size if size > 1 else slots * int(1 / size + 1e-9)
+        yield "cards", int(at_once), RUN, {case: 1 for case in on_cards if takes[case] >= size}
+    yield "build", pools.jobs, BUILD, dict.fromkeys(builds, 1)
+    yield "verify", pools.jobs, VERIFY, dict.fromkeys(verifies, 1)
+    yield "cpu", pools.cpu_slots, RUN, {case: takes[case] for case in runs if case not in on_cards}
+
+    shared: defaultdict[tuple[Resource, str, int], _Users] = defaultdict(dict)
+    for case in runs:
+        if (group := workload.groups[case]) and case in on_cards:
+            shared["group", group, pools.slots][case] = min(takes[case], 1)
+        for name in workload.locks.get(case, ()):
+            shared["lock", name, 1][case] = 1
+        if (sequence := workload.sequences.get(case)) and sequence not in workload.splittable:
+            shared["sequence", sequence, 1][case] = 1
+    for (resource, _, width), users in shared.items():
+        yield resource, width, RUN, users
 
 
 def _pool_bound(jobs: Sequence[_Job], width: int) -> float:
     """Each worker waits for its first job, and its last is followed by a tail (Carlier's bound)."""
-    before, own, after = zip(*jobs, strict=True)
-    whole_s: float = sum(nsmallest(width, before)) + sum(own) + sum(nsmallest(width, after))
-    mirrored = zip(after, own, before, strict=True)
-    return max(whole_s / width, _late_jobs_bound(jobs, width), _late_jobs_bound(mirrored, width))
+    forward = sorted(jobs)
+    mirrored = sorted([(after_s, work_s, before_s, n) for before_s, work_s, after_s, n in jobs])
+    work_s = sum([job[1] for job in jobs])
+    whole_s = sum(_first_waits(forward, width)) + work_s + sum(_first_waits(mirrored, width))
+    return max(whole_s / width, _late_jobs_bound(forward, width), _late_jobs_bound(mirrored, width))
 
 
-def _late_jobs_bound(jobs: Iterable[_Job], width: int) -> float:
-    """The jobs that cannot start before some time must all fit in after it."""
+def _first_waits(jobs: Sequence[_Job], width: float) -> Iterator[float]:
+    """The time that the pool loses until the earliest of the sorted `jobs` can fill it."""
+    for before_s, _, _, takes in jobs:
+        if width <= 0:
+            return
+        yield before_s * min(takes, width)
+        width -= takes
+
+
+def _late_jobs_bound(jobs: Sequence[_Job], width: int) -> float:
+    """Those of the sorted `jobs` that cannot start before some time must all fit in after it."""
     best_s, work_s, tail_s = 0.0, 0.0, inf
-    for before_s, own_s, after_s in sorted(jobs, reverse=True):
+    for before_s, own_s, after_s, _ in reversed(jobs):
         work_s += own_s
-        tail_s = min(tail_s, after_s)
-        best_s = max(best_s, before_s + work_s / width + tail_s)
+        if after_s < tail_s:
+            tail_s = after_s
+        if (end_s := before_s + work_s / width + tail_s) > best_s:
+            best_s = end_s
     return best_s
 
 

@@ -5,9 +5,9 @@ later runs may use those only if they should end before it can start (EASY backf
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from functools import cache
-from itertools import chain, count
+from itertools import chain, compress, count
 from math import ceil
 
 from npuflow.scheduling.card_slots import Allocation, CardSlots, Demand, Reservation, Slots
@@ -15,7 +15,7 @@ from npuflow.scheduling.named_locks import NamedLocks, Names
 from npuflow.scheduling.sequences import Piece, Sequences
 from npuflow.scheduling.topology import Cards
 from npuflow.scheduling.waiting_runs import Entry, WaitingRuns
-from npuflow.scheduling.workload import RUN, Pools, Workload
+from npuflow.scheduling.workload import RUN, Pools, Start, Workload
 
 BEGUN_RANK = -1
 """A sequence that has begun goes ahead of all but second attempts."""
@@ -24,6 +24,7 @@ _BACKFILL_DEPTH = 128
 """How many runs of each heap are looked at to fill a wait. This keeps large suites linear."""
 
 _demand = cache(Demand)
+_ONE_CARD = Demand(1)
 
 
 class CardQueue:
@@ -64,7 +65,11 @@ class CardQueue:
         self._workload = workload
         self._unfinished.update(filter(None, workload.groups[first:]))
         self._unshared = workload.unshared if self._per_card > 1 else frozenset()
-        self._slots.packs = len(set(workload.cards) - {0}) > 1 or bool(self._unshared)
+        self._slots.packs = workload.has_mixed_sizes or bool(self._unshared)
+        self._is_choosy = self._slots.packs or self._per_card > 1
+        self._special = {*workload.locks, *workload.sequences, *self._unshared, *self._avoid}
+        """The cases whose demand can be more than their size."""
+        self._special.update(compress(count(), workload.groups))
 
     def open(self, slot: int) -> None:
         self._slots.open_slot(slot)
@@ -148,10 +153,12 @@ class CardQueue:
     def expect_again(self, case: int, avoid: Set[int]) -> None:
         """The case's next run goes ahead of first attempts, off the `avoid` cards if possible."""
         self._avoid[case] = frozenset(avoid)
+        self._special.add(case)
 
     def add(self, case: int, rank: int) -> None:
-        piece = self._sequences.fronts.get(case)
-        if piece and piece.allocation:
+        if case not in self._special:
+            self._waiting.push(_demand(self._workload.cards[case]), (rank, case))
+        elif (piece := self._sequences.fronts.get(case)) and piece.allocation:
             self._following.append(case)
         else:
             self._push((next(self._second_ranks) if case in self._avoid else rank, case))
@@ -166,19 +173,38 @@ class CardQueue:
             self._slots.release(piece.allocation)
             piece.allocation = None
 
-    def case_ended(self, case: int) -> None:
-        if group := self._workload.groups[case]:
-            self._unfinished[group] -= 1
-            if not self._unfinished[group]:
-                self._pins.pop(group, None)
+    def member_ended(self, group: str) -> None:
+        self._unfinished[group] -= 1
+        if not self._unfinished[group]:
+            self._pins.pop(group, None)
 
     def would_start(self, case: int, run_s: float) -> bool:
         """Whether a further run would start at once. Ask straight after `take`."""
         return self._place(case, self._demand_of(case), self._reservation, run_s) is not None
 
-    def take(self, now_s: float) -> list[int]:
+    def take(self, now_s: float) -> list[Start]:
         """Hand ready runs to slots that have room."""
         taken = self._follow(now_s) if self._following else []
+        slots, waiting, free = self._slots, self._waiting, self._slots.free
+        # Planning spends most of its time on the plain hand-off, in which there is no choice.
+        while free and len(waiting) == 1 and (heap := waiting.get(_ONE_CARD)):
+            case, slot = heap[0][1], free[0]
+            if case in self._special or slot // self._per_card not in self._trusted:
+                break
+            if self._locks.exclusive or (len(free) > 1 and (self._pins or self._is_choosy)):
+                break
+            waiting.remove(_ONE_CARD)
+            end_s = now_s + self._workload.seconds[case][RUN]
+            self._allocations[case] = slots.allocate((slot,), 1, end_s)
+            self._locks.runs += 1
+            taken.append((case, RUN, slot))
+        if not waiting:
+            self._reservation = None
+        elif free or slots.shared:
+            taken += self._fill(now_s)
+        return taken
+
+    def _fill(self, now_s: float) -> Iterator[Start]:
         slots, waiting = self._slots, self._waiting
         reservation: Reservation | None = None
         passed: set[Demand] = set()
@@ -186,28 +212,26 @@ class CardQueue:
             firsts = [(heap[0], demand) for demand, heap in waiting.items() if demand not in passed]
             if not firsts:
                 self._reservation = reservation
-                break
+                return
             (_, case), demand = min(firsts)
-            if not self._stays(case, demand):
+            if case in self._special and not self._stays(case, demand):
                 continue
             if found := self._choose(case, demand, reservation):
-                taken += self._start(demand, *found, now_s, reservation)
+                yield from self._start(demand, *found, now_s, reservation)
             else:
                 passed.add(demand)
                 if slots.packs and not reservation:
                     reservation = self._reserve(case, demand, now_s)
                     self._reservation = reservation or self._reservation
-        return taken
 
-    def _follow(self, now_s: float) -> list[int]:
+    def _follow(self, now_s: float) -> list[Start]:
         """Go on with each sequence in the slots that it has kept, or else queue it for others."""
         following, self._following, taken = self._following, [], []
         for case in following:
             piece = self._sequences.fronts.get(case)
             if piece and piece.allocation and self._may_follow(case, piece.allocation):
                 piece.allocation.end_s = now_s + self._sequences.left_s(piece)
-                self._started(case, piece.allocation, piece)
-                taken.append(case)
+                taken.append(self._started(case, piece.allocation, piece))
                 continue
             if piece:
                 self.let_go(piece)
@@ -259,7 +283,7 @@ class CardQueue:
                 return None
             if not reservation.has_time_for(run_s or 0.0):
                 slots = [slot for slot in slots if reservation.spare.get(slot, size) >= size]
-        return self._slots.best(demand, slots, cards, self._owed() if self._pins else {})
+        return self._slots.best(demand, slots, cards, self._owed() if len(slots) > 1 else {})
 
     def _reserve(self, case: int, demand: Demand, now_s: float) -> Reservation | None:
         """A run that needs one slot gets the next anyway, unless shares keep filling them."""
@@ -274,8 +298,8 @@ class CardQueue:
         slots: Slots,
         now_s: float,
         reservation: Reservation | None,
-    ) -> list[int]:
-        """Return the case, unless another invocation turns out to hold one of its locks."""
+    ) -> list[Start]:
+        """Nothing starts if another invocation turns out to hold one of the run's locks."""
         _, case = entry = self._waiting.remove(demand, index)
         if (names := self._workload.locks.get(case)) and not self._locks.acquire(names):
             self._push(entry)
@@ -288,10 +312,9 @@ class CardQueue:
         allocation = self._slots.allocate(slots, size, now_s + run_s, lane)
         if piece:
             piece.allocation = piece.homes[size] = allocation
-        self._started(case, allocation, piece)
-        return [case]
+        return [self._started(case, allocation, piece)]
 
-    def _started(self, case: int, allocation: Allocation, piece: Piece | None) -> None:
+    def _started(self, case: int, allocation: Allocation, piece: Piece | None) -> Start:
         self._locks.runs += 1
         self._allocations[case] = allocation
         self._avoid.pop(case, None)
@@ -299,6 +322,7 @@ class CardQueue:
             allocation.is_kept = piece.start + 1 < piece.end
         if group := self._workload.groups[case]:
             self._pins[group] = tuple(dict.fromkeys(self._pins.get(group, ()) + allocation.cards))
+        return case, RUN, allocation.slots[0]
 
     def _demand_of(self, case: int, waited_for: Names = ()) -> Demand:
         workload = self._workload
@@ -356,8 +380,8 @@ class CardQueue:
         is_open = self._slots.open.issuperset(allocation.slots)
         return is_open and self._trusted.issuperset(allocation.cards)
 
-    def _owed(self) -> Counter[int]:
-        owed: Counter[int] = Counter()
+    def _owed(self) -> dict[int, int]:
+        owed: dict[int, int] = {}
         for group, pin in self._pins.items():
-            owed[pin[0]] += self._unfinished[group]
+            owed[pin[0]] = owed.get(pin[0], 0) + self._unfinished[group]
         return owed

@@ -141,11 +141,13 @@ class CardSlots:
             return (min(slots, key=lambda s: (owed.get(s // per_card, 0), sign * self._load(s))),)
         if demand.is_wide:
             return self._together(demand, slots, cards)
-        if len(slots) > 1 and (owed or per_card > 1):
+        if owed:
+            least = min(owed.get(slot // per_card, 0) for slot in slots)
+            slots = [slot for slot in slots if owed.get(slot // per_card, 0) == least]
+        if per_card > 1:
             room = Counter(slot // per_card for slot in self.free)
-            keys = [(owed.get(slot // per_card, 0), -room[slot // per_card]) for slot in slots]
-            least = min(keys)
-            slots = [slot for slot, key in zip(slots, keys, strict=True) if key == least]
+            most = max(room[slot // per_card] for slot in slots)
+            slots = [slot for slot in slots if room[slot // per_card] == most]
         if len(slots) > 1 and self.packs:
             return self._together(demand, slots, cards)
         return (slots[0],)

@@ -3,7 +3,7 @@
 from heapq import heappop, heappush
 
 from npuflow.scheduling.named_locks import NamedLocks, Names
-from npuflow.scheduling.workload import Workload
+from npuflow.scheduling.workload import NO_SLOT, RUN, Start, Workload
 
 
 class CpuQueue:
@@ -22,8 +22,8 @@ class CpuQueue:
     def would_start(self, case: int) -> bool:
         return () not in self.waiting and self._width(case) <= self.free
 
-    def take(self) -> list[int]:
-        taken: list[int] = []
+    def take(self) -> list[Start]:
+        taken: list[Start] = []
         locks = self._locks
         while self.free and not locks.exclusive:
             firsts = [(heap[0], key) for key, heap in self.waiting.items() if not locks.block(key)]
@@ -42,7 +42,7 @@ class CpuQueue:
             else:
                 locks.runs += 1
                 self.free -= self._width(case)
-                taken.append(case)
+                taken.append((case, RUN, NO_SLOT))
         return taken
 
     def run_ended(self, case: int) -> None:

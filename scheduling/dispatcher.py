@@ -13,15 +13,21 @@ from npuflow.scheduling.card_queue import BEGUN_RANK, CardQueue
 from npuflow.scheduling.cpu_queue import CpuQueue
 from npuflow.scheduling.named_locks import NamedLocks, TakeLocks
 from npuflow.scheduling.sequences import Piece, Sequences
-from npuflow.scheduling.topological_order import topological_order
-from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Estimate, Plan, Pools, Workload
+from npuflow.scheduling.workload import (
+    BUILD,
+    NO_SLOT,
+    RUN,
+    VERIFY,
+    Estimate,
+    Plan,
+    Pools,
+    Start,
+    Workload,
+)
 from npuflow.suites.blocking import blocked
 from npuflow.suites.case import Case
 
-NO_SLOT = -1
-
-Start = tuple[int, int, int]
-"""A case, its stage, and the lowest card slot that it takes or NO_SLOT."""
+__all__ = ["NO_SLOT", "Dispatcher"]
 
 # A case that is in no stage is in one of these states.
 _NEEDS, _HELD, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 12)
@@ -50,6 +56,7 @@ class Dispatcher:
         self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
         self._held = set(held)
         self._pools = pools
+        self._jobs, self._budget = pools.jobs, pools.memory_bytes
         self._build_rank = _ranks(plan.order)
         self._run_rank = _ranks(plan.run_order or ())
         self._verify_rank = _ranks(plan.verify_order or ())
@@ -61,24 +68,32 @@ class Dispatcher:
         self._verifies: list[tuple[int, int]] = []
         self._building = self._verifying = 0
         if workload.sequences:
-            self.line_up(topological_order(workload))
+            self.line_up(workload.topological_order)
         for case in plan.order:
             if not self._needs_left[case]:
                 self._begin(case)
 
     def starts(self, now_s: float = 0.0) -> list[Start]:
         """Everything that can start now, runs first. Only backfilling needs the time."""
-        starts = self._run_starts(now_s)
-        while self._sequences.dividing and self._halve_a_sequence():
-            starts += self._run_starts(now_s)
+        starts = self.cards.take(now_s)
+        if self._cpu.waiting:
+            starts += self._cpu.take()
+        for case, _, _ in starts:
+            self._state[case] = RUN
+            if case in self._sequences.fronts:
+                self._sequences.begin(self._sequences.fronts[case])
+        if self._sequences.dividing and self._halve_a_sequence():
+            return starts + self.starts(now_s)
         self.held_back = None
-        while self._builds and self._building < self._pools.jobs and self._next_build_fits():
+        while self._builds and self._building < self._jobs:
+            if self._budget is not None and not self._next_build_fits(self._budget):
+                break
             case = heappop(self._builds)[1]
             self._building += 1
             self.memory_in_use += self.workload.memory_bytes[case]
             self._state[case] = BUILD
             starts.append((case, BUILD, NO_SLOT))
-        while self._verifies and self._verifying < self._pools.jobs:
+        while self._verifies and self._verifying < self._jobs:
             case = heappop(self._verifies)[1]
             self._verifying += 1
             self._state[case] = VERIFY
@@ -161,7 +176,7 @@ class Dispatcher:
         if placeholder not in self._held or state[placeholder] not in (_NEEDS, _HELD):
             raise ValueError(f'"{self.workload.ids[placeholder]}" is not held')
         workload = self.workload.replacing(placeholder, cases, estimates)
-        added = [case for case in topological_order(workload) if case >= first]
+        added = [case for case in workload.topological_order if case >= first]
 
         self.workload = self._cpu.workload = workload
         self.cards.extend(workload, first)
@@ -193,16 +208,6 @@ class Dispatcher:
         assert self._verifying == states.count(VERIFY) <= self._pools.jobs
         assert 0 <= self._cpu.free <= self._pools.cpu_slots
         assert self.unfinished == sum(state < _PASSED for state in states)
-
-    def _run_starts(self, now_s: float) -> list[Start]:
-        starts = [(case, RUN, self.cards.slots_of(case)[0]) for case in self.cards.take(now_s)]
-        if self._cpu.waiting:
-            starts += [(case, RUN, NO_SLOT) for case in self._cpu.take()]
-        for case, _, _ in starts:
-            self._state[case] = RUN
-            if case in self._sequences.fronts:
-                self._sequences.begin(self._sequences.fronts[case])
-        return starts
 
     def _halve_a_sequence(self) -> bool:
         """Give an idle slot the later half of the longest sequence that may be split."""
@@ -248,12 +253,10 @@ class Dispatcher:
             self._end(dependent, _NOT_PASSED)
         return skipped
 
-    def _next_build_fits(self) -> bool:
+    def _next_build_fits(self, budget: int) -> bool:
         # No smaller build overtakes one that is held back, or a large one could wait for ever.
-        budget, case = self._pools.memory_bytes, self._builds[0][1]
-        if budget is None or not self._building:
-            return True
-        if self.memory_in_use + self.workload.memory_bytes[case] <= budget:
+        case = self._builds[0][1]
+        if not self._building or self.memory_in_use + self.workload.memory_bytes[case] <= budget:
             return True
         self.held_back = case
         return False
@@ -292,7 +295,8 @@ class Dispatcher:
     def _end(self, case: int, state: int) -> None:
         self._state[case] = state
         self.unfinished -= 1
-        self.cards.case_ended(case)
+        if group := self.workload.groups[case]:
+            self.cards.member_ended(group)
         if case in self._sequences.places:
             self._leave_sequence(case)
         for follower in self.workload.followers[case]:

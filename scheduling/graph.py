@@ -8,8 +8,8 @@ from operator import and_, or_
 from typing import NamedTuple
 
 from npuflow.scheduling.paths import remaining, waits_for_after
-from npuflow.scheduling.topological_order import prerequisites_of
-from npuflow.scheduling.workload import BUILD, RUN, Edges, Workload
+from npuflow.scheduling.topological_order import Edges
+from npuflow.scheduling.workload import BUILD, RUN, Workload
 
 
 def ready_first(workload: Workload, order: Iterable[int]) -> list[int]:
@@ -40,28 +40,36 @@ def reduced(workload: Workload) -> Workload:
     Only `needs` edges imply a `needs` edge, since no other path skips. And a case that fails or is
     skipped ends without waiting for all its edges, so not every path implies an `after` edge.
     """
-    prerequisites = prerequisites_of(workload)
+    prerequisites = workload.prerequisites
     named = Counter(other for others in prerequisites for other in others)
     suspects = {o for others in prerequisites if len(others) > 1 for o in others if named[o] > 1}
     if not suspects:
         return workload
     needs, after = list(workload.needs), list(workload.after)
-    for component in _components(prerequisites, suspects):
-        for case, kept_needs, kept_after in _kept_edges(workload, component, suspects, named):
-            needs[case], after[case] = kept_needs, kept_after
+    for component in components(workload.topological_order, prerequisites):
+        if not suspects.isdisjoint(component):
+            for case, kept_needs, kept_after in _kept_edges(workload, component, suspects, named):
+                needs[case], after[case] = kept_needs, kept_after
     return replace(workload, needs=needs, after=after)
 
 
-def _components(prerequisites: Edges, suspects: Set[int]) -> Iterator[list[int]]:
-    """The connected parts that hold a suspect, each in topological order."""
-    import networkx as nx  # It takes 0.3 s to load, and most suites never get here.
+def components(order: Sequence[int], edges: Edges) -> list[list[int]]:
+    """The connected parts, each in `order`. Loading networkx would delay the first case."""
+    leader = list(range(len(edges)))
 
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_edges_from((o, case) for case, others in enumerate(prerequisites) for o in others)
-    position = {case: index for index, case in enumerate(nx.topological_sort(graph))}
-    for component in nx.weakly_connected_components(graph):
-        if not suspects.isdisjoint(component):
-            yield sorted(component, key=position.__getitem__)
+    def find(case: int) -> int:
+        while leader[case] != case:
+            leader[case] = leader[leader[case]]
+            case = leader[case]
+        return case
+
+    for case, others in enumerate(edges):
+        for other in others:
+            leader[find(case)] = find(other)
+    parts: dict[int, list[int]] = {}
+    for case in order:
+        parts.setdefault(find(case), []).append(case)
+    return list(parts.values())
 
 
 class _Implied(NamedTuple):

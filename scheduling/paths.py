@@ -1,6 +1,5 @@
 """The longest paths before and after each stage, if workers and cards were without limit."""
 
-from npuflow.scheduling.topological_order import topological_order
 from npuflow.scheduling.workload import RUN, VERIFY, Workload
 
 ByStage = tuple[float, float, float]
@@ -15,7 +14,7 @@ def heads(workload: Workload) -> list[ByStage]:
     """The earliest start of each stage."""
     starts = [(0.0, 0.0, 0.0)] * len(workload)
     ends = [0.0] * len(workload)
-    for case in topological_order(workload):
+    for case in workload.topological_order:
         if not any(workload.has_stage[case]):
             continue  # It was skipped, at a time that its edges do not tell.
         build_s, run_s, verify_s = workload.seconds[case]
@@ -32,7 +31,7 @@ def remaining(workload: Workload) -> list[ByStage]:
     """The least time from the start of each stage to the end of the suite."""
     paths = [(0.0, 0.0, 0.0)] * len(workload)
     beyond = [0.0] * len(workload)
-    for case in reversed(topological_order(workload)):
+    for case in reversed(workload.topological_order):
         if not any(workload.has_stage[case]):
             continue
         build_s, run_s, verify_s = workload.seconds[case]

@@ -2,9 +2,9 @@
 
 from heapq import heappop, heappush
 
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.timeline import Span, Spill, Timeline
-from npuflow.scheduling.workload import Plan, Pools, Workload
+from npuflow.scheduling.workload import NO_SLOT, Plan, Pools, Seconds, Workload
 
 
 def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
@@ -36,10 +36,13 @@ def simulate(workload: Workload, pools: Pools, plan: Plan) -> Timeline:
     return Timeline(spans, now_s, spills)
 
 
-def makespan(workload: Workload, pools: Pools, plan: Plan) -> float:
-    """The end of `simulate`'s timeline, without the cost of keeping it."""
+def makespan(workload: Workload, pools: Pools, plan: Plan, actual: Seconds | None = None) -> float:
+    """The end of `simulate`'s timeline, without the cost of keeping it.
+
+    Stages take the `actual` times if there are any, while the dispatcher still has the estimates.
+    """
     dispatcher = _with_open_cards(workload, pools, plan)
-    seconds = workload.seconds
+    seconds = actual or workload.seconds
     running: list[tuple[float, int, int]] = []
     now_s, started = 0.0, 0
     while dispatcher.unfinished:

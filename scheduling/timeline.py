@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npuflow.scheduling.dispatcher import NO_SLOT
+from npuflow.scheduling.workload import NO_SLOT
 
 
 class Span(NamedTuple):

@@ -3,12 +3,7 @@
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 
-from npuflow.scheduling.workload import Edges, Workload
-
-
-def prerequisites_of(workload: Workload) -> Edges:
-    """`needs` and `after` together."""
-    return [(*needs, *after) for needs, after in zip(workload.needs, workload.after, strict=True)]
+Edges = Sequence[Sequence[int]]
 
 
 def required_order(order: Iterable[int], prerequisites: Edges) -> list[int]:
@@ -37,7 +32,3 @@ def required_order(order: Iterable[int], prerequisites: Edges) -> list[int]:
     if unplaced:
         raise ValueError("the edges form a cycle")
     return placed
-
-
-def topological_order(workload: Workload) -> Sequence[int]:
-    return required_order(range(len(workload)), prerequisites_of(workload))

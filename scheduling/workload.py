@@ -5,19 +5,26 @@ workload many times over.
 """
 
 from collections.abc import Mapping, Sequence, Set
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil
 from typing import Protocol, Self
 
+from npuflow.scheduling.topological_order import Edges, required_order
 from npuflow.suites.case import Case
 
 BUILD, RUN, VERIFY = range(3)
 
+NO_SLOT = -1
+
+Seconds = Sequence[tuple[float, float, float]]
+"""By case and stage."""
+
+Start = tuple[int, int, int]
+"""A case, its stage, and the lowest card slot that it takes or NO_SLOT."""
+
 SERIAL = ""
 """Among a case's locks, this says that no other run may overlap its own."""
-
-Edges = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +92,7 @@ class Workload:
     """Each sequence has one entry per case. The mappings leave out the ordinary cases."""
 
     ids: Sequence[str] = ()
-    seconds: Sequence[tuple[float, float, float]] = ()
+    seconds: Seconds = ()
     """By stage; 0 for a stage that is left out."""
     has_stage: Sequence[tuple[bool, bool, bool]] = ()
     needs: Edges = ()
@@ -127,10 +134,7 @@ class Workload:
             needs=[*self.needs, *(numbered(case.needs, number) for case in cases)],
             after=[*self.after, *(numbered(case.after, number) for case in cases)],
             groups=[*self.groups, *(case.group for case in cases)],
-            cards=[
-                *self.cards,
-                *(ceil(c.cards) if c.needs_whole_cards else c.cards for c in cases),
-            ],
+            cards=[*self.cards, *map(_size_of, cases)],
             memory_bytes=[*self.memory_bytes, *(estimate.memory_bytes for estimate in estimates)],
             unshared={*self.unshared, *(n for n, c in runs if c.needs_whole_cards and c.cards)},
             locks={**self.locks, **locks},
@@ -160,6 +164,32 @@ class Workload:
         return [cards > 0 for cards in self.cards]
 
     @cached_property
+    def has_mixed_sizes(self) -> bool:
+        return len(set(self.cards) - {0}) > 1
+
+    def slots_taken(self, case: int, pools: Pools) -> float:
+        """By its run, of the cards' slots or else of the CPU's."""
+        if size := self.cards[case]:
+            return size * pools.slots if case in self.unshared else size
+        return min(self.cpu_slots.get(case, 1), pools.cpu_slots)
+
+    @cached_property
+    def prerequisites(self) -> Edges:
+        """`needs` and `after` together."""
+        return [(*needs, *after) for needs, after in zip(self.needs, self.after, strict=True)]
+
+    @cached_property
+    def topological_order(self) -> Sequence[int]:
+        """As near to the suite's order as the edges allow. A cycle raises ValueError."""
+        return required_order(range(len(self)), self.prerequisites)
+
+    def with_seconds(self, seconds: Seconds) -> Self:
+        """A copy that keeps what has been worked out from the edges."""
+        other = copy(self)
+        vars(other)["seconds"] = seconds
+        return other
+
+    @cached_property
     def dependents(self) -> Edges:
         """The cases that name each case in `needs`."""
         return _reversed(self.needs)
@@ -183,6 +213,10 @@ def _stages_and_estimates(
 
     has_stage = [(bool(case.build), bool(case.run), bool(case.verify)) for case in cases]
     return has_stage, [estimate_of(case) for case in cases]
+
+
+def _size_of(case: Schedulable) -> float:
+    return 1 if case.needs_whole_cards and 0 < case.cards < 1 else case.cards
 
 
 def _locks_of(case: Schedulable) -> tuple[str, ...]:

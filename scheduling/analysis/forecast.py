@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from npuflow.scheduling.bounds import Bound, lower_bound
-from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.ordering.classic import ClassicOrders
 from npuflow.scheduling.ordering.strategies import STRATEGIES, Strategy, make_plan
 from npuflow.scheduling.simulator import simulate
@@ -22,22 +21,23 @@ class Forecast:
     plan: Plan
     timeline: Timeline
     bound: Bound
+    card_idle_s: float
+    """Summed over all card slots, from the start of the run to its end."""
 
     @classmethod
     def of(cls, strategy: Strategy, workload: Workload, pools: Pools, plan: Plan) -> Self:
         timeline = simulate(workload, pools, plan)
-        return cls(strategy, pools, plan, timeline, lower_bound(workload, pools))
+        busy_s = sum(
+            (span.end_s - span.start_s) * workload.slots_taken(span.case, pools)
+            for span in timeline.spans
+            if span.slots
+        )
+        idle_s = max(0.0, pools.cards * pools.slots * timeline.makespan_s - busy_s)
+        return cls(strategy, pools, plan, timeline, lower_bound(workload, pools), idle_s)
 
     @property
     def makespan_s(self) -> float:
         return self.timeline.makespan_s
-
-    @property
-    def card_idle_s(self) -> float:
-        """Summed over all card slots, from the start of the run to its end."""
-        on_cards = (span for span in self.timeline.spans if span.slot != NO_SLOT)
-        busy_s = sum(span.end_s - span.start_s for span in on_cards)
-        return max(0.0, self.pools.cards * self.pools.slots * self.makespan_s - busy_s)
 
 
 @dataclass(frozen=True, slots=True)

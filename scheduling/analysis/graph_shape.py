@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 
 from npuflow.scheduling.batching.task_costs import task_count
 from npuflow.scheduling.workload import Batch, Workload
@@ -29,10 +28,10 @@ class Shape:
 
 def graph_shape(workload: Workload, batches: Sequence[Batch] = ()) -> Shape:
     cases = range(len(workload))
-    before = [{*workload.needs[case], *workload.after[case]} for case in cases]
+    before = list(map(set, workload.prerequisites))
     behind = [{*workload.dependents[case], *workload.followers[case]} for case in cases]
     depths: dict[int, int] = {}
-    for case in TopologicalSorter(dict(enumerate(before))).static_order():
+    for case in workload.topological_order:
         depths[case] = 1 + max((depths[other] for other in before[case]), default=0)
     return Shape(
         cases=len(workload),

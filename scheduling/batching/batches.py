@@ -119,7 +119,7 @@ def _with_nominal_times(workload: Workload) -> Workload:
         known if any(known) else (float(build), float(run), float(verify))
         for known, (build, run, verify) in zip(workload.seconds, workload.has_stage, strict=True)
     ]
-    return replace(workload, seconds=seconds)
+    return workload.with_seconds(seconds)
 
 
 def _batches(workload: Workload, bins: Iterable[Sequence[Batch]]) -> tuple[Batch, ...]:

@@ -12,7 +12,7 @@ from npuflow.scheduling.workload import Batch, Workload
 PACKING = "PACKING"
 
 _OPEN_BINS = 8
-"""How many of the latest bins of its pool a part may join. This keeps packing linear."""
+"""How many of the latest bins of its size of run a part may join. This keeps packing linear."""
 
 _Hull = dict[int, tuple[float, float]]
 """The first start and last end of each of a batch's tasks, by stage."""
@@ -86,7 +86,7 @@ class Packer:
         dependent one, so that it keeps a task per stage, unless `across_edges`.
         """
         bins: list[_Bin] = []
-        latest: dict[bool, deque[_Bin]] = defaultdict(lambda: deque(maxlen=_OPEN_BINS))
+        latest: dict[float, deque[_Bin]] = defaultdict(lambda: deque(maxlen=_OPEN_BINS))
         ranks = [0.0] * len(self._parts)
         for index in self._order:
             part = self._parts[index]
@@ -97,7 +97,7 @@ class Packer:
                 ranks[index] = floor // 1 + 0.5
                 continue
             one_task = across_edges or not part.batch.by_stage
-            open_bins = latest[self._workload.uses_card[first]]
+            open_bins = latest[self._workload.cards[first]]
             for bin_ in open_bins:
                 if (
                     bin_.weight_s + part.weight_s <= limit_s
@@ -125,12 +125,8 @@ def merged(workload: Workload, parts: Sequence[Batch]) -> Batch:
 
 def batch_of(workload: Workload, cases: Sequence[int], mode: str) -> Batch:
     members = set(cases)
-    independent = all(members.isdisjoint(_prerequisites(workload, case)) for case in cases)
+    independent = all(members.isdisjoint(workload.prerequisites[case]) for case in cases)
     return Batch(tuple(cases), independent, mode)
-
-
-def _prerequisites(workload: Workload, case: int) -> tuple[int, ...]:
-    return (*workload.needs[case], *workload.after[case])
 
 
 def _parts(workload: Workload, timeline: Timeline, batches: Sequence[Batch]) -> list[_Part]:
@@ -147,7 +143,7 @@ def _parts(workload: Workload, timeline: Timeline, batches: Sequence[Batch]) -> 
         part.weight_s += end_s - start_s
         _stretch(part.hull, stage if part.batch.by_stage else 0, start_s, end_s)
     for case, index in number.items():
-        parents = (number[other] for other in _prerequisites(workload, case))
+        parents = (number[other] for other in workload.prerequisites[case])
         parts[index].parents += (parent for parent in parents if parent != index)
     return parts
 

@@ -63,10 +63,10 @@ def _weight_class(seconds: float) -> int:
 def _types(
     workload: Workload, timeline: Timeline, eligible: Sequence[bool], window_s: float
 ) -> list[Hashable]:
-    """Cases may share a task if they run in one pool, and start and end in the same windows."""
+    """Cases may share a task if their runs have one size, and start and end in the same windows."""
     starts = {span.case: span.start_s // window_s for span in reversed(timeline.spans)}
     ends = {span.case: span.end_s // window_s for span in timeline.spans}
     return [
-        (workload.uses_card[case], starts[case], ends[case]) if is_eligible else case
+        (workload.cards[case], starts[case], ends[case]) if is_eligible else case
         for case, is_eligible in enumerate(eligible)
     ]

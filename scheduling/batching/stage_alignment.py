@@ -21,7 +21,9 @@ def lined_up(
 ) -> tuple[Plan, Timeline]:
     """A plan that ends no later, and its timeline. Only `short` cases trade places."""
     timeline = simulate(workload, pools, plan)
-    if plan.run_order is None:
+    # The order of the runs says where sequences are cut, and they run together already.
+    short = [is_short and case not in workload.sequences for case, is_short in enumerate(short)]
+    if plan.run_order is None or not any(short):
         # Runs follow the builds already, and the order may be one that the user asked for.
         return plan, timeline
     as_planned = _by_run(timeline, short)

@@ -3,15 +3,17 @@
 Effort is counted in simulations and never by the clock, so the same input gives the same plan.
 """
 
-from dataclasses import replace
-from math import isqrt
+from collections.abc import Sequence
+from math import inf, isqrt
 from random import Random
 
 from npuflow.scheduling.bounds import lower_bound
 from npuflow.scheduling.graph import priorities
-from npuflow.scheduling.ordering.candidates import Drafter, Recipe, descending
+from npuflow.scheduling.ordering.candidates import Candidates, Weights, descending
 from npuflow.scheduling.ordering.classic import ClassicOrders
+from npuflow.scheduling.ordering.pieces import contracted, expanded, pieces_of
 from npuflow.scheduling.ordering.search import Search
+from npuflow.scheduling.simulator import makespan
 from npuflow.scheduling.workload import Plan, Pools, Workload
 
 MAX_SIMULATED_CASES = 100_000
@@ -25,32 +27,72 @@ _GOOD_ENOUGH = 1.001
 _MAX_DRAFTS = 40
 _FINALISTS = 4
 _MIN_SIMULATIONS = 50
+_BACKFILL_COST = 3
+"""How much slower a simulation is when runs differ in size."""
+
+_LONG_TESTS = (inf, 0.1, 0.02)
+"""The shares of the bound from which a test is cut out of a splittable sequence, to go early."""
+_WORTH_A_CUT = 1.01
 
 
 def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     """On paper it ends no later than any classic plan that it is given the time to try."""
+    if workload.sequences:
+        return _plan_by_pieces(workload, pools)
     bound_s = lower_bound(workload, pools).seconds
     if not bound_s or len(workload) == 1:
-        return _awaited_first(workload)
+        return _untimed(workload, [1] * len(workload))
+    return _searched(workload, pools, bound_s, _classic_plans(workload, pools, classic))
+
+
+def _searched(workload: Workload, pools: Pools, bound_s: float, rivals: Sequence[Plan]) -> Plan:
     rng = Random(0)
     simulations = _simulations(workload, bound_s)
     search = Search(workload, pools, simulations, rng)
 
-    drafter = Drafter(workload, pools, bound_s)
     draws = min(2 * isqrt(simulations) - 2, _MAX_DRAFTS)
-    recipes = [Recipe(), *(Recipe.drawn(rng) for _ in range(draws))]
-    search.simulations_left -= len(recipes)  # A draft costs about as much as a simulation.
-    drafts = {tuple(plan.order): plan for plan in map(drafter.plan, recipes)}
-    drafted = [(search.on_paper(plan), plan) for plan in drafts.values()]
-    classics = [(search.on_paper(plan), plan) for plan in _classic_plans(workload, pools, classic)]
+    weights = [Weights(), *(Weights.drawn(rng) for _ in range(draws))]
+    search.simulations_left -= len(weights)  # A draft costs about as much as a simulation.
+    drafts = Candidates(workload, pools, bound_s).plans(weights)
+    tried = [(search.on_paper(plan), plan) for plan in (*drafts, *rivals)]
+    rivals_s = min((end_s for end_s, _ in tried[len(drafts) :]), default=inf)
 
-    ranked = sorted(drafted + classics, key=lambda tried: tried[0])
+    ranked = sorted(tried, key=lambda pair: pair[0])
     if simulations < _MIN_SIMULATIONS:
         return ranked[0][1]
     finalists = [search.scored(plan, s) for s, plan in ranked[: _FINALISTS + simulations // 150]]
     soundest = min(finalists, key=lambda scored: scored.expected_s)
     best = search.improved(soundest, bound_s * _GOOD_ENOUGH)
-    return best.plan if best.makespan_s <= min(s for s, _ in classics) else ranked[0][1]
+    return best.plan if best.makespan_s <= rivals_s else ranked[0][1]
+
+
+def _plan_by_pieces(workload: Workload, pools: Pools) -> Plan:
+    """Of the ways to cut the sequences, take the coarsest that ends about as soon as any."""
+    is_timed = any(map(any, workload.seconds))
+    bound_s = lower_bound(workload, pools).seconds if is_timed and workload.splittable else inf
+    cuttings = [pieces_of(workload, long_s) for long_s in {s * bound_s: 0 for s in _LONG_TESTS}]
+    plans = []
+    for pieces in {len(pieces): pieces for pieces in cuttings}.values():
+        model = contracted(workload, pieces)
+        if is_timed:
+            plan = _quickly_searched(model, pools)
+        else:
+            side_by_side = max(pools.cards * pools.slots, 1) > 1 or not all(model.cards)
+            plan = _untimed(model, [len(piece) if side_by_side else 1 for piece in pieces])
+        plans.append(expanded(workload, pieces, model, plan))
+    if len(plans) == 1 or len(workload) * len(plans) > MAX_SIMULATED_CASES // 2:
+        return plans[-1]
+    ends_s = [makespan(workload, pools, plan) for plan in plans]
+    return next(p for p, s in zip(plans, ends_s, strict=True) if s <= min(ends_s) * _WORTH_A_CUT)
+
+
+def _quickly_searched(model: Workload, pools: Pools) -> Plan:
+    """The model is too rough to be worth a search for the last percent."""
+    bound_s = lower_bound(model, pools).seconds
+    plan = Candidates(model, pools, bound_s).plans([Weights()])[0]
+    if makespan(model, pools, plan) <= bound_s * _WORTH_A_CUT:
+        return plan
+    return _searched(model, pools, bound_s, ())
 
 
 def _size(workload: Workload) -> int:
@@ -59,13 +101,15 @@ def _size(workload: Workload) -> int:
 
 
 def _simulations(workload: Workload, bound_s: float) -> int:
-    size = _size(workload)
+    size = _size(workload) * (_BACKFILL_COST if workload.has_mixed_sizes else 1)
     # A small suite has few orders worth trying, and is the one whose start a user waits for.
     useful = min(len(workload) ** 3 // 40, int(bound_s * SIMULATED_CASES_PER_SECOND / size))
     return min(max(useful, 2 * _MIN_SIMULATIONS), MAX_SIMULATED_CASES // size)
 
 
 def _classic_plans(workload: Workload, pools: Pools, classic: ClassicOrders) -> list[Plan]:
+    if workload.has_mixed_sizes and _size(workload) * _MIN_SIMULATIONS > MAX_SIMULATED_CASES:
+        return []  # They take no account of sizes, and are slow to simulate.
     strategies = ["default", "fixed", "build-desc", "frontload-build-desc"]
     if _size(workload) * min(pools.jobs, len(workload)) <= MAX_IDLE_MIN_SIZE:
         strategies.append("npu-idle-min")
@@ -73,9 +117,10 @@ def _classic_plans(workload: Workload, pools: Pools, classic: ClassicOrders) -> 
     return [Plan(order) for order in orders]
 
 
-def _awaited_first(workload: Workload) -> Plan:
-    """With no timings: cases that others wait for, by the stages behind them, then the rest."""
-    counted = replace(workload, seconds=list(workload.has_stage))
+def _untimed(workload: Workload, tests: Sequence[int]) -> Plan:
+    """Cases that others wait for, by the stages behind them. Then the widest, then by `tests`."""
+    counted = workload.with_seconds(workload.has_stage)
     awaited = zip(priorities(counted), workload.dependents, workload.followers, strict=True)
-    order = descending([stages if any(waiting) else 0 for stages, *waiting in awaited])
+    behind = [stages if any(waiting) else 0 for stages, *waiting in awaited]
+    order = descending(list(zip(behind, (c or 1 for c in workload.cards), tests, strict=True)))
     return Plan(order, order, order)

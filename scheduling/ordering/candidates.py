@@ -11,9 +11,9 @@ longest path first. The draft's clock ignores the wait for a card: the simulator
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush, heapreplace
+from itertools import cycle
 from math import inf
 from random import Random
 from typing import NamedTuple, Self
@@ -26,7 +26,7 @@ from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workloa
 _LONGEST, _FEEDER, _SHORTEST = range(3)
 
 
-class Recipe(NamedTuple):
+class Weights(NamedTuple):
     margin: float = 2.0
     """A case is urgent once this multiple of its remaining path no longer fits."""
     reserve: float = 0.2
@@ -52,7 +52,7 @@ class Recipe(NamedTuple):
         )
 
 
-class Drafter:
+class Candidates:
     def __init__(self, workload: Workload, pools: Pools, end_s: float) -> None:
         """`end_s` is the end to aim for."""
         self._workload = workload
@@ -60,28 +60,39 @@ class Drafter:
         self._end_s = end_s
         self._feed_s = _busiest_later_pool(workload, pools)
         tail_s = [path[VERIFY] for path in remaining(workload)]
-        self._run_order = descending(_run_priorities(workload, pools, tail_s))
+        self._run_orders = _run_orders(workload, _run_priorities(workload, pools, tail_s))
         self._verify_order = descending(tail_s)
 
-    def plan(self, recipe: Recipe) -> Plan:
-        draft = _Draft(self._workload, self._jobs, self._end_s, self._feed_s, recipe)
-        return Plan(draft.build_order(), self._run_order, self._verify_order)
+    def plans(self, all_weights: Iterable[Weights]) -> list[Plan]:
+        """One for each of the weights, less those that come out the same."""
+        workload, found = self._workload, {}
+        for weights, run_order in zip(all_weights, cycle(self._run_orders)):
+            order = _Draft(workload, self._jobs, self._end_s, self._feed_s, weights).build_order()
+            found[tuple(order), id(run_order)] = Plan(order, run_order, self._verify_order)
+        plans = list(found.values())
+        if workload.has_mixed_sizes:
+            # Where builds are quick, it is they that decide which runs start first.
+            plans += [
+                Plan(required_order(order, workload.needs), order, self._verify_order)
+                for order in self._run_orders[: len(plans)]
+            ]
+        return plans
 
 
 class _Draft:
     def __init__(
-        self, workload: Workload, jobs: int, end_s: float, feed_s: Sequence[float], recipe: Recipe
+        self, workload: Workload, jobs: int, end_s: float, feed_s: Sequence[float], weights: Weights
     ) -> None:
         """`feed_s` is what each case adds to the time of the cards."""
         self._workload = workload
         self._end_s = end_s
         self._feed_s = feed_s
-        self._recipe = recipe
-        stretched = [(b, r * recipe.queue_factor, v) for b, r, v in workload.seconds]
-        self._path_s = priorities(replace(workload, seconds=stretched))
+        self._weights = weights
+        stretched = [(b, r * weights.queue_factor, v) for b, r, v in workload.seconds]
+        self._path_s = priorities(workload.with_seconds(stretched))
         self._build_s = [times[BUILD] for times in workload.seconds]
         feeder_keys = [
-            build_s / own_s**recipe.run_weight if own_s and not after else inf
+            build_s / own_s**weights.run_weight if own_s and not after else inf
             for build_s, own_s, after in zip(self._build_s, feed_s, workload.after, strict=True)
         ]
         keys = ([-path_s for path_s in self._path_s], feeder_keys, self._build_s)
@@ -112,7 +123,7 @@ class _Draft:
             return self._ready.best(_SHORTEST)
         while self._urgent_ends and self._urgent_ends[0] <= self._now_s:
             heappop(self._urgent_ends)
-        has_room = len(self._urgent_ends) < self._recipe.urgent_share * len(self._workers)
+        has_room = len(self._urgent_ends) < self._weights.urgent_share * len(self._workers)
         if has_room and self._now_s >= self._due_s(longest):
             heappush(self._urgent_ends, self._now_s + self._build_s[longest])
             return longest
@@ -129,15 +140,15 @@ class _Draft:
                 heappush(self._links, ready_s)
 
     def _due_s(self, case: int) -> float:
-        return self._end_s - self._recipe.margin * self._path_s[case]
+        return self._end_s - self._weights.margin * self._path_s[case]
 
     def _cards_are_short(self, at_s: float) -> bool:
         while self._feeds and self._feeds[0][0] <= at_s:
             self._unfed_s -= heappop(self._feeds)[1]
-        return at_s + (1 + self._recipe.reserve) * self._unfed_s > self._end_s
+        return at_s + (1 + self._weights.reserve) * self._unfed_s > self._end_s
 
     def _link_is_near(self) -> bool:
-        links, window = self._links, self._recipe.window
+        links, window = self._links, self._weights.window
         while links and links[0] * (1 + window) <= self._now_s:
             heappop(links)
         return bool(links) and links[0] * (1 - window) < self._now_s
@@ -186,18 +197,21 @@ class _ReadyBuilds:
         return released
 
 
-def descending(values: Sequence[float]) -> list[int]:
+def descending(values: Sequence[float] | Sequence[tuple[float, ...]]) -> list[int]:
     """The cases by their value, ties in the suite's order."""
     return sorted(range(len(values)), key=values.__getitem__, reverse=True)
 
 
 def _busiest_later_pool(workload: Workload, pools: Pools) -> list[float]:
     """What each case adds to the time of the pool that builds must keep fed: mostly the cards."""
-    cases = list(zip(workload.seconds, workload.uses_card, strict=True))
+    runs = [
+        (times[RUN] * workload.slots_taken(case, pools), workload.uses_card[case])
+        for case, times in enumerate(workload.seconds)
+    ]
     return max(
-        [times[RUN] / max(pools.cards * pools.slots, 1) if card else 0.0 for times, card in cases],
-        [0.0 if card else times[RUN] / pools.cpu_slots for times, card in cases],
-        [times[VERIFY] / pools.jobs for times, _ in cases],
+        [run_s / max(pools.cards * pools.slots, 1) if card else 0.0 for run_s, card in runs],
+        [0.0 if card else run_s / pools.cpu_slots for run_s, card in runs],
+        [times[VERIFY] / pools.jobs for times in workload.seconds],
         key=sum,
     )
 
@@ -205,16 +219,33 @@ def _busiest_later_pool(workload: Workload, pools: Pools) -> list[float]:
 def _run_priorities(workload: Workload, pools: Pools, tail_s: Sequence[float]) -> list[float]:
     """What follows a run, plus the part of the run itself that other cards cannot share.
 
-    So long runs go early and short ones even out the end. A group counts as one long run.
+    So long runs go early and short ones even out the end. The runs of a group count as one long
+    run, and so do those that share a lock.
     """
     group_s: defaultdict[str | None, float] = defaultdict(float)
     for group, times in zip(workload.groups, workload.seconds, strict=True):
         group_s[group] += times[RUN]
+    lock_s: defaultdict[str, float] = defaultdict(float)
+    for case, names in workload.locks.items():
+        for name in names:
+            lock_s[name] += workload.seconds[case][RUN]
     found = []
     for case, group in enumerate(workload.groups):
         own_s = workload.seconds[case][RUN]
         width = pools.cards * pools.slots if workload.uses_card[case] else pools.cpu_slots
         if group and workload.uses_card[case]:
             own_s = max(own_s, group_s[group] / pools.slots)
+        if case in workload.locks:
+            own_s = max(own_s, *(lock_s[name] for name in workload.locks[case]))
         found.append(tail_s[case] + own_s * (1 - 1 / max(width, 1)))
     return found
+
+
+def _run_orders(workload: Workload, priority: Sequence[float]) -> list[list[int]]:
+    """Larger runs leave gaps that smaller ones can fill, but not the other way round. So with
+    mixed sizes the orders go from widest first to longest first."""
+    if not workload.has_mixed_sizes:
+        return [descending(priority)]
+    pairs = [(size or 1, own) for size, own in zip(workload.cards, priority, strict=True)]
+    by_area = (descending([size**power * own for size, own in pairs]) for power in (2, 1, 0))
+    return [descending(pairs), *by_area]

@@ -7,7 +7,7 @@ from statistics import median
 
 from npuflow.scheduling.ordering.classic_model import ClassicModel, Score, microseconds
 from npuflow.scheduling.ordering.dependency_violations import delay_dependents
-from npuflow.scheduling.topological_order import prerequisites_of, required_order
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import Estimate, Workload
 
 
@@ -28,7 +28,7 @@ class ClassicOrders:
         self._listed = listed
         self._frontload_count = frontload_count
         self._cases = range(len(workload))
-        self._prerequisites = prerequisites_of(workload)
+        self._prerequisites = workload.prerequisites
 
     def order(self, strategy: str) -> list[int]:
         first: Sequence[int] = ()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from heapq import heapreplace
 from typing import NamedTuple
 
-from npuflow.scheduling.workload import Edges
+from npuflow.scheduling.topological_order import Edges
 
 
 def microseconds(seconds: float) -> int:

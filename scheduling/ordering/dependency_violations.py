@@ -9,8 +9,8 @@ from fractions import Fraction
 from heapq import heapreplace
 from math import floor
 
-from npuflow.scheduling.topological_order import required_order
-from npuflow.scheduling.workload import Edges, Workload
+from npuflow.scheduling.topological_order import Edges, required_order
+from npuflow.scheduling.workload import Workload
 
 
 def delay_dependents(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from random import Random
 
 from npuflow.scheduling.timeline import Span, Timeline
-from npuflow.scheduling.topological_order import required_order
-from npuflow.scheduling.workload import BUILD, RUN, Edges, Plan
+from npuflow.scheduling.topological_order import Edges, required_order
+from npuflow.scheduling.workload import BUILD, RUN, Plan
 
 # How often a move changes the runs, takes any case at all, takes a deciding build, or goes forward.
 _RUN_SHARE, _BLIND_SHARE, _BUILD_SHARE, _EARLIER_SHARE = 0.15, 0.15, 0.6, 0.65

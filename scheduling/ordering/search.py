@@ -1,7 +1,6 @@
 """Improve a plan on the real dispatcher, within a fixed number of simulations."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from math import exp
 from random import Random
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from npuflow.scheduling.ordering.moves import deciding_spans, neighbour
 from npuflow.scheduling.simulator import makespan, simulate
-from npuflow.scheduling.workload import Plan, Pools, Workload
+from npuflow.scheduling.workload import Plan, Pools, Seconds, Workload
 
 NOISE = 0.2
 """How wrong an estimate is on a normal night, as the sigma of a log-normal factor."""
@@ -42,7 +41,10 @@ class Search:
 
     def scored(self, plan: Plan, makespan_s: float) -> Scored:
         self.simulations_left -= len(self._nights)
-        off_s = sum(weight * makespan(night, self._pools, plan) for weight, night in self._nights)
+        off_s = sum(
+            weight * makespan(self._workload, self._pools, plan, night)
+            for weight, night in self._nights
+        )
         return Scored(plan, makespan_s, _PAPER_WEIGHT * makespan_s + off_s)
 
     def improved(self, best: Scored, good_enough_s: float) -> Scored:
@@ -63,7 +65,7 @@ class Search:
         return best
 
     @cached_property
-    def _nights(self) -> list[tuple[float, Workload]]:
+    def _nights(self) -> list[tuple[float, Seconds]]:
         """Every plan meets the same nights, so that their differences are the plans' own."""
         nights = [(_JITTER_WEIGHT / 2, night) for night in self._opposite_nights(JITTER)]
         for _ in range(self._noisy_pairs):
@@ -71,16 +73,15 @@ class Search:
             nights += [(weight, night) for night in self._opposite_nights(NOISE)]
         return nights
 
-    def _opposite_nights(self, sigma: float) -> Iterator[Workload]:
+    def _opposite_nights(self, sigma: float) -> Iterator[Seconds]:
         """Each stage is slow on one night and as fast on the other, so none is only ever lucky."""
         gauss = self._rng.gauss
         factors = [[exp(gauss(0, sigma)) for _ in range(3)] for _ in self._workload.ids]
         mean = exp(sigma**2 / 2)
         for sign in (1, -1):
-            seconds = [
+            yield [
                 (build_s * b**sign / mean, run_s * r**sign / mean, verify_s * v**sign / mean)
                 for (build_s, run_s, verify_s), (b, r, v) in zip(
                     self._workload.seconds, factors, strict=True
                 )
             ]
-            yield replace(self._workload, seconds=seconds)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from planning_workloads import names, pools, timings_of, workload_of, workloads
 
 from npuflow.scheduling.bounds import lower_bound
-from npuflow.scheduling.ordering.candidates import Drafter, Recipe
+from npuflow.scheduling.ordering.candidates import Candidates, Weights
 from npuflow.scheduling.ordering.strategies import STRATEGIES, make_plan
 from npuflow.scheduling.simulator import makespan
 from npuflow.scheduling.workload import Pools
@@ -104,6 +104,6 @@ def test_a_draft_keeps_short_builds_for_when_a_critical_link_falls_ready():
     seconds |= {f"long{n}": (18, 0.1, 0) for n in range(4)}
     seconds |= {f"short{n}": (1, 0.1, 0) for n in range(20)}
     workload, two = workload_of(seconds, needs={"package": ["library"]}), Pools(2, 1)
-    drafter = Drafter(workload, two, end_s=122)
-    careless, careful = (drafter.plan(Recipe(window=window)) for window in (0, 0.2))
+    candidates = Candidates(workload, two, end_s=122)
+    careless, careful = candidates.plans(Weights(window=window) for window in (0, 0.2))
     assert makespan(workload, two, careful) < 123.5 < 135 < makespan(workload, two, careless)

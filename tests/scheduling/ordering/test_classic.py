@@ -8,7 +8,7 @@ from planning_workloads import names, timings_of, workload_of, workloads
 from npuflow.scheduling.ordering.classic import ClassicOrders
 from npuflow.scheduling.ordering.dependency_violations import delay_dependents
 from npuflow.scheduling.ordering.strategies import STRATEGIES, make_plan
-from npuflow.scheduling.topological_order import prerequisites_of, required_order
+from npuflow.scheduling.topological_order import required_order
 from npuflow.scheduling.workload import Estimate, Pools
 
 CLASSIC = [strategy for strategy in STRATEGIES if strategy != "auto"]
@@ -99,14 +99,14 @@ def plain_delay(order, workload, build, jobs):
             rest = [other for other in order if other not in lifted]
             late = (at for at, s in enumerate(starts(rest)) if at > index and s >= end)
             at = next(late, len(rest))
-            order = plain_required_order(rest[:at] + lifted + rest[at:], prerequisites_of(workload))
+            order = plain_required_order(rest[:at] + lifted + rest[at:], workload.prerequisites)
     return order
 
 
 @settings(max_examples=300)
 @given(workloads(max_cases=25, max_edges=3), st.integers(1, 5))
 def test_the_linked_walk_agrees_with_the_rule_as_it_is_worded(workload, jobs):
-    prerequisites = prerequisites_of(workload)
+    prerequisites = workload.prerequisites
     order = required_order(range(len(workload)), prerequisites)
     assert order == plain_required_order(range(len(workload)), prerequisites)
     build = [int(times[0]) for times in workload.seconds]
