@@ -66,7 +66,7 @@ def advise(
 
     `may_reorder` is False if the order was already planned from timings.
     """
-    if not health.course.timeline.spans or (quarantined and quarantined >= pools.cards):
+    if not health.course.timeline.spans or max(health.work.cards) > pools.cards - quarantined:
         return []
     # The simulator tries no case twice, so a stage stands for all its attempts.
     spent = _adding(health.work, _earlier_attempts(health, losses), 1.0)
@@ -98,7 +98,7 @@ class _Trials:
         self, work: Workload | None = None, pools: Pools | None = None, plan: Plan | None = None
     ) -> float:
         self._left -= 1
-        if self._left < 0:
+        if self._left < 0 or max(self.work.cards) > (pools or self.pools).cards:
             return -inf
         varied = simulate(work or self.work, pools or self.pools, plan or self.plan)
         return self._base_s - varied.makespan_s
