@@ -12,11 +12,10 @@ if TYPE_CHECKING:
     from npuflow.reports.explanation import Explanation
 
 
-def print_summary(terminal: object, record: Record, explanation: "Explanation") -> None:
+def print_summary(terminal: Terminal, record: Record, explanation: "Explanation") -> None:
     # Not at the top: `run` imports this module before its first case.
     from npuflow.reports.terminal import closing_lines
 
-    terminal = terminal if isinstance(terminal, Terminal) else Terminal()
     if os.environ.get("GITHUB_ACTIONS") == "true":
         _tell_github(terminal, record, explanation)
     terminal.say(*closing_lines(record, explanation))

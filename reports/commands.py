@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from npuflow.records.events import Outcome
+from npuflow.records.events import Outcome, Repeat, RunStarted
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
 from npuflow.suites.case import Stage
@@ -15,7 +15,7 @@ _DEFAULT_RESULTS = "npuflow-results"
 
 def repeat_command(record: Record, case: CaseRecord) -> str:
     """Empty if the record does not know how the run was started."""
-    return _with_flags(record, selection(case))
+    return _with_flags(record.start, selection(case), case)
 
 
 def selection(case: CaseRecord) -> str:
@@ -24,12 +24,10 @@ def selection(case: CaseRecord) -> str:
     return _joined([f"--exact-filter={name}"] if name.startswith("-") else ["--exact-filter", name])
 
 
-def around_flags(record: Record) -> tuple[str, str]:
+def around_flags(start: RunStarted, case: CaseRecord | None = None) -> tuple[str, str]:
     """What comes before more flags in the command of this run, and what comes after them."""
-    start = record.start
-    variables = (f"{name}={_quoted(value)} " for name, value in start.repeat_env.items())
-    before = "".join(variables) + _joined(start.repeat_command) if start.repeat_command else ""
-    return before, _joined(start.repeat_end)
+    command, variables = _command(start, case)
+    return variables + _joined(command) if command else "", _joined(start.repeat_end)
 
 
 def next_steps(record: Record, case: CaseRecord) -> dict[str, str]:
@@ -40,7 +38,7 @@ def next_steps(record: Record, case: CaseRecord) -> dict[str, str]:
         crashed = stage.stage is Stage.RUN and results.stage_rc(stage) > 128
         steps["debug"] = _for_case(record, "debug", case, *["--wrapper", "gdb --args"] * crashed)
     # If it passed at this very commit, no commit broke it.
-    if good and (results.failing_since(record.start, case.case) or record.start.commit) != good:
+    if good and (case.case.failing_since or record.start.commit) != good:
         steps["bisect"] = _for_case(record, "bisect", case)
     return {purpose: command for purpose, command in steps.items() if command}
 
@@ -54,27 +52,33 @@ def rerun_command(record: Record) -> str:
         return ""
     is_default = record.folder.parent.name == _DEFAULT_RESULTS
     where = [] if is_default else ["--results", str(record.folder)]
-    return _with_flags(record, _joined(["--rerun-failed", *where]))
+    return _with_flags(start, _joined(["--rerun-failed", *where]))
 
 
 def _name(case: CaseRecord) -> str:
     return case.case.repeat_of or case.case.name
 
 
-def _with_flags(record: Record, flags: str) -> str:
-    before, after = around_flags(record)
+def _command(start: RunStarted, case: CaseRecord | None) -> tuple[tuple[str, ...], str]:
+    """Its words, and the variables before them. A merged case may have those of its own shard."""
+    own = (case and case.case.repeat) or Repeat(start.repeat_command, start.repeat_env)
+    return own.command, "".join(f"{name}={_quoted(value)} " for name, value in own.env.items())
+
+
+def _with_flags(start: RunStarted, flags: str, case: CaseRecord | None = None) -> str:
+    before, after = around_flags(start, case)
     return before and f"{before} {flags} {after}".rstrip()
 
 
 def _for_case(record: Record, verb: str, case: CaseRecord, *more: str) -> str:
     """Only `npuflow run` names a suite that these commands can take."""
-    command = record.start.repeat_command
+    command, variables = _command(record.start, case)
     if command[1:2] != ("run",):
         return ""
     program, _, suite, *flags = (word for word in command if word != "--no-prefect")
     name = _name(case)
     words = [*flags, *more, "--", name] if name.startswith("-") else [name, *flags, *more]
-    return _joined([program, verb, suite, *words])
+    return variables + _joined([program, verb, suite, *words])
 
 
 def _joined(words: Iterable[str]) -> str:

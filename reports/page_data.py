@@ -42,7 +42,7 @@ def page_json(
         "causes": CAUSE_WORDS,
         "outcomes": list(results.OUTCOME_WORDS.items()),
         "tickSteps": TICK_STEPS_S,
-        "repeat": around_flags(record),
+        "repeat": around_flags(record.start),
         "problems": [[row_of[c.case.id] for c in own.cases] for own in explanation.problems],
         "timelines": {name: timeline(health) for name, health in timelines.items()},
     }
@@ -106,6 +106,7 @@ def _extras(
     planned, stage = case.case, results.last_stage(case)
     extras: dict[str, Any] = {
         "tags": ", ".join(map(one_line, planned.tags)),
+        "repeat": planned.repeat and around_flags(record.start, case),
         "chosen": printable(planned.chosen_because),
         "metrics": printable(metrics_text(case.metrics)),
         "tests": [[one_line(t.name), t.status, one_line(t.message)] for t in case.tests],

@@ -92,17 +92,20 @@ def is_new(case: CaseRecord) -> bool:
 
 def failing_since(start: RunStarted, planned: PlannedCase) -> str | None:
     """For a case that failed, the commit of the first in its row of failures, if that is known."""
-    return planned.failing_since if planned.last_status == "FAIL" else start.commit
+    is_first = planned.last_status != "FAIL" and not start.dirty
+    return planned.failing_since or (start.commit if is_first else None)
 
 
 def history_text(start: RunStarted, planned: PlannedCase) -> str:
     """For a case that failed: since when, when it last passed, and how flaky it is."""
-    since, parts = failing_since(start, planned), []
-    if planned.last_status == "FAIL":
-        parts.append(f"failing since commit {since[:12]}" if since else "it failed last time too")
-    elif since:
+    parts = []
+    if planned.failing_since:
+        parts.append(f"failing since commit {planned.failing_since[:12]}")
+    elif planned.last_status == "FAIL":
+        parts.append("it failed last time too")
+    elif start.commit:
         changes = " with uncommitted changes" * start.dirty
-        parts.append(f"failing since this run, at commit {since[:12]}{changes}")
+        parts.append(f"failing since this run, at commit {start.commit[:12]}{changes}")
     elif planned.last_status == "PASS":
         parts.append("it passed last time")
     if planned.last_good:

@@ -104,8 +104,7 @@ const table = (() => {
     ];
   }
 
-  function repeatCommand({ selection }) {
-    const [before, after] = data.repeat;
+  function repeatCommand({ selection, repeat: [before, after] = data.repeat }) {
     return before && element("p", { className: "command" },
       element("span", { className: "soft" }, "Repeat"),
       element("code", {}, `${before} ${selection} ${after}`.trimEnd()),

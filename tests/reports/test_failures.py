@@ -69,11 +69,24 @@ def test_failures_are_grouped_only_on_evidence(tmp_path, first, second, problems
 def test_each_failure_says_since_when_it_has_failed(night):
     keys = ("failing_since", "last_good", "flaky_rate")
     assert [night.results["gtest"][key] for key in keys] == [BAD, GOOD, 0.125]
-    assert [night.results["kernels/mul"][key] for key in keys] == [HEAD, GOOD, 0]
+    assert [night.results["kernels/mul"][key] for key in keys] == [None, GOOD, 0]  # It is dirty.
     old = f"failing since commit {BAD[:12]}; last good commit {GOOD[:12]}; flaky in 12%"
     for text in (night.terminal, night.markdown):
         assert old in text and f"since this run, at commit {HEAD[:12]}" in text
     assert (night.json["branch"], night.json["dirty"]) == ("main", True)
+
+
+def test_a_new_failure_of_a_clean_tree_fails_since_its_commit(tmp_path):
+    reports = reports_of(failing(tmp_path, {"a": ""}, commit=HEAD))
+    assert reports.results["a"]["failing_since"] == HEAD
+
+
+def test_a_merged_case_is_repeated_as_its_own_shard_ran_it(tmp_path):
+    own = ev.Repeat(("npuflow", "run", "/other/host"), {"STATE": "/b"})
+    run = StagedRun(tmp_path, [planned("a", "r", repeat=own)]).ran("a", 0, 1, Ending.FAILED)
+    terminal = reports_of(run.finish()).terminal
+    assert "STATE=/b npuflow run /other/host --exact-filter a" in terminal
+    assert "STATE=/b npuflow debug /other/host a" in terminal
 
 
 def test_the_terminal_offers_only_the_commands_that_help(night):
