@@ -5,6 +5,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 from chaos_plan import ALWAYS_FAILING, STAGES
+from chaos_round import plain
 
 
 def audit(played):
@@ -20,6 +21,8 @@ def audit(played):
         yield f"lost result: exit {played.exit_code} and no report"
         return
     report = json.loads((out / "report.json").read_text())
+    for result in report["results"]:
+        result["example"] = plain(result["example"])
     results = {result["example"]: result for result in report["results"]}
     if sorted(result["example"] for result in report["results"]) != sorted(played.plan.habits):
         yield "lost result: the report does not list each case once"

@@ -23,6 +23,7 @@ _FAULTS = {
     "runner stopped": 1,
     "runner suspended": 1,
     "rival killed": 1,
+    "worker killed": 1,
 }
 
 
@@ -45,6 +46,7 @@ class Plan:
     """How a wedged card can be told: "npu-smi", "probe" or "evidence"."""
     wedge: str
     cases: list[dict]
+    """Those with `is_test` are written as the tests of a pytest entry."""
     habits: dict[str, str]
     faults: list[Fault]
     rival: list[dict]
@@ -73,6 +75,11 @@ def draw(seed, server_share):
     for number in range(rng.randint(4, 12)):
         habit = habits[f"c{number}"] = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
         cases.append(_case(rng, number, habit, timeout_s, widths))
+    for number in range(len(cases), len(cases) + 4 * ("worker killed" in kinds)):
+        habit = habits[f"c{number}"] = rng.choice(["sound", "sound", "sound", "broken"])
+        keys = {"run": command("run", habit), "cards": 1, "timeout": timeout_s, "is_test": True}
+        cases.append({"name": f"c{number}", **keys})
+    tests = [(case["name"], "run") for case in cases if "is_test" in case]
 
     places = [(case["name"], stage) for case in cases for stage in STAGES if stage in case]
     rng.shuffle(places)
@@ -80,6 +87,8 @@ def draw(seed, server_share):
     for kind in kinds:
         on_card = kind in ("card wedged", "server stopped", "lock folder removed")
         suitable = [place for place in places if place[1] == "run" or not on_card]
+        if kind == "worker killed":
+            suitable = [place for place in suitable if place in tests]
         if suitable:
             place = min(suitable[:2], key=lambda place: int(place[0][1:]))  # early ones spring
             places.remove(place)

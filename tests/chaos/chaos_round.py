@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,16 @@ from commands import background, write_suite
 from fake_smi import FakeSmi
 
 _ROUND_S = 240  # only so that a run that hangs is a finding, and no hang of ours
+
+_TEST = """
+def test_{name}():
+    assert os.system('NPUFLOW_CASE={name} {run}') == 0
+"""
+
+
+def plain(name):
+    """The plan's name for a case of the report."""
+    return name.rpartition("::test_")[2]
 
 
 class Round:
@@ -39,6 +50,7 @@ class Round:
             "NPUFLOW_LOCK_DIR": str(folder / "locks"),
             "NPUFLOW_TURN_S": "0.1",
             "PREFECT_HOME": str(folder / "prefect"),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
         if plan.prefect:
             self._environ["PREFECT_API_URL"] = server.url
@@ -103,6 +115,12 @@ class Round:
         keys = {"device": "ascend" if self.plan.diagnosis == "npu-smi" else "host"}
         if self.plan.diagnosis == "probe":
             keys["probe"] = '[ ! -e "$CHAOS_ROUND/wedged.$NPUFLOW_CARD" ]'
+        if tests := [case for case in cases if "is_test" in case]:
+            folder.mkdir(exist_ok=True)
+            source = "import os\n" + "".join(_TEST.format(**test) for test in tests)
+            (folder / "test_round.py").write_text(source)
+            entry = {"name": "py", "pytest": {"args": ["test_round.py"], "python": sys.executable}}
+            cases = [*cases[: -len(tests)], entry | {"timeout": tests[0]["timeout"]}]
         args = [*write_suite(folder, cases, **keys), "--cards", ",".join(self.plan.cards), *more]
         args += ["--jobs", jobs] + ["--no-prefect"] * (not self.plan.prefect)
         with (
@@ -176,10 +194,13 @@ class Round:
         self.struck[fault.kind] += 1
 
     def _kill(self, fault, runner, pid):
+        tests = {case["name"] for case in self.plan.cases if "is_test" in case}
         with suppress(psutil.NoSuchProcess):  # another fault may have got there first
             family = psutil.Process(runner.pid).children(recursive=True)
             for stage in (process for process in family if process.pid == pid):
                 target = stage if fault.kind == "case killed" else stage.parent()
+                if fault.kind == "supervisor killed" and fault.case in tests:
+                    target = target.parent()
                 if target in family:
                     target.kill()
                     self.killed.add(fault.case)
@@ -196,7 +217,9 @@ class Round:
         if runner.returncode not in (-number, 128 + number):
             return False
         self.struck[fault.kind] += 1
-        ended = {e["case"]: e["outcome"] for e in self.journal() if e["event"] == "case_ended"}
+        ended = {
+            plain(e["case"]): e["outcome"] for e in self.journal() if e["event"] == "case_ended"
+        }
         self.snapshots.append((ended, len(self.ledger())))
         if fault.tears:
             self.struck["journal torn"] += 1
