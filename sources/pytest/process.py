@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+import re
 import shlex
 import signal
 import socket
@@ -30,6 +31,10 @@ _DUMP_SIGNAL = signal.SIGRTMAX - 1  # tests have their own uses for SIGUSR1 and 
 _DUMP_S = 2.0
 _EXIT_S = 10.0  # for Python to exit after pytest has ended; a stray thread could hold it for ever
 _CHUNK_BYTES = 2**16
+# In a stack dump, some forty of these would hide the few lines that are the test's.
+_PYTESTS_FRAME = re.compile(
+    rb'^  File "(?:.*/(?:_pytest|pluggy|pytest/worker)/|<frozen ).*", line \d+ in .*\n', re.MULTILINE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,12 +124,16 @@ class WorkerProcess:
 
     async def copy_output(self, sink: Sink) -> None:
         """Pass on what is new. Of a dead worker, that includes what pytest was still capturing."""
-        if self.finished:
-            for capture in self._captures:
-                await _copy(capture, 0, sink)
-                os.close(capture)
-            del self._captures[:]
-        self._copied = await _copy(self._output, self._copied, sink)
+        if not self.finished:
+            self._copied = await _copy(self._output, self._copied, sink)
+            return
+        for capture in self._captures:
+            await _copy(capture, 0, sink)
+            os.close(capture)
+        del self._captures[:]
+        self._copied = await _copy(
+            self._output, self._copied, lambda data: sink(_PYTESTS_FRAME.sub(b"", data))
+        )
 
     def close(self) -> None:
         for fd in (self._output, *self._captures):

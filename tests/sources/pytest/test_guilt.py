@@ -83,6 +83,7 @@ def test_a_crash_keeps_its_output_and_gets_a_stack_dump(run):
     assert "SIGSEGV" in run.results["test_crashes"]["reason"]
     for text in ("said in set-up", "said before the crash", "in test_crashes"):
         assert text in run.log("test_crashes")
+    assert "pluggy" not in run.log("test_crashes")
 
 
 def test_a_hang_keeps_its_output_and_gets_a_stack_dump_and_leaves_no_process(run):

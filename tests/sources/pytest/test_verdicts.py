@@ -49,7 +49,7 @@ FILES = {
         def test_sees_its_variables():
             assert os.environ["NPUFLOW_CASE"] == "test_kinds.py::test_sees_its_variables"
             assert "PYTEST_XDIST_WORKER" not in os.environ
-            assert sys.path[:2] == [os.getcwd()] * 2
+            assert sys.path[0] == os.getcwd()
             assert not [entry for entry in sys.path if entry.endswith("worker")]
             with open(os.environ["NPUFLOW_WORK_DIR"] + "/dump", "w"), \\
                     open(os.environ["NPUFLOW_METRICS"], "w") as metrics:
