@@ -33,7 +33,7 @@ _EXIT_S = 10.0  # for Python to exit after pytest has ended; a stray thread coul
 _CHUNK_BYTES = 2**16
 # In a stack dump, some forty of these would hide the few lines that are the test's.
 _PYTESTS_FRAME = re.compile(
-    rb'^  File "(?:.*/(?:_pytest|pluggy|pytest/worker)/|<frozen ).*", line \d+ in .*\n', re.MULTILINE
+    rb'(?m)^  File "(?:.*/(?:_pytest|pluggy|pytest/worker)/|<frozen ).*", line \d+ in .*\n'
 )
 
 
