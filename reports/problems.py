@@ -70,7 +70,7 @@ def _evidence(record: Record, case: CaseRecord) -> str:
 def _cause(case: CaseRecord, evidence: str) -> Hashable:
     """With no evidence, nothing says that two cases share a cause, unless they are copies."""
     stage, planned = results.last_stage(case), case.case
-    ending = stage and (stage.stage, stage.ending, results.stage_rc(stage))
+    ending = stage and (stage.stage, stage.reason, results.stage_rc(stage))
     if not evidence:
         return ending, planned.repeat_of or planned.name, planned.variant
     for own in (file_name(planned.id), planned.name):

@@ -1,13 +1,12 @@
 """Write every report of a run into its results folder."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from npuflow.records.record import Record
 from npuflow.reports.atomic import write_atomically
 from npuflow.reports.removal import remove
+from npuflow.suites.collector import collector_paused
 
 if TYPE_CHECKING:
     from npuflow.reports.explanation import Explanation
@@ -31,7 +30,7 @@ def write_reports(record: Record, explanation: "Explanation | None" = None) -> "
             remove(record.folder / name)
         write_atomically(record.folder / name, text)
 
-    with _no_garbage_collection():
+    with collector_paused():
         # Not at the top: a run imports this module before its first case.
         from npuflow.reports import document, junit, markdown, tables, timeline_svg, trace
         from npuflow.reports.explanation import explain
@@ -46,15 +45,3 @@ def write_reports(record: Record, explanation: "Explanation | None" = None) -> "
         write("trace.json", trace.trace_json(record, explanation))
         write("report.html", report_html(record, explanation))
     return explanation
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The reports make many objects and hardly any cycles, so collections would only cost time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
