@@ -32,7 +32,7 @@ def bisect(
     good: str | None = None,
     bad: str | None = None,
     link: list[Path] | None = None,
-    python: Path | None = None,
+    python: str | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
     options: RunFlags = None,
     no_prefect: Annotated[bool, Parameter(show=False)] = False,
@@ -73,7 +73,7 @@ def bisect(
     return 0 if answer.first_bad else 1
 
 
-def _suite_at(path: Path, case: str, tool_args: Sequence[str], python: Path | None) -> Suite:
+def _suite_at(path: Path, case: str, tool_args: Sequence[str], python: str | None) -> Suite:
     try:
         source, located = find_source(path)
     except InputError:
@@ -89,7 +89,7 @@ def _suite_at(path: Path, case: str, tool_args: Sequence[str], python: Path | No
         if not path.is_dir():
             raise InputError(f"{path}: a suite file gives its tools' settings itself. Drop yours.")
     # Not resolved, since the link in a virtual environment is what selects that environment.
-    program = str(python.absolute() if len(python.parts) > 1 else python) if python else None
+    program = str(Path(python).absolute()) if python and "/" in python else python or "python"
     settings = PytestEntry.model_construct(args=tuple(tool_args), python=program)
     return one_entry_suite("pytest", settings, path.resolve(), (), ())
 

@@ -57,7 +57,10 @@ class Pasts:
                 limits[stage] = limit_s([run[number] / MICROSECONDS for run in latest])
             # The highest of late: a build that had little to do says nothing of a full one.
             peaks = memories and [peak for run in memories if (peak := run[number])][:RECENT]
-            estimate = kind(*seconds, max(peaks) if peaks else 0) if stages else None
+            build_s, run_s, verify_s = seconds
+            estimate = (
+                kind(build_s, run_s, verify_s, max(peaks) if peaks else 0) if stages else None
+            )
             return Past(
                 estimate,
                 tuple(limits),

@@ -153,8 +153,10 @@ class Bisection:
         if wrong := self._wrong_end(verdicts):
             return wrong
         good, bad = bounds(verdicts, self._last)
-        first, *again = self._findings.get(bad) or [None]
-        if not first or next_commits(verdicts, self._last, 1) or (first.broken and not again):
+        if next_commits(verdicts, self._last, 1):
+            return None
+        first, *again = self._findings[bad]
+        if first.broken and not again:
             return None
         if bad - good > 1:
             skipped = counted(bad - good - 1, "commit")
