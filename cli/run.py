@@ -44,11 +44,12 @@ def shown_run(suite: "Path | Suite", options: RunOptions, no_prefect: bool) -> I
 
         console = Terminal()
         with ExitStack() as shown:
-            listener: Listener = shown.enter_context(LiveView(console))
+            view = shown.enter_context(LiveView(console))
+            listener: Listener = view
             if options.live:
                 from npuflow.cli.live_output import LiveOutput
 
-                listener = shown.enter_context(LiveOutput(listener, console.say))
+                listener = shown.enter_context(LiveOutput(view, view.say))
             ran = run_suite(suite, options, flow, listener, notify, reading)
         flow.end(ran.record.exit_code, record=ran.record)
         with suppress(OSError):

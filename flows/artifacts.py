@@ -41,7 +41,7 @@ class ProgressArtifact:
             "description": f"{done} of {len(cases)} cases have ended, and {failed} failed.",
         }
         if self._id is None:
-            new = {"type": "progress", "key": _key(record, "progress"), **shown}
+            new = {"type": "progress", "key": artifact_key(record, "progress"), **shown}
             new["flow_run_id"] = str(self._flow_run)
             self._id = self._api.post("/artifacts/", json=new).json()["id"]
         elif shown != self._shown:
@@ -57,16 +57,18 @@ def publish_reports(record: Record, files: Path | None = None) -> None:
     files = files or record.folder
     if rows := failure_rows(record):
         about = "Each failed case, with its log and the command that repeats it."
-        create_table_artifact(rows, _key(record, "failures"), about)
+        create_table_artifact(rows, artifact_key(record, "failures"), about)
     _publish_inner_tests(record)
     if record.end:
         with suppress(FileNotFoundError):
             summary = (files / "summary.md").read_text(encoding="utf-8")
-            create_markdown_artifact(summary, _key(record, "summary"), escaped(headline(record)))
+            create_markdown_artifact(
+                summary, artifact_key(record, "summary"), escaped(headline(record))
+            )
             image = base64.b64encode((files / "timeline.svg").read_bytes()).decode()
             about = "What each card and worker did, and why a card was idle."
             create_image_artifact(
-                f"data:image/svg+xml;base64,{image}", _key(record, "timeline"), about
+                f"data:image/svg+xml;base64,{image}", artifact_key(record, "timeline"), about
             )
 
 
@@ -85,7 +87,7 @@ def _publish_inner_tests(record: Record) -> None:
     ]
     if rows:
         about = f"The tests inside the cases, with the failed ones first.{_cut(len(tests))}"
-        create_table_artifact(rows, _key(record, "tests"), about)
+        create_table_artifact(rows, artifact_key(record, "tests"), about)
 
 
 def _cut(rows: int) -> str:
@@ -94,7 +96,7 @@ def _cut(rows: int) -> str:
     return f" The first {_MOST_ROWS:,} of {counted(rows, 'row')} are here, and all in report.html."
 
 
-def _key(record: Record, artifact: str) -> str:
+def artifact_key(record: Record, artifact: str) -> str:
     """The UI shows it as the title, and lists a key's artifacts from run to run."""
     return re.sub(r"[^a-z0-9]+", "-", f"npuflow {record.start.suite[:100].lower()} {artifact}")
 

@@ -1,20 +1,35 @@
 """The flow behind the on-demand, nightly and pre-merge deployments."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import State, flow, get_client
 from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
+from pydantic import AfterValidator, Field
 
 from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import Parameters, flat_parameters
 from npuflow.flows.runner_process import run_deployed
 from npuflow.reports.text import one_line
 from npuflow.server.private_api import QuietState, is_random_name
+from npuflow.suites.quantities import parse_seconds
 
 ENTRYPOINT = f"{__name__}.suite_run"
+
+
+def _duration(text: str) -> str:
+    parse_seconds(text)
+    return text
+
+
+class SuiteParameters(Parameters):
+    bisect_for: Annotated[str, AfterValidator(_duration)] | None = Field(
+        default=None,
+        description="After the run, look for the commits that caused its new failures for at most "
+        "this long, such as 30m.",
+    )
 
 
 def run_name() -> str:
@@ -27,18 +42,24 @@ def run_name() -> str:
 
 
 @flow(name=FLOW_NAME, flow_run_name=run_name, validate_parameters=False)
-@flat_parameters(Parameters)
-def suite_run(parameters: Parameters) -> State[Any]:
+@flat_parameters(SuiteParameters)
+def suite_run(parameters: SuiteParameters) -> State[Any]:
     """Build, run and verify a suite."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    return run_deployed(
+    state, _, record = run_deployed(
         parameters.suite,
         parameters.options,
         ref=parameters.ref,
         series=deployment.name or "runs",
         keep=parameters.keep,
-    ).state
+    )
+    if parameters.bisect_for and record and record.failures and not record.stop:
+        from npuflow.flows.bisect_step import post_bisection
+
+        suite, limit = parameters.suite.expanduser().absolute(), parameters.bisect_for
+        post_bisection(suite, record, parameters.options, parse_seconds(limit))
+    return state
 
 
 def skipped_if_covered() -> State[Any] | None:

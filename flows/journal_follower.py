@@ -1,8 +1,8 @@
 """The body of every suite flow: follow a runner's journal with tasks, then post its results."""
 
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -19,11 +19,11 @@ from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import Record
 from npuflow.reports.logs import log_excerpt
 from npuflow.reports.text import one_line
-from npuflow.server.api import Api
+from npuflow.server.api import Api, api_problem
 from npuflow.server.private_api import ignore_suspension
 from npuflow.tasks.grouper import StageGrouper
 from npuflow.tasks.submitter import TaskSubmitter
-from npuflow.tasks.threads import in_thread
+from npuflow.tasks.threads import until_done
 
 _READ_EVERY_S = 0.05
 _PROGRESS_EVERY_S = 2.0
@@ -40,7 +40,11 @@ class Followed(NamedTuple):
 class JournalFollower:
     """Make it in a flow."""
 
-    def __init__(self, api: Api, status: Callable[[], RunnerStatus]) -> None:
+    def __init__(self, api: Api, status: Callable[[], RunnerStatus], outage_s: float = 0.0) -> None:
+        """`outage_s` is how long to wait for a server that is down when the run ends."""
+        self._api = api
+        self._outage_s = outage_s
+        self._told_to_stop = threading.Event()
         self.tasks = TaskSubmitter(api, UUID(flow_run.id))
         self._progress = ProgressArtifact(api, UUID(flow_run.id))
         self._status = status
@@ -60,13 +64,12 @@ class JournalFollower:
 
         `suite` is the name to go by if the runner never gets to read the suite's own.
         """
-        # In a thread, since Prefect raises signals as exceptions in the main one, at any point.
-        following = in_thread(self._follow, suite, announced)
-        try:
-            return following.result()
-        finally:
+
+        def stop() -> None:
+            self._told_to_stop.set()
             cancel()
-            wait([following])
+
+        return until_done(lambda: self._follow(suite, announced), stop)
 
     def _follow(self, suite: str, announced: bool) -> Followed:
         shown_at_s = time.monotonic()
@@ -80,6 +83,7 @@ class JournalFollower:
             if self._grouper:
                 self._grouper.close()
             self.tasks.finish()
+        self._await_server()
         record, (exit_code, message) = self._record, status.end
         state = final_state(record, exit_code, message, status.cancelled)
         if announced:
@@ -94,6 +98,13 @@ class JournalFollower:
             with suppress(httpx.HTTPError):
                 publish_reports(record, status.files)
         return Followed(state, exit_code, record)
+
+    def _await_server(self) -> None:
+        """Prefect gives up on a final state within a minute, and the run then stays Running."""
+        give_up_at = time.monotonic() + self._outage_s
+        while time.monotonic() < give_up_at and api_problem(self._api):
+            if self._told_to_stop.wait(1):
+                return
 
     def _catch_up(self) -> RunnerStatus:
         status = self._status()  # first, so that whatever came before its end is read below

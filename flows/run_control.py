@@ -64,6 +64,14 @@ def create_flow_run(api: Api, begin: Begin) -> httpx.Response:
     return api.post("/flow_runs/", json=flow_run)
 
 
+def wanted_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
+    """The flow run's state, or None once someone has cancelled, ended or deleted it."""
+    # A proxy can answer 404 too, so we ask for a list.
+    query = {"flow_runs": {"id": {"any_": [str(flow_run)]}}}
+    states = (run["state"] for run in api.post("/flow_runs/filter", json=query).json())
+    return next((s for s in states if s["type"] not in ("CANCELLING", *FINAL_STATES)), None)
+
+
 class RunControl:
     """It works in threads of its own, until the runner ends."""
 
@@ -79,7 +87,7 @@ class RunControl:
         self.over = threading.Event()
         self._channel = channel
         self._api = api
-        self._flow_run = str(flow_run)
+        self._flow_run = flow_run
         self._interrupt = interrupt
         self._limits = LimitKeeper(api, flow_run, self.send)
         self._lock = threading.Lock()
@@ -125,20 +133,13 @@ class RunControl:
         is_paused = False
         while not self.over.wait(_LOOK_UP_EVERY_S):
             with suppress(httpx.HTTPError):
-                state = self._state()
-                if not state or state["type"] in ("CANCELLING", *FINAL_STATES):
+                if not (state := wanted_state(self._api, self._flow_run)):
                     self.cancel()
                     continue
                 if is_paused != (state["type"] == "PAUSED"):
                     is_paused = not is_paused
                     self.send(Signal.PAUSE if is_paused else Signal.RESUME)
                 self._stay_in_this_process(state)
-
-    def _state(self) -> dict[str, Any] | None:
-        """None if the run has been deleted. A proxy can answer 404 too, so we ask for a list."""
-        query = {"flow_runs": {"id": {"any_": [self._flow_run]}}}
-        found = self._api.post("/flow_runs/filter", json=query).json()
-        return found[0]["state"] if found else None
 
     def _stay_in_this_process(self, state: dict[str, Any]) -> None:
         """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""

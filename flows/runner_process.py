@@ -25,6 +25,7 @@ from npuflow.server.settings import callers_environ
 from npuflow.suites.errors import NpuflowError
 
 _EXIT_S = 10.0
+_OUTAGE_S = 1800.0
 
 
 def run_in_child(order: Order, announced: bool = True) -> Followed:
@@ -40,7 +41,7 @@ def run_in_child(order: Order, announced: bool = True) -> Followed:
             with current_api() as api:
                 control = RunControl(channel, api, UUID(flow_run.id), runner.terminate)
                 try:
-                    follower = JournalFollower(api, lambda: control.status)
+                    follower = JournalFollower(api, lambda: control.status, _OUTAGE_S)
                     return follower.follow(_name(order.suite), control.cancel, announced)
                 finally:
                     control.cancel()

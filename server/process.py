@@ -50,10 +50,12 @@ class _Server:
         import uvicorn
         from prefect.server.api.server import create_app
 
+        from npuflow.server.busy_retry import RetryWhenBusy
         from npuflow.server.origins import OwnOriginOnly
 
         await _migrate()
-        app = OwnOriginOnly(create_app(), any_host="PREFECT_SERVER_API_AUTH_STRING" in os.environ)
+        has_password = "PREFECT_SERVER_API_AUTH_STRING" in os.environ
+        app = OwnOriginOnly(RetryWhenBusy(create_app()), any_host=has_password)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
         server = self._uvicorn = uvicorn.Server(config)
         gc.freeze()

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextvars import copy_context
 from typing import Any, TypeVar
 
@@ -26,3 +26,14 @@ def in_thread(work: Callable[..., _T], *args: Any) -> Future[_T]:
 
     start_thread(run)
     return result
+
+
+def until_done(work: Callable[[], _T], stop: Callable[[], None]) -> _T:
+    """Prefect raises a signal as an exception in the main thread, at any point. So `work` runs in
+    another, and a signal calls `stop` and lets it finish."""
+    working = in_thread(work)
+    try:
+        return working.result()
+    finally:
+        stop()
+        wait([working])
