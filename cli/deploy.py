@@ -10,7 +10,9 @@ from npuflow.deployments.options import DeployOptions
 from npuflow.runner.options import RunOptions
 
 if TYPE_CHECKING:
-    from npuflow.deployments.standard import Standard
+    from prefect.client.schemas.responses import DeploymentResponse
+
+    from npuflow.deployments.standard import DeploymentSet
 
 DeployFlags = Annotated[DeployOptions | None, Parameter(name="*")]
 
@@ -25,12 +27,17 @@ def deploy(
     # Prefect takes seconds to import, which --help and a mistyped flag need not wait for.
     from npuflow.deployments.registration import connected
     from npuflow.deployments.standard import standard_deployments
+    from npuflow.flows import FLOW_NAME
+    from npuflow.server.api import current_api
+    from npuflow.server.dead_runs import end_dead_runs
 
     standard = standard_deployments(
         suite, options or RunOptions(), deploying or DeployOptions(), notify
     )
     with connected() as client:
-        standard.register(client)
+        registered = standard.register(client)
+        with current_api() as api:
+            end_dead_runs(api, FLOW_NAME)
         has_worker = any(
             worker["status"] == "ONLINE"
             for worker in client.request(
@@ -42,27 +49,41 @@ def deploy(
     first = (
         [] if has_worker else [f"prefect worker start --pool {standard.pool}  # keep it running"]
     )
-    print(guide(standard, first))
+    print(guide(standard, registered["nightly"], first))
 
 
-def guide(standard: "Standard", first: list[str]) -> str:
+def guide(standard: "DeploymentSet", night: "DeploymentResponse", first: list[str]) -> str:
     """What was registered, and the commands to try, after those in `first`."""
     on_demand, nightly, pre_merge = standard.deployments.values()
-    assert nightly.schedule
     commands = [
         *first,
         f"prefect deployment run {on_demand.full_name} --watch",
         f"prefect deployment run {on_demand.full_name} --watch -p filter=NAME",
         f"prefect deployment run {pre_merge.full_name} --watch -p ref=BRANCH",
     ]
-    tested = nightly.parameters.get("ref") or "the folder as it stands"
     return "\n".join(
         [
             f"Registered {on_demand.suite.path}.",
-            f'{nightly.full_name} tests {tested} at "{nightly.schedule.cron}" '
-            f"in {nightly.schedule.timezone}.",
+            f"{nightly.full_name} {_when(night)}.",
             "",
             "To try it:",
             *(f"  {command}" for command in commands),
         ]
+    )
+
+
+def _when(nightly: "DeploymentResponse") -> str:
+    """As the server has it now, with any change that was made in the UI."""
+    times = [
+        f'at "{cron}" in {each.schedule.timezone or "UTC"}'
+        if (cron := getattr(each.schedule, "cron", None))
+        else "on a schedule that was set in the UI"
+        for each in nightly.schedules
+        if each.active
+    ]
+    if nightly.paused or not times:
+        why = "is paused" if nightly.schedules else "has no schedule"
+        return f"{why}, so it will not run. Turn it on in Prefect's UI"
+    return (
+        f"tests {nightly.parameters.get('ref') or 'the folder as it stands'} {' and '.join(times)}"
     )

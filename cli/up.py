@@ -53,7 +53,7 @@ def up(
                 settings.PREFECT_API_AUTH_STRING: password,
             }
             with settings.temporary_settings(ours), connected() as client:
-                standard.register(client)
+                registered = standard.register(client)
             running.start_worker(standard.pool)
             if not password:
                 print(
@@ -63,7 +63,7 @@ def up(
                 )
             exports = [f"export PREFECT_API_URL={running.ui_url}/api"]
             exports += [f"export {PASSWORD_VARIABLE}=USER:PASSWORD"] if password else []
-            print(guide(standard, exports))
+            print(guide(standard, registered["nightly"], exports))
             print(f"\nThe UI is at {running.ui_url}. Ctrl-C stops it all.", flush=True)
             running.watch()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from npuflow.deployments.options import DeployOptions
-from npuflow.deployments.standard import Standard, standard_deployments
+from npuflow.deployments.standard import DeploymentSet, standard_deployments
 from npuflow.flows import fleet_flow, shard_flow
 from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
@@ -35,7 +35,7 @@ def cards_of(host: Host) -> str:
 
 def shard_deployment(
     path: Path, options: RunOptions, deploying: DeployOptions, host: Host
-) -> Standard:
+) -> DeploymentSet:
     """The suite's on-demand deployment, turned to the shard flow."""
     standard = standard_deployments(path, options, deploying, lambda _: None)
     plain = standard.deployments["on-demand"]
@@ -59,7 +59,7 @@ def fleet_deployments(
     timeouts: Timeouts,
     nightly: bool,
     notify: Notify,
-) -> Standard:
+) -> DeploymentSet:
     """The suite's on-demand and nightly deployments, turned to the fleet flow."""
     standard = standard_deployments(
         path, options.model_copy(update={"device": "host"}), deploying, notify

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
-from uuid import UUID
 
 import httpx
 from prefect import Flow
@@ -20,6 +19,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import PREFECT_API_URL
 from prefect.workers.process import ProcessWorker
 
+from npuflow.deployments.user_edits import with_edits_kept
 from npuflow.devices.card import Card
 from npuflow.history.suite_identity import suite_key
 from npuflow.server.api import api_problem
@@ -122,33 +122,28 @@ def check_ownership(client: SyncPrefectClient, deployment: Deployment) -> Deploy
     )
 
 
-def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> UUID:
-    """Create it or bring it up to date. What we do not set, such as a pause, stays as it is."""
+def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> DeploymentResponse:
+    """Create it or bring it up to date. What users have changed, such as a pause, stays."""
     existing = check_ownership(client, deployment)
-    fields: dict[str, Any] = {
+    schedule = deployment.schedule and deployment.schedule.model_dump(mode="json")
+    editable = {
+        "description": deployment.description,
+        "parameters": dict(deployment.parameters),
+        "tags": list(deployment.tags),
+        "schedule": schedule,
+    }
+    fields = with_edits_kept(editable, existing.model_dump(mode="json") if existing else None) | {
         "flow_id": str(client.create_flow_from_name(deployment.flow.name)),
         "name": deployment.name,
         "version": version("npuflow"),
-        "description": deployment.description,
         "entrypoint": deployment.entrypoint,
         "pull_steps": [],
         "work_pool_name": deployment.pool,
-        "parameters": dict(deployment.parameters),
         "parameter_openapi_schema": deployment.flow.parameters.model_dump_for_openapi(),
         # The flow checks them. The server would refuse `-p filter=softmax` and `-p cards=0`.
         "enforce_parameter_schema": False,
-        "tags": list(deployment.tags),
-        "labels": {_OWNER_LABEL: suite_key(deployment.suite.name, deployment.suite.path)},
     }
-    if deployment.schedule:
-        active = not existing or all(schedule.active for schedule in existing.schedules)
-        schedule = deployment.schedule.model_dump(mode="json")
-        fields["schedules"] = [{"schedule": schedule, "active": active}]
-    elif existing:
-        fields["schedules"] = [
-            theirs.model_dump(mode="json", include={"schedule", "active", "parameters", "slug"})
-            for theirs in existing.schedules
-        ]
+    fields["labels"][_OWNER_LABEL] = suite_key(deployment.suite.name, deployment.suite.path)
     if deployment.alone:
         fields["concurrency_limit"] = 1
         fields["concurrency_options"] = {"collision_strategy": "CANCEL_NEW"}
@@ -156,4 +151,5 @@ def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> UU
         fields |= {"paused": existing.paused, "job_variables": existing.job_variables}
         if existing.work_pool_name == deployment.pool:
             fields["work_queue_name"] = existing.work_queue_name
-    return UUID(client.request("POST", "/deployments/", json=fields).json()["id"])
+    registered = client.request("POST", "/deployments/", json=fields).json()
+    return client.read_deployment(registered["id"])

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import available_timezones
 
-from prefect._vendor.croniter.croniter import croniter
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from tzlocal import get_localzone_name
 
@@ -22,14 +21,15 @@ from npuflow.deployments.registration import (
 )
 from npuflow.devices.card import Card
 from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
-from npuflow.flows.parameters import NOT_DEPLOYED
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import one_line
 from npuflow.runner.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
+from npuflow.suites.cron import checked_cron
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
+from npuflow.suites.options import Role
 from npuflow.suites.suite import Suite
 
 # `npuflow run` has priority 0, like on-demand.
@@ -43,7 +43,7 @@ _NO_CARDS = {"device": "host", "cards": None}
 
 
 @dataclass(frozen=True, slots=True)
-class Standard:
+class DeploymentSet:
     """All that is to be registered. Making it checks the input, and needs no server."""
 
     deployments: dict[str, Deployment]
@@ -52,20 +52,23 @@ class Standard:
     slots: int
     pool: str
 
-    def register(self, client: SyncPrefectClient) -> None:
+    def register(self, client: SyncPrefectClient) -> dict[str, DeploymentResponse]:
         """Changes nothing if any of the names is another suite's."""
         for deployment in self.deployments.values():
             check_ownership(client, deployment)
         create_pool(client, self.pool)
         register_limits(client, self.cards, self.slots)
-        for deployment in self.deployments.values():
-            register_deployment(client, deployment)
+        return {kind: register_deployment(client, each) for kind, each in self.deployments.items()}
 
 
 def standard_deployments(
     path: Path, options: RunOptions, deploying: DeployOptions, notify: Notify
-) -> Standard:
+) -> DeploymentSet:
     _check(options, deploying)
+    asked, options = (
+        options,
+        options.model_copy(update={"changed_since": None}),
+    )  # each run's to ask
     try:
         setup = set_up(path, options, notify, count_only=False)
     except MachineError as error:
@@ -76,7 +79,7 @@ def standard_deployments(
     if deploying.ref:
         check_ref(deploying.ref)
         repository_of(suite.path)
-    given = {k: v.absolute() if isinstance(v, Path) else v for k, v in options}
+    given = {k: v.absolute() if isinstance(v, Path) else v for k, v in asked}
     defaults = RunOptions(**given).model_dump(mode="json", exclude_defaults=True)
     defaults |= {"suite": str(suite.path), "keep": deploying.keep}
     defaults |= {"ref": deploying.ref} if deploying.ref else {}
@@ -96,11 +99,11 @@ def standard_deployments(
         )
         for kind, (rank, description) in _KINDS.items()
     }
-    return Standard(deployments, setup.cards, options.npu_slots, deploying.pool)
+    return DeploymentSet(deployments, setup.cards, options.npu_slots, deploying.pool)
 
 
 def _check(options: RunOptions, deploying: DeployOptions) -> None:
-    for name in NOT_DEPLOYED:
+    for name in RunOptions.with_role(Role.LOCAL):
         if getattr(options, name):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{flag} cannot be a deployment's default. Use `npuflow run {flag}`.")
@@ -121,9 +124,7 @@ def _schedule(suite: Suite, deploying: DeployOptions) -> CronSchedule:
         hint = did_you_mean(zone, zones) or "Write one such as Europe/Zurich or UTC."
         raise InputError(f'--timezone: "{one_line(zone)}" is not a time zone. {hint}')
     try:
-        # 30 February is valid, and never comes.
-        croniter(cron, datetime.now(UTC)).get_next()  # type: ignore[no-untyped-call]
-        return CronSchedule(cron=cron, timezone=zone)
+        return CronSchedule(cron=checked_cron(cron), timezone=zone)
     except ValueError:
         place = "--cron" if deploying.cron else f"{suite.path}: nightly.cron"
         raise InputError(

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
+from npuflow.deployments.worker_flows import stop_flows
 from npuflow.devices.locks import FolderLock
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
@@ -29,13 +30,13 @@ _WORKER_SETTINGS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Hosted:
+class RunningServer:
     ui_url: str
     server: LocalServer
-    worker: Channel
+    worker: Channel[str, bool]
 
     def start_worker(self, pool: str) -> None:
-        self.worker.send({"pool": pool})
+        self.worker.send(pool)
         if not self.worker.wait():
             raise _ended("worker")
 
@@ -75,7 +76,7 @@ def listen(host: str, port: int, password: str | None) -> socket.socket:
 
 
 @contextmanager
-def hosted(listener: socket.socket, password: str | None) -> Iterator[Hosted]:
+def hosted(listener: socket.socket, password: str | None) -> Iterator[RunningServer]:
     """The server is up in the block. The worker waits to be given its pool."""
     ui_url = _ui_url(listener)
     with (
@@ -84,7 +85,7 @@ def hosted(listener: socket.socket, password: str | None) -> Iterator[Hosted]:
         _worker(server, ui_url) as worker,
     ):
         server.wait_until_up()
-        yield Hosted(ui_url, server, worker)
+        yield RunningServer(ui_url, server, worker)
 
 
 def _ui_url(listener: socket.socket) -> str:
@@ -123,7 +124,7 @@ def _server_settings(ui_url: str) -> dict[str, str]:
 
 
 @contextmanager
-def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel]:
+def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
     environ = without_prefect(os.environ) | _WORKER_SETTINGS
     environ |= {
         "NPUFLOW_HOME": str(home()),
@@ -143,6 +144,7 @@ def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel]:
         yield channel
     finally:
         end_child(process, channel, _WORKER_STOP_S)
+        stop_flows(process.pid)  # a worker that was killed has left them behind
 
 
 def _ended(part: str) -> MachineError:

@@ -1,20 +1,24 @@
 """The process of `npuflow up`'s worker. It works until its parent's channel closes."""
 
 import asyncio
+import os
 import shlex
 import signal
 import socket
 import sys
-import time
 from contextlib import suppress
 from typing import Any
 
-import psutil
+import httpx
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
+from npuflow.deployments.worker_flows import stop_flows
+from npuflow.flows import FLOW_NAME
 from npuflow.processes.channel import Channel
+from npuflow.server.api import current_api
+from npuflow.server.dead_runs import end_dead_runs
 
-_STOP_S = 40.0  # for its flows to stop their commands, write their reports and tell the server
+_TIDY_EVERY_S = 30.0
 
 
 class _StraightToEngine(ProcessJobConfiguration):
@@ -25,7 +29,12 @@ class _StraightToEngine(ProcessJobConfiguration):
         super().prepare_for_flow_run(*args, **kwargs)
 
 
-async def _work(pool: str, channel: Channel) -> None:
+def _end_dead_runs(gone_worker: str | None) -> None:
+    with suppress(httpx.HTTPError), current_api() as api:
+        end_dead_runs(api, FLOW_NAME, gone_worker)
+
+
+async def _work(pool: str, channel: Channel[bool, str]) -> None:
     loop, closed = asyncio.get_running_loop(), asyncio.Event()
 
     def close() -> None:
@@ -36,33 +45,25 @@ async def _work(pool: str, channel: Channel) -> None:
     loop.add_signal_handler(signal.SIGTERM, close)
     worker = ProcessWorker(pool, name=f"npuflow up on {socket.gethostname()}")
     worker.job_configuration = _StraightToEngine
-    working = loop.create_task(worker.start(printer=lambda *_: channel.send({"up": True})))
+    # Before the first poll, or a night that is due would be cancelled for overlapping a dead one.
+    await asyncio.to_thread(_end_dead_runs, worker.name)
+    working = loop.create_task(worker.start(printer=lambda *_: channel.send(True)))
     working.add_done_callback(lambda _: close())
-    await closed.wait()
-    await _stop_flows()
+    while not closed.is_set():
+        try:
+            await asyncio.wait_for(closed.wait(), _TIDY_EVERY_S)
+        except TimeoutError:
+            await asyncio.to_thread(_end_dead_runs, None)
+    await asyncio.to_thread(stop_flows, os.getpid())
     if working.done():
         working.result()
 
 
-async def _stop_flows() -> None:
-    """Each flow stops its own runner, which stops its commands."""
-    told: set[psutil.Process] = set()
-    give_up_at = time.monotonic() + _STOP_S
-    while flows := psutil.Process().children():
-        for flow in flows:
-            with suppress(psutil.NoSuchProcess):
-                if time.monotonic() > give_up_at:
-                    flow.kill()
-                elif flow not in told:
-                    flow.terminate()
-        told.update(flows)
-        await asyncio.sleep(0.1)
-
-
 def main() -> None:
-    channel = Channel(int(sys.argv[1]))
-    if setup := channel.wait():
-        asyncio.run(_work(setup["pool"], channel))
+    """It is sent the name of its pool, and answers once it is working."""
+    channel: Channel[bool, str] = Channel(int(sys.argv[1]))
+    if pool := channel.wait():
+        asyncio.run(_work(pool, channel))
 
 
 if __name__ == "__main__":

@@ -117,6 +117,11 @@ def fitted_to_cards(cases: Sequence[Case], count: int, options: PlanOptions) -> 
     return cases
 
 
+def widest(cases: Sequence[Case]) -> int:
+    """How many cards a host must have in order to run these cases."""
+    return max((_least_cards(case) for case in split_skipped(cases)[0] if case.run), default=0)
+
+
 def _least_cards(case: Case) -> int:
     return 1 if case.cards == ALL_CARDS else math.ceil(case.cards)
 

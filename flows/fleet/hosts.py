@@ -1,6 +1,7 @@
 """A fleet's hosts as Prefect knows them: a shard deployment each, and that deployment's runs."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTag
 from prefect.client.schemas.objects import WorkPoolStatus
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling
+from prefect.states import Cancelled, Cancelling, Failed
 from pydantic import ValidationError
 
 from npuflow.flows.fleet import result_transfer as result_transfer
@@ -130,3 +131,8 @@ class PrefectHosts:
         if not self.look(run).ending:
             state: State[Any] = (Cancelling if wait else Cancelled)(message=reason)
             self._client.set_flow_run_state(run, state, force=not wait)
+
+    def reject(self, run: UUID, reason: str) -> None:
+        state: State[Any] = Failed(message=f"Its fleet discarded its results: {reason}")
+        with suppress(ObjectNotFound, httpx.HTTPError):  # the fleet's own verdict does not need it
+            self._client.set_flow_run_state(run, state, force=True)

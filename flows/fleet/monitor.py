@@ -45,6 +45,9 @@ class Hosts(Protocol):
     def call_off(self, run: UUID, reason: str, *, wait: bool) -> None:
         """With `wait` the run is asked to end. Without, it is declared ended."""
 
+    def reject(self, run: UUID, reason: str) -> None:
+        """The run has ended, and its results do not count. It must not look like a success."""
+
 
 @dataclass(frozen=True, slots=True)
 class Patience:
@@ -58,7 +61,8 @@ class Errand:
 
     number: int
     cases: frozenset[str]
-    needs_card: bool
+    cards: int
+    """How many cards its widest case needs."""
     host: str | None
     """None while it waits for another."""
     run: UUID | None = None
@@ -75,16 +79,16 @@ class FleetMonitor:
         self,
         whole: RunStarted,
         errands: Sequence[Errand],
-        has_card: Mapping[str, bool],
+        cards: Mapping[str, int],
         hosts: Hosts,
         patience: Patience,
         notify: Callable[[str], None],
     ) -> None:
-        """`has_card` names every host, the best first."""
+        """`cards` says how many each host has. The best host comes first."""
         self.errands = errands
         shard = Shard(0, len(errands), tuple(case.id for case in whole.cases))
         self._expected = replace(whole, shard=shard)
-        self._has_card = dict(has_card)
+        self._cards = dict(cards)
         self._hosts = hosts
         self._patience = patience
         self._notify = notify
@@ -113,7 +117,7 @@ class FleetMonitor:
 
     def _place(self, errand: Errand, now_s: float) -> None:
         """A moved shard waits for the first host that falls free, as a case waits for a card."""
-        fit = [host for host, card in self._has_card.items() if card or not errand.needs_card]
+        fit = [host for host, cards in self._cards.items() if cards >= errand.cards]
         if not fit or len(errand.losses) > MAX_MOVES or self._cancelled_s is not None:
             errand.settled = True
             return
@@ -154,10 +158,12 @@ class FleetMonitor:
             record = self._hosts.collect(run)
         except InputError as error:
             record, ending = None, str(error)
+            self._hosts.reject(run, ending)
         if record is None:
             self._lose(errand, ending)
         elif wrong := self._wrong(errand, record):
             self._lose(errand, wrong)
+            self._hosts.reject(run, wrong)
         else:
             errand.record = record
             # A second try must not hide a failure, be it a case's or that of `prepare`.
@@ -172,7 +178,7 @@ class FleetMonitor:
             return "it did not run as a shard"
         if differs := difference(start, self._expected):
             return differs
-        if (start.shard.number, frozenset(record.cases)) != (errand.number, errand.cases):
+        if (start.shard.number, frozenset(record.planned_ids)) != (errand.number, errand.cases):
             return "it ran other cases than it was given"
         return None
 
@@ -182,5 +188,5 @@ class FleetMonitor:
         if self._cancelled_s is None:
             errand.losses.append(f"on {errand.host}, {reason.rstrip('.')}")
             self._notify(f"Shard {errand.number} was lost {errand.losses[-1]}.")
-        del self._has_card[errand.host]
+        del self._cards[errand.host]
         errand.host = errand.run = None

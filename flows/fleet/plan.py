@@ -3,7 +3,7 @@
 import socket
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from npuflow.flows.fleet.options import PASSED_ON, Host
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
+from npuflow.runner.case_options import widest
+from npuflow.runner.listing import listed_only
 from npuflow.runner.options import RunOptions, ShardChoice
 from npuflow.runner.plan import reported_timings
-from npuflow.runner.setup import RunSetup, needs_card, set_up
+from npuflow.runner.setup import RunSetup, set_up
 from npuflow.runner.shards import picks_of, shares
-from npuflow.runner.start_event import commit_of, planned_case
+from npuflow.runner.start_event import planned_case
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
@@ -42,7 +44,10 @@ def plan_fleet(
     arch = options.arch or next((host.arch for host in hosts if host.arch), None)
     options = options.model_copy(update={"arch": arch, "device": "host"})  # we need no card here
     setup = set_up(path, options, notify, count_only=True)
-    whole, hosts = _whole_run(setup), _fit(setup, hosts, arch, notify)
+    fingerprint = suite_fingerprint(setup.suite)
+    setup = listed_only(replace(setup, cards=()), options, notify, sharded=True)
+    whole = replace(_whole_run(setup, fingerprint), changed_since=options.changed_since)
+    hosts = _fit(setup, hosts, arch, notify)
     key = None if options.no_history else suite_key(setup.suite.name, setup.suite.path)
     timings = _learned(key, hosts, notify) | reported_timings(setup, options)
     split = shares(setup.cases, timings, [host.pools for host in hosts])
@@ -53,7 +58,7 @@ def plan_fleet(
     errands, orders = [], {}
     for number, (host, share) in enumerate(given, 1):
         ids = frozenset(case.id for case in share)
-        errands.append(Errand(number, ids, needs_card(share), host.name))
+        errands.append(Errand(number, ids, widest(share), host.name))
         choice = ShardChoice(number, len(given), picks_of(share, setup.cases))
         orders[number] = common | {"shard": str(choice)}
     return FleetPlan(whole, hosts, errands, orders, History(key, None, notify) if key else None)
@@ -66,9 +71,11 @@ def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notif
             notify(f"{host.name} is left out: it has {host.arch}, and this run is for {arch}.")
         else:
             fit.append(host)
-    if not any(host.pools.cards or not needs_card(setup.cases) for host in fit):
+    needed = widest(setup.cases)
+    if not any(host.pools.cards >= needed for host in fit):
+        what = "a card" if needed <= 1 else f"the {needed} cards that a case needs"
         raise MachineError(
-            "No host of the fleet has a card for this suite. "
+            f"No host of the fleet has {what} for this suite. "
             "Repeat `npuflow fleet join SUITE` on one that has."
         )
     return fit
@@ -81,18 +88,20 @@ def _learned(key: str | None, hosts: Sequence[Host], notify: Notify) -> dict[str
     return {case: past.estimate for known in pasts for case, past in known.items() if past.estimate}
 
 
-def _whole_run(setup: RunSetup) -> RunStarted:
+def _whole_run(setup: RunSetup, fingerprint: str) -> RunStarted:
     """All that the report knows if no shard comes back."""
     suite = setup.suite
     return RunStarted(
         run_id=str(uuid.uuid4()),
         suite=suite.name,
         suite_path=str(suite.path),
-        fingerprint=suite_fingerprint(suite),
+        fingerprint=fingerprint,
         started_at=datetime.now().astimezone(),
         host=socket.gethostname(),
         host_memory_bytes=0,
-        commit=commit_of(suite.folder),
+        commit=setup.git.head.commit,
+        commit_problem=setup.git.head.problem,
+        branch=setup.git.head.branch,
         device="host",
         card_kind="host",
         cards=(),

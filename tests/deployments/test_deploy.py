@@ -9,6 +9,8 @@ from npuflow.deployments.standard import standard_deployments
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 CASES = [{"name": "a", "run": "true"}]
 
 

@@ -1,4 +1,4 @@
-"""One real `npuflow up`, with its server and worker, serves the tests here."""
+"""One real `npuflow up` serves the tests here. Each leaves it as it found it."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 import pytest
 from commands import NPUFLOW, eventually, npuflow
 from git_repos import clone_of, commit_suite, git
+from process_marks import is_alive
 from real_browser import chromium
 from real_server import SETTINGS, free_port
 from websockets.exceptions import InvalidStatus
@@ -21,6 +23,8 @@ from websockets.sync.client import connect
 
 from npuflow.deployments.up import listen
 from npuflow.suites.errors import InputError
+
+pytestmark = pytest.mark.slow
 
 MARKUP = "*a* <b>x</b> [x](y) `c` a|b __d__ &amp; ~~e~~ @f"
 CASES = [
@@ -37,12 +41,13 @@ CASES = [
         for number in range(3)
     ),
 ]
+AT_TWO = {"cron": "0 2 * * *", "timezone": "UTC"}
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 
 class Up:
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.process = folder, None
         self.remote = folder / "remote"
         commit_suite(self.remote, CASES)
         self.clone = clone_of(self.remote, folder / "ops")
@@ -76,8 +81,9 @@ class Up:
         assert self.process.poll() is None, self.said
 
     def stop(self, number):
-        self.process.send_signal(number)
-        return self.process.wait()
+        if self.process:
+            self.process.send_signal(number)
+        return self.process and self.process.wait()
 
     def call(self, method, path, body=None):
         def answer():
@@ -126,11 +132,15 @@ class Up:
     def report(self, run):
         return json.loads((self.results(run) / "report.json").read_text())
 
-    def stick(self):
+    def child(self, module):
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if module in child.cmdline())
+
+    def stick(self, deployment="on-demand"):
         """A flow run whose case hangs, and that case's process."""
         note = self.folder / "stuck"
         note.write_text("")
-        run = self.submit("on-demand", filter="stuck")
+        run = self.submit(deployment, filter="stuck")
         return run, psutil.Process(int(eventually(note.read_text)))
 
     def busy_slots(self):
@@ -139,13 +149,29 @@ class Up:
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
+def _shared_up(tmp_path_factory):
     up = Up(tmp_path_factory.mktemp("up"))
-    try:
+    yield up
+    up.stop(signal.SIGTERM)
+
+
+@pytest.fixture
+def up(_shared_up):
+    """Running, with no password, and with the nightly as `up` registers it."""
+    up = _shared_up
+    if not up.process or up.process.poll() is not None:
         up.start()
-        yield up
-    finally:
+    nightly = up.deployment("nightly")
+    before = up.call("GET", nightly)
+    yield up
+    if up.http.auth:
         up.stop(signal.SIGTERM)
+        up.http.auth = None
+    elif up.process.poll() is None:
+        for schedule in up.call("GET", nightly)["schedules"]:
+            up.call("DELETE", f"{nightly}/schedules/{schedule['id']}")
+        up.call("POST", f"{nightly}/schedules", [{"schedule": AT_TWO, "slug": "npuflow"}])
+        up.call("PATCH", nightly, {"parameters": before["parameters"], "paused": False})
 
 
 def test_watch_exits_0_for_a_suite_that_passes(up):
@@ -311,3 +337,55 @@ def test_a_failed_fetch_is_red(up):
     state = up.ended(run)
     assert state["type"] == "FAILED" and "git fetch failed" in state["message"]
     assert eventually(lambda: "npuflow.suite.failed" in up.events(run))
+
+
+def test_a_form_is_saved_whatever_else_writes_at_that_moment(up):
+    nightly = up.deployment("nightly")
+    parameters = up.call("GET", nightly)["parameters"]
+
+    def save(number):
+        body = {"parameters": parameters | {"retries": number}}
+        return up.http.patch(nightly, json=body).status_code
+
+    with ThreadPoolExecutor(3) as threads:
+        assert set(threads.map(save, range(30))) == {204}
+
+
+def test_after_its_server_is_killed_a_night_ends_crashed_and_edits_are_kept(up):
+    nightly = up.deployment("nightly")
+    before = up.call("GET", nightly)
+    edit = {"schedule": {"cron": "7 5 * * *"}, "active": False}
+    up.call("PATCH", f"{nightly}/schedules/{before['schedules'][0]['id']}", edit)
+    up.call("PATCH", nightly, {"parameters": before["parameters"] | {"retries": 3}})
+    run, command = up.stick("nightly")
+    assert eventually(lambda: up.busy_slots() == 2)
+    up.child("npuflow.server.process").kill()
+    assert up.process.wait() == 3
+    assert not command.is_running()
+
+    up.start()
+    assert (up.state(run)["type"], up.busy_slots()) == ("CRASHED", 0)
+    after = up.call("GET", nightly)
+    assert after["parameters"]["retries"] == 3
+    assert [each["schedule"]["cron"] for each in after["schedules"]] == ["7 5 * * *"]
+    assert "npuflow/nightly is paused" in up.said
+    assert up.ended(up.submit("nightly", filter="good"))["type"] == "COMPLETED"
+
+
+def test_a_killed_worker_leaves_no_flow_and_no_case_running(up):
+    up.stick()
+    processes = psutil.Process(up.process.pid).children(recursive=True)
+    up.child("npuflow.deployments.worker").kill()
+    assert up.process.wait() == 3
+    assert not [process for process in processes if is_alive(process.pid)]
+
+
+def test_ctrl_c_during_the_first_migration_leaves_no_server(tmp_path):
+    up = Up(tmp_path)
+    command = [NPUFLOW, "up", up.clone, f"--port={up.port}"]
+    with subprocess.Popen(command, env=up.environ, stderr=subprocess.DEVNULL) as process:
+        eventually(lambda: any(tmp_path.glob("home/**/*.unfinished")), timeout=200)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert children and not [child for child in children if is_alive(child.pid)]

@@ -25,7 +25,7 @@ class Fleet:
 
     def __init__(self, spares=(), refusing=()):
         self.runs, self.signs, self.parcels, self.called_off = {}, {}, {}, []
-        self.refusing = refusing
+        self.refusing, self.rejected = refusing, []
         self.one, self.two = errands = [
             Errand(1, frozenset("a"), True, "A"),
             Errand(2, frozenset("b"), True, "B"),
@@ -53,6 +53,9 @@ class Fleet:
 
     def call_off(self, run, reason, *, wait):
         self.called_off += [(*key, wait) for key, other in self.runs.items() if other == run]
+
+    def reject(self, run, reason):
+        self.rejected += [key for key, other in self.runs.items() if other == run]
 
     def beats(self, shard, host, at_s):
         run = self.runs[shard, host]
@@ -143,3 +146,17 @@ def test_a_cancelled_fleet_keeps_what_is_handed_in_and_moves_nothing():
     assert not fleet.watch.over
     fleet.watch.advance(7)
     assert fleet.watch.over and fleet.one.record is partial and len(fleet.runs) == 2
+
+
+def test_a_shard_whose_results_are_discarded_is_marked_as_failed():
+    fleet = Fleet()
+    fleet.ends(1, "A", results(1))
+    fleet.ends(2, "B", results(2, commit="another"))
+    assert fleet.rejected == [(2, "B")]
+
+
+def test_a_shard_moves_only_to_a_host_with_enough_cards():
+    fleet = Fleet(spares={"small": 2, "large": 4})
+    fleet.two.cards = 4
+    fleet.ends(2, "B", None)
+    assert fleet.two.host == "large"
