@@ -70,7 +70,7 @@ def pass_on_mark(mark: int) -> dict[str, str]:
 def mark_of(pid: int, marks: range) -> int:
     """Which of `marks` the process has inherited, or 0."""
     limit = _contents(f"/proc/{pid}/limits").partition(b"\nMax file locks")[2].split()[:1]
-    for text in (*limit, variable_of(pid, MARK) or ""):
+    for text in (*map(os.fsdecode, limit), variable_of(pid, MARK) or ""):
         with suppress(ValueError):
             if int(text) in marks:
                 return int(text)

@@ -26,8 +26,8 @@ class PresmokeSource(Source):
         from npuflow.sources.presmoke import host, tree
 
         if options is None:
-            arch = os.environ.get("PRESMOKE_ARCH") or DEFAULT_ARCH
-            plain = tree.PresmokeSettings(arch, env_script=host.cann_script())
+            usual = os.environ.get("PRESMOKE_ARCH") or DEFAULT_ARCH
+            plain = tree.PresmokeSettings(usual, env_script=host.cann_script())
             return OpenedSuite(tree.read_presmoke_tree(path, plain))
         arch = options.arch or os.environ.get("PRESMOKE_ARCH")
         environ = host.cann_environment(path) if will_run or not arch else dict(os.environ)

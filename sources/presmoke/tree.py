@@ -135,7 +135,11 @@ def _case_names(folder: Path) -> list[str]:
             raise InputError(f"{folder}: passes the limit of {MAX_CASES:,} cases. Split it up.")
     if not found:
         raise InputError(f"{folder}: has no cases. Each is a folder below it that holds a run.sh.")
-    return [path.as_posix() for path in sorted(found)]
+    names = [path.as_posix() for path in sorted(found)]
+    for name in names:
+        if name.encode(errors="replace").decode() != name:
+            raise InputError(f"{folder}: the name {os.fsencode(name)!r} is not UTF-8. Rename it.")
+    return names
 
 
 def _env(root: Path, settings: PresmokeSettings, mode: str) -> dict[str, str]:

@@ -26,6 +26,7 @@ def doctor(smi, monkeypatch, capsys):
     return lambda *args: (command.doctor(*args), capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_has_no_problems(smi):
     done = npuflow("doctor", env=smi.environ())
     assert (done.returncode, done.stderr) == (0, "")
@@ -35,6 +36,7 @@ def test_a_healthy_machine_has_no_problems(smi):
     assert "no runs yet" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_answer_is_a_problem(smi):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

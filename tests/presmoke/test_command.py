@@ -51,6 +51,7 @@ def real_checkout(folder, shared_data):
     return checkout
 
 
+@pytest.mark.slow
 def test_the_real_tree_has_presmokes_fixed_orders_and_runs_on_eight_cards(tmp_path, shared_data):
     checkout, order = real_checkout(tmp_path, shared_data), tmp_path / "order.txt"
     for arch, count in (("dav-3510", 501), ("dav-2201", 299)):
@@ -67,6 +68,7 @@ def test_the_real_tree_has_presmokes_fixed_orders_and_runs_on_eight_cards(tmp_pa
     assert assert_edges_kept_and_cards_exclusive(checkout, 8) == set(expected.split())
 
 
+@pytest.mark.slow
 def test_eight_cards_share_a_tree_and_each_has_its_folder(tmp_path):
     names = [*CUSTOM_OPS.values(), *(f"plain/{number}" for number in range(16))]
     cases = {name: {"run": 'sleep 0.1; echo "$ASCEND_DEVICE_ID $FROM_CANN"'} for name in names}
@@ -112,6 +114,7 @@ def test_a_dry_run_needs_neither_a_card_nor_cann_and_keeps_the_fixed_order(tmp_p
     assert checkout.table()["a"]["reason"] == "dry-run"
 
 
+@pytest.mark.slow
 def test_a_retry_card_recovers_a_timeout_and_runs_what_it_blocked(tmp_path):
     lib, package = CUSTOM_OPS["custom_op_static_lib"], CUSTOM_OPS["custom_op"]
     checkout = Checkout(tmp_path, {lib: HANGS_ON_CARD_0, package: {}, "plain": {}}, cards=2)
@@ -136,6 +139,7 @@ def test_a_retry_card_recovers_a_timeout_and_runs_what_it_blocked(tmp_path):
     assert checkout.table("FAILURES.tsv")[package]["first_reason"] == "nonzero rc"
 
 
+@pytest.mark.slow
 def test_a_script_cannot_turn_red_into_green_nor_green_into_a_timeout(tmp_path):
     cases = {
         "bytes": {"verify": r"printf '\xff\xfe \xef\xbf\xbf \0'; exit 1"},
@@ -175,6 +179,7 @@ def test_a_script_cannot_turn_red_into_green_nor_green_into_a_timeout(tmp_path):
         (["--device", "cuda"], {}, 3, "this machine has none"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_is_red_in_every_file(tmp_path, args, variables, exit_code, cause):
     checkout = Checkout(tmp_path, {"a": {}}, cards=[4])
     stale = [checkout.out / "full_card3/results/report.json", tmp_path / "results/report.json"]
@@ -188,6 +193,7 @@ def test_a_refusal_is_red_in_every_file(tmp_path, args, variables, exit_code, ca
     assert not any(map(Path.exists, stale)) and (checkout.out / "mine.txt").exists()
 
 
+@pytest.mark.slow
 def test_it_stays_out_of_a_checkout_in_which_presmoke_itself_runs(tmp_path):
     checkout = Checkout(tmp_path, {"a": {}})
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
@@ -197,6 +203,7 @@ def test_it_stays_out_of_a_checkout_in_which_presmoke_itself_runs(tmp_path):
     assert checkout.presmoke().returncode == 0
 
 
+@pytest.mark.slow
 def test_a_stopped_run_is_red_keeps_its_output_and_resumes(tmp_path):
     slow = f"echo so far; mkdir {tmp_path}/started || exit 0; sleep 60"
     checkout = Checkout(tmp_path, {"slow": {"run": slow}})
@@ -213,6 +220,7 @@ def test_a_stopped_run_is_red_keeps_its_output_and_resumes(tmp_path):
     assert (checkout.table()["slow"]["status"], checkout.table("FAILURES.tsv")) == ("PASS", {})
 
 
+@pytest.mark.slow
 def test_vendors_is_emptied_only_on_request_and_never_through_a_link(tmp_path):
     checkout = Checkout(tmp_path, {"a": {"build": 'mkdir "${PRESMOKE_STATE_DIR:?}/stamp"'}})
     vendors, elsewhere = checkout.cann / "opp" / "vendors", tmp_path / "elsewhere"
@@ -269,6 +277,7 @@ def test_a_tree_without_a_make_of_its_own_is_capped_too(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_plan_and_run_take_a_tree_and_ask_once_with_canns_path_for_the_arch(tmp_path, server):
     checkout = Checkout(tmp_path, {name: {} for name in CUSTOM_OPS.values()}, cards=2)
     (checkout.cann / "set_env.sh").write_text(f"export PATH={checkout.smi.tool.parent}:$PATH\n")
@@ -316,6 +325,7 @@ def test_a_bad_variable_is_named(monkeypatch, name):
         with_variables(PresmokeOptions())
 
 
+@pytest.mark.slow
 def test_a_refused_schedule_names_the_variable_that_lets_it_pass(tmp_path):
     checkout = Checkout(tmp_path, {"listed": {}, "new": {}})
     order = checkout.write("order.txt", "listed\n")
@@ -324,6 +334,7 @@ def test_a_refused_schedule_names_the_variable_that_lets_it_pass(tmp_path):
     assert checkout.presmoke(SCHEDULE_FILE=order, STRICT_SCHEDULE=0).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_build_that_uses_the_card_holds_one_and_is_not_timed_as_a_run(tmp_path):
     (sanitizer,) = special_cases.BUILD_USES_CARD
     checkout = Checkout(tmp_path, {sanitizer: {"build": "sleep 1.1"}, "plain": {}}, cards=[4])
@@ -333,6 +344,7 @@ def test_a_build_that_uses_the_card_holds_one_and_is_not_timed_as_a_run(tmp_path
     assert sorted(builds) == [(sanitizer, "0")] * 4 + [("plain", "")] * 4
 
 
+@pytest.mark.slow
 def test_a_case_gets_presmokes_variables_and_its_printed_command_repeats_it(tmp_path):
     shown = "$PYTHONPATH|$PRESMOKE_WERROR|$PRESMOKE_STATE_DIR|$FROM_CANN|$PRESMOKE_SOC_VERSION"
     checkout = Checkout(tmp_path, {"a": {"run": f'echo "{shown}" >> {tmp_path}/seen; exit 1'}})

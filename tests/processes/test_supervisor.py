@@ -89,6 +89,7 @@ def test_a_builds_daemon_serves_later_builds_and_ends_with_the_run(command, tmp_
 
 
 @POOLS
+@pytest.mark.slow
 def test_a_timeout_ends_a_deaf_command_and_its_detached_child(command, tmp_path, exclusive):
     shell = f"trap '' TERM; {STRAYS['in a session of its own']}; sleep 300"
     finished = run(command(shell, timeout_s=1), exclusive, then=gone(tmp_path / "pid"))
@@ -119,8 +120,7 @@ while time.monotonic() < until:
 @pytest.mark.parametrize("changing", ["pids", "sessions"])
 def test_a_child_that_keeps_forking_and_exiting_is_caught(command, tmp_path, changing):
     def nobody_holds_the_file():
-        with (tmp_path / "held").open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert is_free(tmp_path / "held")
 
     shell = shlex.join([sys.executable, "-S", "-c", HOPPER, changing])
     finished = run(command(shell), then=nobody_holds_the_file)
@@ -183,6 +183,7 @@ def test_a_supervisor_that_is_told_to_end_does_not_take_the_next_command_with_it
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_burst_of_commands_overfills_neither_the_channel_nor_the_file_table(command, tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 
@@ -208,6 +209,7 @@ def test_a_command_gets_no_prefect_variable_no_input_and_default_signals(command
     assert not int(ignored, 16) & (2**31 - 1) and fds == ["0", "1", "2"]
 
 
+@pytest.mark.slow
 def test_a_flood_keeps_its_head_and_tail_is_searched_whole_and_takes_no_memory(command, tmp_path):
     half = "head -c 60000000 /dev/zero"
     shell = f"echo $PPID > pid; echo first; {half}; echo; echo FATAL 7; {half}; echo last"
@@ -227,6 +229,7 @@ def test_a_flood_keeps_its_head_and_tail_is_searched_whole_and_takes_no_memory(c
 WAIT = "until [ -e go ]; do sleep 0.02; done"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "timeout", "stop"])
 def test_commands_on_one_card_end_their_own_daemons_and_no_others(tmp_path, ending):
     def with_daemon(name, then, **more):

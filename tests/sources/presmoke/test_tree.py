@@ -144,3 +144,8 @@ def test_the_real_manifest_gives_the_cases_that_presmoke_plans(tmp_path, shared_
 def test_a_tree_has_the_fingerprint_that_the_first_release_gave_it(tmp_path):
     suite = load(tree(tmp_path, [*CUSTOM_OPS.values(), *special_cases.BUILD_USES_CARD]))
     assert suite_fingerprint(suite)[:16] == "f607c554ef0129b4"
+
+
+def test_a_case_whose_name_no_report_could_hold_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is not UTF-8"):
+        load(tree(tmp_path, ["bad\udcff"]))
