@@ -153,7 +153,7 @@ class _Shown:
             raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
         self._name, self._kind = suite.name, kind or next(iter(kinds), None)
         self._store = History(suite_key(suite.name, suite.path), self._kind, _warn)
-        head = GitState(suite.folder, branch).head
+        head = GitState(suite.source_folder or suite.folder, branch).head
         self._viewpoint = Viewpoint(head.branch, head.default_branch)
         overview = self._store.read(lambda table: overview_of(table, self._viewpoint))
         self._overview = overview or Overview(head.branch, (), ())

@@ -85,6 +85,7 @@ def start_event(
         dry_run=options.dry_run,
         repeat_command=_repeat_command(setup, options),
         repeat_end=suite.command_end,
+        repeat_env=suite.repeat_env,
         options=options.model_dump(mode="json", include=kept) | dict(suite.options),
         settings=suite.settings,
         suggestions=suite.suggestions,
