@@ -137,7 +137,8 @@ def _own_bytes(pid: int) -> int:
         runner = psutil.Process(pid)
         for process in (runner, *runner.children(recursive=True)):
             with suppress(psutil.Error):
-                if process.name() not in ("sh", "bash", "sleep"):
+                is_a_test = "NPUFLOW_CARD" in process.environ()  # as a pytest worker is
+                if not is_a_test and process.name() not in ("sh", "bash", "sleep"):
                     total += process.memory_full_info().pss
     return total
 

@@ -68,7 +68,8 @@ class CaseRunner:
         """
         resources = self._resources
         gc.freeze()  # a collection over a large suite would pause a hand-off
-        resources.run(resources.unless_stopped(self._flow.attach(resources.halt, self._notify)))
+        attach = self._flow.attach(resources.halt, self._notify, resources.pause, resources.resume)
+        resources.run(resources.unless_stopped(attach))
         recorder = self._recorder = self._open(record, listener, began_s)
         for message in notices:
             recorder.add(Notice(at_s=record.now_s, message=message), is_news=False)

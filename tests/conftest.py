@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,11 @@ def _environment(home):
     }
 
 
+def _end_recorders(environment):
+    """A background recorder and its server exit once their folder is gone."""
+    shutil.rmtree(Path(environment["NPUFLOW_HOME"], "prefect"), ignore_errors=True)
+
+
 @pytest.fixture(autouse=True)
 def _own_home(monkeypatch, tmp_path_factory):
     environment = _environment(tmp_path_factory.mktemp("home"))
@@ -31,12 +37,16 @@ def _own_home(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     for name, value in environment.items() - os.environ.items():
         monkeypatch.setenv(name, value)
+    yield
+    _end_recorders(environment)
 
 
 @pytest.fixture(scope="module")
 def own_environment(tmp_path_factory):
     """The variables for a run that a whole module shares, which `_own_home` does not cover."""
-    return _environment(tmp_path_factory.mktemp("home"))
+    environment = _environment(tmp_path_factory.mktemp("home"))
+    yield environment
+    _end_recorders(environment)
 
 
 @pytest.fixture(scope="session")
