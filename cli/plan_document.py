@@ -30,6 +30,8 @@ def plan_document(
         "order": [cases[case].name for case in planned.plan.order],
         "timeline": [_row(span, setup, planned) for span in chosen.timeline.spans],
     }
+    if gain := others.gain_from_splitting():
+        document["split_files_saves"] = _rounded(gain)
     if compare:
         document["compare"] = [
             _figures(forecast) | {"violation_s": violation_s}

@@ -189,6 +189,14 @@ class Workload:
         vars(other)["seconds"] = seconds
         return other
 
+    def with_split_sequences(self) -> Self:
+        return replace(self, splittable=set(self.sequences.values()))
+
+    def with_nominal_times(self) -> Self:
+        """Give a second per stage to the cases with no timings."""
+        pairs = zip(self.seconds, self.has_stage, strict=True)
+        return self.with_seconds([known if any(known) else has for known, has in pairs])
+
     @cached_property
     def dependents(self) -> Edges:
         """The cases that name each case in `needs`."""

@@ -7,11 +7,12 @@ from typing import Self
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.ordering.classic import ClassicOrders
 from npuflow.scheduling.ordering.strategies import STRATEGIES, Strategy, make_plan
-from npuflow.scheduling.simulator import simulate
+from npuflow.scheduling.simulator import makespan, simulate
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
 
 _MORE_CARDS_AND_JOBS = ((1, 0), (2, 0), (0, 4), (0, 8), (2, 4))
+_LEAST_GAIN = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +72,34 @@ class Alternatives:
                 more = replace(pools, cards=pools.cards + cards, jobs=pools.jobs + jobs)
                 yield self._forecast(self.chosen.strategy, more)
 
+    def gain_from_splitting(self) -> float:
+        """The share of the makespan that cutting the sequences would save, if it is worth telling.
+
+        With no timings, all tests are taken to be equally long.
+        """
+        chosen, workload, whole_s = self.chosen, self.workload, self.chosen.makespan_s
+        if not workload.sequences or workload.splittable:
+            return 0.0
+        if not whole_s:
+            workload = workload.with_nominal_times()
+            whole_s = makespan(workload, chosen.pools, chosen.plan)
+        split = workload.with_split_sequences()
+        if lower_bound(split, chosen.pools).seconds > (1 - _LEAST_GAIN) * whole_s:
+            return 0.0
+        plan = self._plan(chosen.strategy, split, chosen.pools)
+        gain = 1 - makespan(split, chosen.pools, plan) / whole_s
+        return gain if gain >= _LEAST_GAIN else 0.0
+
     def _forecast(self, strategy: Strategy, pools: Pools) -> Forecast:
-        plan = make_plan(
+        plan = self._plan(strategy, self.workload, pools)
+        return Forecast.of(strategy, self.workload, pools, plan)
+
+    def _plan(self, strategy: Strategy, workload: Workload, pools: Pools) -> Plan:
+        return make_plan(
             strategy,
-            self.workload,
+            workload,
             pools,
             timings=self.timings,
             listed=self.listed,
             frontload_count=self.frontload_count,
         )
-        return Forecast.of(strategy, self.workload, pools, plan)

@@ -1,7 +1,8 @@
 """Where a schedule's time and memory went. A plan and a run get the same figures."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from npuflow.scheduling.analysis.critical_path import Link, critical_path
 from npuflow.scheduling.analysis.graph_shape import Shape, graph_shape
@@ -17,7 +18,7 @@ from npuflow.scheduling.analysis.run_conditions import (
 from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.timeline import Span, Timeline
-from npuflow.scheduling.workload import BUILD, Batch, Pools, Workload
+from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Batch, Pools, Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ class Health:
     """Of `work`."""
     work: Workload
     """The last attempt of each case, as long as it took."""
-    course: TimelineIndex
+    indexed: TimelineIndex
     cards: Sequence[Use]
     pools: Mapping[Pool, Use]
     """Those that ran anything."""
@@ -55,6 +56,10 @@ class Health:
     total_memory: MemoryUse
     shape: Shape
 
+    @property
+    def course(self) -> TimelineIndex:
+        return self.indexed
+
 
 def assess(
     workload: Workload,
@@ -64,38 +69,49 @@ def assess(
     batches: Sequence[Batch] = (),
 ) -> Health:
     """Durations are taken from the timeline, not from the workload."""
-    course = TimelineIndex(workload, timeline, circumstances.ended_s)
-    idle = idle_stretches(course, pools, circumstances.outages)
+    indexed = TimelineIndex(workload, timeline, circumstances.ended_s)
+    idle = idle_stretches(indexed, pools, circumstances.outages)
     by_pool: dict[Pool, list[Span]] = {pool: [] for pool in Pool}
     by_card: list[list[Span]] = [[] for _ in range(pools.cards)]
     for span in timeline.spans:
         by_pool[pool_of(span)].append(span)
     for span in by_pool[Pool.CARDS]:
-        by_card[span.slot // pools.slots].append(span)
+        for slot in span.slots:
+            by_card[slot // pools.slots].append(span)
     peaks = circumstances.peak_bytes
     if peaks is None:
         peaks = {span: workload.memory_bytes[span.case] for span in by_pool[Pool.BUILD]}
 
     def use(spans: Sequence[Span], width: int, slots: Sequence[Sequence[Stretch]]) -> Use:
-        return _use(spans, width, slots, circumstances.losses, timeline.makespan_s)
+        """A span is listed once for each card slot that it takes."""
+        shares = [share(span) for span in spans]
+        return _use(spans, shares, width, slots, circumstances.losses, timeline.makespan_s)
 
-    work = _work_done(course, pools)
+    def share(span: Span) -> float:
+        if span.stage != RUN:
+            return 1
+        taken = workload.slots_taken(span.case, pools)
+        return taken if span.slot == NO_SLOT else min(taken, 1)
+
+    work = _work_done(indexed, pools)
     return Health(
         makespan_s=timeline.makespan_s,
         bound=lower_bound(work, pools),
         work=work,
-        course=course,
+        indexed=indexed,
         cards=[
             use(spans, pools.slots, idle[card * pools.slots : (card + 1) * pools.slots])
             for card, spans in enumerate(by_card)
         ],
         pools={
-            pool: use(spans, pool_width(pool, pools), idle if pool is Pool.CARDS else ())
+            pool: use(list(chain(*by_card)), pool_width(pool, pools), idle)
+            if pool is Pool.CARDS
+            else use(spans, pool_width(pool, pools), ())
             for pool, spans in by_pool.items()
             if spans
         },
         idle=idle,
-        critical_path=critical_path(course),
+        critical_path=critical_path(indexed),
         memory={
             pool: memory_use({span: peaks.get(span, 0) for span in spans}, timeline.makespan_s)
             for pool, spans in by_pool.items()
@@ -114,31 +130,35 @@ def pool_width(pool: Pool, pools: Pools) -> int:
 
 def _use(
     spans: Sequence[Span],
+    shares: Sequence[float],
     width: int,
-    slots: Iterable[Sequence[Stretch]],
+    slots: Sequence[Sequence[Stretch]],
     losses: Mapping[Span, Loss],
     makespan_s: float,
 ) -> Use:
-    busy_s = sum(span.end_s - span.start_s for span in spans) / width
+    used_s = [(span.end_s - span.start_s) * n for span, n in zip(spans, shares, strict=True)]
+    busy_s = sum(used_s) / width
     lost_s = dict.fromkeys(Loss, 0.0)
     idle_s = dict.fromkeys(Cause, 0.0)
-    for span in spans if losses else ():
+    for span, seconds in zip(spans, used_s, strict=True) if losses else ():
         if loss := losses.get(span):
-            lost_s[loss] += (span.end_s - span.start_s) / width
+            lost_s[loss] += seconds / width
     for stretches in slots:
         for _, cause, start_s, end_s in stretches:
             idle_s[cause] += (end_s - start_s) / width
+    if slots and min(shares, default=1) < 1:
+        idle_s[Cause.UNUSED_SHARE] = max(0.0, makespan_s - busy_s - sum(idle_s.values()))
     return Use(width, busy_s, busy_s / makespan_s if makespan_s else 0.0, lost_s, idle_s)
 
 
-def _work_done(course: TimelineIndex, pools: Pools) -> Workload:
+def _work_done(indexed: TimelineIndex, pools: Pools) -> Workload:
     """A workload of which the timeline is a valid schedule, so that its bound holds for it.
 
     A stage that never began is left out, and so is an edge that nothing waited for and a group
-    that had to change cards.
+    that had to change cards. A test that was run again has left its sequence.
     """
-    workload = course.workload
-    attempts = [course.last_attempt(case) for case in range(len(workload))]
+    workload = indexed.workload
+    attempts = [indexed.last_attempt(case) for case in range(len(workload))]
     seconds, has_stage = [], []
     homes: dict[str | None, set[int]] = {}
     for case, attempt in enumerate(attempts):
@@ -169,5 +189,10 @@ def _work_done(course: TimelineIndex, pools: Pools) -> Workload:
             kept(others, [span for span in attempt if span.stage != BUILD])
             for others, attempt in zip(workload.after, attempts, strict=True)
         ],
+        sequences={
+            case: name
+            for case, name in workload.sequences.items()
+            if len(indexed.attempts[case]) == 1 and has_stage[case][RUN]
+        },
         groups=[group if len(homes.get(group, ())) == 1 else None for group in workload.groups],
     )

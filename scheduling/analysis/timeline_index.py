@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import cached_property
 from heapq import heappop, heappush
 
-from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.timeline import Span, Timeline
-from npuflow.scheduling.workload import BUILD, RUN, Workload
+from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Workload
 
 
 class Pool(StrEnum):
@@ -65,6 +65,24 @@ class TimelineIndex:
         self.readied_by: list[int | None] = [None] * len(spans)
         for case in range(len(workload)):
             self._trace_readiness(case)
+
+    @cached_property
+    def made_way(self) -> dict[int, int]:
+        """For each run, the last run to end before it began.
+
+        Empty for a plain workload, in which a run waits only for the one before it in its lane.
+        """
+        workload, found, last = self.workload, {}, None
+        if {*workload.cards} - {0, 1} or workload.unshared or workload.locks or workload.cpu_slots:
+            running: list[tuple[float, int]] = []
+            for index, span in enumerate(self.timeline.spans):
+                if span.stage == RUN:
+                    while running and running[0][0] <= span.start_s:
+                        last = heappop(running)[1]
+                    if last is not None:
+                        found[index] = last
+                    heappush(running, (span.end_s, index))
+        return found
 
     def last_attempt(self, case: int) -> list[Span]:
         attempts = self.attempts[case]

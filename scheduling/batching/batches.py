@@ -87,7 +87,7 @@ def _under_cap(
     workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bool]
 ) -> Sequence[Batch]:
     """Pack any cases, the lightest first, until the UI can draw the graph, if it ever can."""
-    workload = _with_nominal_times(workload)
+    workload = workload.with_nominal_times()
     packer = Packer(workload, simulate(workload, pools, plan), may_batch, plan.batches)
     excess = task_count(workload, plan.batches) - NODE_CAP + 1
 
@@ -111,15 +111,6 @@ def _under_cap(
         else:
             kept += ([part] for part in parts)
     return _batches(workload, kept)
-
-
-def _with_nominal_times(workload: Workload) -> Workload:
-    """Give a second per stage to the cases with no timings, so that they have a place in time."""
-    seconds = [
-        known if any(known) else (float(build), float(run), float(verify))
-        for known, (build, run, verify) in zip(workload.seconds, workload.has_stage, strict=True)
-    ]
-    return workload.with_seconds(seconds)
 
 
 def _batches(workload: Workload, bins: Iterable[Sequence[Batch]]) -> tuple[Batch, ...]:

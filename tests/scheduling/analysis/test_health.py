@@ -1,5 +1,8 @@
 """Small schedules worked out on paper, then what holds for any plan."""
 
+from dataclasses import replace
+from random import Random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,10 +14,11 @@ from npuflow.scheduling.analysis.critical_path import Wait
 from npuflow.scheduling.analysis.graph_shape import Fan, Shape, graph_shape
 from npuflow.scheduling.analysis.health import assess
 from npuflow.scheduling.analysis.memory_use import MemoryUse
-from npuflow.scheduling.analysis.run_conditions import Cause
+from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
 from npuflow.scheduling.analysis.timeline_index import Pool
-from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.workload import Batch, Estimate, Plan, Pools
+from npuflow.scheduling.simulator import makespan, simulate
+from npuflow.scheduling.timeline import Span, Timeline
+from npuflow.scheduling.workload import RUN, Batch, Estimate, Plan, Pools
 
 
 def case(name, build_s=0, run_s=0, verify_s=0, memory=0, **fields):
@@ -42,7 +46,7 @@ def idle(health, slot):
 
 
 def path(health):
-    spans = health.course.timeline.spans
+    spans = health.indexed.timeline.spans
     return [(spans[index].case, spans[index].stage, wait) for index, wait in health.critical_path]
 
 
@@ -153,23 +157,95 @@ def test_the_simulations_for_advice_are_bounded_by_work(monkeypatch):
 
     def counting(workload, pools, plan):
         sizes.append(len(workload))
-        return simulate(workload, pools, plan)
+        return makespan(workload, pools, plan)
 
-    monkeypatch.setattr("npuflow.scheduling.analysis.advice.simulate", counting)
+    monkeypatch.setattr("npuflow.scheduling.analysis.advice.makespan", counting)
     monkeypatch.setattr("npuflow.scheduling.analysis.advice.WORK_LIMIT", 100)
     advice_for(random_cases(30, seed=1), Pools(2, 4))
     assert 30 < sum(sizes) <= 100
 
 
-@given(st.integers(1, 25), st.integers(0, 10**6), st.tuples(*[st.integers(1, 3)] * 3))
-def test_a_plan_accounts_for_all_its_time_and_has_no_hand_off(size, seed, widths):
-    health = health_of(random_cases(size, seed), Pools(*widths))
+def test_a_wide_run_counts_on_each_card_and_the_wait_for_them_is_gathering():
+    health = health_of([case("a", 0, 4), case("wide", 0, 2, cards=2), case("b", 0, 5)], Pools(1, 2))
+    assert [card.busy_s for card in health.cards] == [11, 2]
+    assert idle(health, 1) == [(Cause.GATHERING, 0, 4), (Cause.NOTHING_LEFT, 6, 11)]
+    assert path(health) == [(0, 1, Wait.NOTHING), (1, 1, Wait.CARD), (2, 1, Wait.CARD)]
+
+
+def test_a_shared_card_is_busy_by_the_shares_in_use():
+    health = health_of([case("a", 0, 4, cards=0.5), case("b", 0, 2, cards=0.25)], Pools(1, 1))
+    assert (health.cards[0].busy_s, health.cards[0].idle_s[Cause.UNUSED_SHARE]) == (2.5, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"locks": ("port",)}, Cause.LOCK), ({"sequence": "f"}, Cause.SEQUENCE)]
+)
+def test_runs_that_take_turns_set_the_bound_and_are_blamed_for_an_idle_card(fields, cause):
+    health = health_of([case(name, 0, 3, **fields) for name in "ab"], Pools(1, 2))
+    assert (health.bound.resource, health.bound.seconds) == (cause.value, 6)
+    assert health.pools[Pool.CARDS].idle_s[cause] == 1.5
+
+
+@pytest.mark.parametrize("work_limit", [50_000, 1])
+def test_a_long_file_is_advised_to_be_split(monkeypatch, work_limit):
+    monkeypatch.setattr("npuflow.scheduling.analysis.advice.WORK_LIMIT", work_limit)
+    cases = [case(f"t{n}", 0, 1, sequence="f") for n in range(20)]
+    assert advice_for(cases, Pools(1, 2))[Change.SPLIT_FILES].saves_s == 10
+    assert Change.SPLIT_FILES not in advice_for(cases, Pools(1, 1))
+
+
+def test_fewer_cards_than_the_widest_case_needs_are_never_advised():
+    assert Change.FEWER_CARDS not in advice_for([case("a", 0, 60, cards=7)], Pools(1, 8))
+
+
+def advice_after(spans, losses=None, outages=(), **options):
+    """For a run of 1 s cases on two cards that went as `spans` say."""
+    workload, pools = workload_of([case(f"c{n}", 0, 1) for n in range(len(spans))]), Pools(1, 2)
+    timeline = Timeline(spans, max(span.end_s for span in spans))
+    health = assess(workload, pools, timeline, Circumstances(outages, losses or {}))
+    return advise(health, pools, Plan(range(len(spans))), losses or {}, **options)
+
+
+@pytest.mark.parametrize("work_limit", [50_000, 1])
+def test_one_hang_is_the_first_advice_however_large_the_suite(monkeypatch, work_limit):
+    monkeypatch.setattr("npuflow.scheduling.analysis.advice.WORK_LIMIT", work_limit)
+    hang = Span(0, RUN, 0, 0, 120)
+    advice = advice_after(
+        [hang, *(Span(n, RUN, 1, n - 1, n) for n in range(1, 9))], {hang: Loss.TIMEOUT}
+    )
+    assert (advice[0].change, advice[0].spans) == (Change.TIMEOUTS, [hang])
+    assert advice[0].saves_s >= 112 and all(item.saves_s > 0 for item in advice)
+
+
+@pytest.mark.parametrize("cause", [Cause.STARTING, Cause.OTHER_FLOW])
+def test_a_long_wait_for_the_cards_is_the_first_advice(cause):
+    spans = [Span(n, RUN, n % 2, 30 + n // 2, 31 + n // 2) for n in range(8)]
+    first = advice_after(spans, outages=[Stretch(slot, cause, 0, 30) for slot in (0, 1)])[0]
+    assert (first.change.value, first.saves_s) == (cause.value, 30)
+
+
+def test_a_long_set_up_is_named_and_a_short_one_is_not():
+    spans = [Span(n, RUN, n % 2, n // 2, 1 + n // 2) for n in range(8)]
+    advice = advice_after(spans, setup_s=50, prepare_s=20)
+    assert [(a.change, a.saves_s) for a in advice[:2]] == [(Change.SETUP, 30), (Change.PREPARE, 20)]
+    assert Change.SETUP not in {item.change for item in advice_after(spans, setup_s=1)}
+
+
+@given(
+    st.integers(1, 25), st.integers(0, 10**6), st.tuples(*[st.integers(1, 3)] * 3), st.booleans()
+)
+def test_a_plan_accounts_for_all_its_time_and_has_no_hand_off(size, seed, widths, mixed):
+    cases, rng = random_cases(size, seed), Random(seed)
+    if mixed:
+        sizes, locks = [0, 0.25, 0.5, 1, 1, widths[1]], [(), (), (), ("port",)]
+        cases = [replace(c, cards=rng.choice(sizes), locks=rng.choice(locks)) for c in cases]
+    health = health_of(cases, Pools(*widths))
     for card in health.cards:
         assert card.busy_s + sum(card.idle_s.values()) == pytest.approx(health.makespan_s)
         assert card.idle_s[Cause.HAND_OFF] == 0
     assert all(use.utilization <= 1 + 1e-9 for use in health.pools.values())
     assert health.bound.seconds <= health.makespan_s * (1 + 1e-9)
-    spans = [health.course.timeline.spans[link.span] for link in health.critical_path]
+    spans = [health.indexed.timeline.spans[link.span] for link in health.critical_path]
     assert [0, *(span.end_s for span in spans)] == [
         *(span.start_s for span in spans),
         health.makespan_s,
