@@ -1,0 +1,143 @@
+"""What differs between Ninja and Make, and how a tree's cache chooses between them."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from npuflow.sources.ctest.targets import Target, Targets
+from npuflow.sources.ctest.tools import Tools
+from npuflow.suites.errors import InputError
+
+CACHE_FILE = "CMakeCache.txt"
+_STEP = "npuflow-step "
+
+
+class BuildTool:
+    def __init__(self, cache: Mapping[str, str], config: str, tools: Tools) -> None:
+        self.tree = Path(cache["CMAKE_CACHEFILE_DIR"])
+        self.cmake = cache["CMAKE_COMMAND"]
+        self.config = config
+        """Empty unless the tree has several."""
+        self._program = cache.get("CMAKE_MAKE_PROGRAM", "")
+        self._tools = tools
+
+    def regeneration(self) -> list[str]:
+        """The command that runs CMake again if one of its inputs has changed."""
+        raise NotImplementedError
+
+    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+        """The command that builds them side by side, and goes on after an error."""
+        raise NotImplementedError
+
+    async def default_targets(self, targets: Targets) -> set[str]:
+        """Those that a plain build makes. The file API does not say."""
+        raise NotImplementedError
+
+    async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
+        """What a build of them would run, or None if the tool cannot tell."""
+        return None
+
+
+class Ninja(BuildTool):
+    @property
+    def _manifest(self) -> str:
+        return f"build-{self.config}.ninja" if self.config else "build.ninja"
+
+    def regeneration(self) -> list[str]:
+        return [self._program, "-f", self._manifest, self._manifest]
+
+    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+        goals = ["all"] * with_all + [target.name for target in targets]
+        return [self._program, "-f", self._manifest, "-j", str(jobs), "-k", "0", *goals]
+
+    async def default_targets(self, targets: Targets) -> set[str]:
+        command = [self._program, "-f", self._manifest, "-t", "graph", "all"]
+        labels = re.findall(r'\[label="(.*)"\]', await self._tools.output(command, self.tree))
+        files = {os.path.normpath(f"{self.tree}/{n}" if n[:1] != "/" else n) for n in labels}
+        suffix = f":{self.config}" if self.config else ""
+        return {
+            name
+            for name, target in targets.items()
+            if not files.isdisjoint(target.artifacts)
+            or str(self.tree / target.folder / name) + suffix in files
+        }
+
+    async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
+        # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
+        wrapper = self._tools.new_path()
+        wrapper.write_text(f"include {self._manifest}\n")
+        command = [self._program, "-f", str(wrapper), "-n", "-v", *(t.name for t in targets)]
+        try:
+            output = await self._tools.output(command, self.tree, {"NINJA_STATUS": _STEP})
+        except InputError:  # such as a missing source file, which the build will report
+            return None
+        return [line.removeprefix(_STEP) for line in output.split("\n") if line.startswith(_STEP)]
+
+
+class Make(BuildTool):
+    # The top Makefile builds one goal at a time. This one is what it runs for `all`.
+    _RULES = "CMakeFiles/Makefile2"
+
+    def regeneration(self) -> list[str]:
+        return [self._program, "cmake_check_build_system"]
+
+    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+        goals = ["all"] * with_all + [
+            str(Path(target.folder, "CMakeFiles", f"{target.name}.dir", "all"))
+            for target in targets
+        ]
+        return [self._program, "-f", self._RULES, "-j", str(jobs), "-k", *goals]
+
+    async def default_targets(self, targets: Targets) -> set[str]:
+        text = (self.tree / self._RULES).read_text(encoding="utf-8", errors="surrogateescape")
+        inputs: dict[str, list[str]] = {}
+        for goal, needed in re.findall(r"(?m)^((?:.*/)?all): (.*/all)$", text):
+            inputs.setdefault(goal, []).append(needed)
+        goals = ["all"]
+        for goal in goals:
+            goals += inputs.pop(goal, ())
+        return {Path(goal).parent.stem for goal in goals if goal.endswith(".dir/all")} & set(targets)
+
+
+def read_cache(folder: Path) -> dict[str, str]:
+    """The cache of the tree that `folder` lies in. A folder of installed tests has none."""
+    for tree in (folder, *folder.parents):
+        if (tree / CACHE_FILE).is_file():
+            text = (tree / CACHE_FILE).read_text(encoding="utf-8", errors="surrogateescape")
+            cache = dict(re.findall(r"(?m)^(CMAKE_\w+):\w+=(.*)$", text))
+            return cache | {"location": str(tree)}
+        if not (tree / "CMakeFiles").is_dir():
+            break
+    return {}
+
+
+def chosen_config(cache: Mapping[str, str], asked: str) -> str:
+    """The configuration as the tree spells it. It is empty for a tree that has only one."""
+    if "Multi-Config" not in cache.get("CMAKE_GENERATOR", ""):
+        return ""
+    configs = cache.get("CMAKE_CONFIGURATION_TYPES", "").split(";")
+    if config := next((name for name in configs if name.lower() == asked.lower()), ""):
+        return config
+    raise InputError(
+        f"{cache['location']}: this tree has the configurations {', '.join(configs)}. "
+        f"Choose one with CTest's -C, as in `-- -C {configs[0]}`."
+    )
+
+
+def build_tool(cache: Mapping[str, str], config: str, tools: Tools) -> BuildTool:
+    tree, generator = Path(cache["location"]), cache.get("CMAKE_GENERATOR", "")
+    home = cache.get("CMAKE_CACHEFILE_DIR")
+    if not home or Path(home).resolve() != tree.resolve():
+        raise InputError(
+            f"{tree}: this tree was configured in {home or 'another place'}, so it cannot be built "
+            "here. Configure it again, or use it as it is with --no-build."
+        )
+    if generator.startswith("Ninja"):
+        return Ninja(cache, config, tools)
+    if generator == "Unix Makefiles":
+        return Make(cache, config, tools)
+    raise InputError(
+        f'{tree}: the generator "{generator}" is not supported. Use Ninja or Unix Makefiles, '
+        "or build the tree yourself and pass --no-build."
+    )

@@ -1,0 +1,175 @@
+"""Build targets, one build at a time, and know which of them are up to date or have failed."""
+
+import asyncio
+import fcntl
+import re
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import groupby
+from pathlib import Path
+
+from npuflow.sources.ctest.build_tools import BuildTool
+from npuflow.sources.ctest.targets import Target, Targets, ask_for_targets, read_targets
+from npuflow.sources.ctest.tools import Call, Tools
+from npuflow.suites.errors import InputError
+
+_LOCK_FILE = "CMakeFiles/npuflow.lock"
+_LOCK_POLL_S = 0.05
+_LINK = re.compile(r': && (?:(?! && ).)* -o (?:"([^"]+)"|(\S+))')
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    target: str
+    call: Call
+    """A build of that target alone, so its log holds no other target's errors."""
+
+
+class Builder:
+    def __init__(self, tool: BuildTool, tools: Tools, jobs: int, timeout_s: float | None) -> None:
+        self.targets = Targets()
+        self.default: set[str] = set()
+        self.first: list[str] = []
+        """The targets that must be built before any test starts, as their files may be stale."""
+        self.tried: set[str] = set()
+        self.failures: dict[str, Failure] = {}
+        """Also for the targets that depend on one that failed."""
+        self.is_whole = False
+        """Whether the whole build has ended."""
+        self.jobs = jobs
+        self.tool = tool
+        self._tools = tools
+        self._timeout_s = timeout_s
+        marks = (_LOCK_FILE, "Testing/Temporary/CTestCostData.txt")
+        self._was_used = any((tool.tree / mark).exists() for mark in marks)
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Another entry or another run may be building in the same tree."""
+        with (self.tool.tree / _LOCK_FILE).open("a") as lock:
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    await asyncio.sleep(_LOCK_POLL_S)
+            yield
+
+    async def load(self) -> None:
+        """Bring the generated files up to date, since they list the tests, and read the targets."""
+        tool = self.tool
+        try:
+            async with self.exclusive():
+                ask_for_targets(tool.tree)
+                await self._tools.output(tool.regeneration(), tool.tree)
+                if (targets := read_targets(tool.tree, tool.config)) is None:
+                    await self._tools.output([tool.cmake, "."], tool.tree)
+                    targets = read_targets(tool.tree, tool.config)
+                self.targets = targets or Targets()
+                self.default = await tool.default_targets(self.targets)
+        except InputError as error:
+            raise InputError(f"{tool.tree}: CMake cannot configure this tree. {error}") from None
+        except OSError as error:
+            raise InputError(
+                f"{error.filename}: {error.strerror}. "
+                "Configure the tree again, or use it as it is with --no-build."
+            ) from None
+
+    async def set_stale_files_aside(self, programs: Collection[str]) -> bool:
+        """Any test may read any file, so whatever an earlier build left must be built first.
+
+        The tests' own `programs` are most of a build. Those that are out of date are removed
+        instead, so that each can wait for its turn. Return whether all were up to date.
+        """
+        left = [t for t in self.targets.values() if any(map(_exists, t.artifacts + t.generated))]
+        old = [target for target in left if target.name in programs]
+        async with self.exclusive():
+            commands = await self.tool.pending_commands(old) if old else []
+            relinked = set(self._plainly_linked(commands or ()))
+            removed = {t.name for t in old if relinked.issuperset(t.artifacts) and not t.generated}
+            for name in removed:
+                _remove(self.targets[name])
+        self.first = [t.name for t in left if t.artifacts and t.name not in removed]
+        if left or self._was_used:  # a custom target may have written anything
+            self.first += (n for n in sorted(self.default) if not self.targets[n].artifacts)
+        return commands == []
+
+    def _plainly_linked(self, commands: Iterable[str]) -> Iterable[str]:
+        """The files linked with no further step but test discovery. Others may copy files."""
+        for command in commands:
+            steps = command.split(" && ")[2:]
+            if (link := _LINK.match(command)) and all(
+                step == ":" or step.startswith("cd ") or "TEST_TARGET=" in step for step in steps
+            ):
+                yield str(self.tool.tree / (link[1] or link[2]))
+
+    def pending(self, names: Iterable[str]) -> list[str]:
+        return self.targets.with_dependencies(names, self.tried)
+
+    async def build(self, names: Iterable[str]) -> Call | None:
+        """Build `first` and `names`. Return the first build that this took, if it took any."""
+        pending = self.pending((*self.first, *names))
+        graph = {n: set(self.targets[n].dependencies) - self.tried for n in pending}
+        ordered = list(TopologicalSorter(graph).static_order())
+        is_whole = self.default <= self.tried.union(pending)
+        with_all = is_whole and not self.is_whole and not self.failures
+        async with self.exclusive():
+            first_call = None
+            groups = [ordered]
+            while groups:
+                group = [name for name in groups.pop() if not self._is_blocked(name)]
+                if not (group or with_all):
+                    continue
+                call = await self._call(group, with_all)
+                first_call = first_call or call
+                if call.finished.rc and len(group) == 1 and not with_all:
+                    self.fail(group[0], Failure(group[0], call))
+                elif call.finished.rc:
+                    groups += reversed(self._split(group))
+                with_all = False
+        self.tried.update(pending)
+        self.is_whole = is_whole
+        return first_call
+
+    def fail(self, name: str, failure: Failure) -> None:
+        self.failures[name] = failure
+        _remove(self.targets[name])
+
+    def _is_blocked(self, name: str) -> bool:
+        failures = map(self.failures.get, self.targets[name].dependencies)
+        if failure := next(filter(None, failures), None):
+            self.fail(name, failure)
+        return failure is not None
+
+    async def _call(self, names: Sequence[str], with_all: bool) -> Call:
+        goals = [self.targets[n] for n in names if not (with_all and n in self.default)]
+        command = self.tool.build(goals, self.jobs, with_all=with_all)
+        call = await self._tools.call(command, self.tool.tree, timeout_s=self._timeout_s)
+        if call.finished.stopped:
+            raise asyncio.CancelledError
+        return call
+
+    def _split(self, names: list[str]) -> list[list[str]]:
+        """Smaller builds that tell which of `names` failed. What did compile is not built again."""
+        groups: list[list[str]] = []
+        for exist, group in groupby(names, lambda n: all(map(_exists, self.targets[n].artifacts))):
+            groups += [list(group)] if exist else [[name] for name in group]
+        half = len(names) // 2
+        return groups if len(groups) > 1 else [names[:half], names[half:]]
+
+
+def _exists(path: str) -> bool:
+    return Path(path).exists()
+
+
+def _remove(target: Target) -> None:
+    """An object library's files stay: no test reads them, and most of them may be good."""
+    if target.kind == "OBJECT_LIBRARY":
+        return
+    for path in map(Path, target.artifacts or target.generated):
+        # A library with a version is a link to the real file.
+        for file in (path.resolve(), path) if target.artifacts else (path,):
+            if not file.is_dir():
+                file.unlink(missing_ok=True)

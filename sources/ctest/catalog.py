@@ -1,0 +1,206 @@
+"""Make a case of each test, and remember what its build and its run need."""
+
+import hashlib
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from npuflow.sources.ctest.arguments import Arguments
+from npuflow.sources.ctest.launch import environment_of, find_program, shell_command
+from npuflow.sources.ctest.listing import Test, default_timeout_s
+from npuflow.sources.ctest.resources import Allocation, Spec, allocate
+from npuflow.sources.ctest.targets import Targets
+from npuflow.sources.source import Host
+from npuflow.suites.case import Case, Step
+from npuflow.suites.entry import Entry
+from npuflow.suites.errors import InputError
+
+_BUILD_COMMAND = re.compile(r"(?:^|[/\s])(?:cmake['\"]? --build|g?make|ninja)(?:\s|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    targets: tuple[str, ...] = ()
+    whole_build: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    test: Test
+    needs: Needs
+    builds: bool = False
+    """Whether the test itself starts a build."""
+    set_ups: tuple[str, ...] = ()
+    """The ids of the tests whose failure keeps it from running."""
+    allocation: Allocation = Allocation()
+    unset: Sequence[str] = ()
+    problem: str = ""
+    """Why it is "Not Run", if that is known from the start."""
+
+
+class Catalog:
+    def __init__(self, entry: Entry, host: Host, folder: Path, arguments: Arguments) -> None:
+        self.listed: dict[str, Listed] = {}
+        """By test id."""
+        self.targets = Targets()
+        self.build_command: Sequence[str] = ()
+        """Empty if the tree is used as it is."""
+        self.spec: Spec | None = {}
+        self.spec_test: str | None = None
+        self.config = arguments.config
+        self._entry = entry
+        self._host = host
+        self._folder = folder
+        self._timeout_s = arguments.timeout_s or default_timeout_s(folder)
+        self._inherited = {**host.environ, **entry.template.env}
+        self._lock_prefix = f"ctest-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]}"
+        self._ids: dict[tuple[str, str, int], str] = {}
+        self._ids_by_name: defaultdict[str, list[str]] = defaultdict(list)
+        self._fixtures: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        self._declares_resources = False
+
+    def __getitem__(self, case: Case) -> Listed:
+        return self.listed[case.test_id or ""]
+
+    def program(self, test: Test) -> str | None:
+        return find_program(test, self.config, self._inherited.get("PATH"))
+
+    def placeholder_name(self, target: str) -> str:
+        return self._entry.case_name(f"{target}_NOT_BUILT")
+
+    def placeholder(self, target: str) -> Case:
+        """CTest's own may outlast the build. That one is then a namesake, and fails as there."""
+        name = f"{target}_NOT_BUILT"
+        self._ids_by_name[name].append(name)
+        test = Test(name, (name,), {"WORKING_DIRECTORY": str(self._folder)}, "")
+        listed = self.listed[name] = Listed(test, Needs((target,) if self.targets else ()))
+        return replace(self._case(name, listed, {}), placeholder=True, skip=None, xfail=None)
+
+    def add(self, tests: Sequence[Test], of_tree: Iterable[Test]) -> list[Case]:
+        """The cases of the selected ones among `tests` that have none yet."""
+        self._declares_resources |= any(test.values("RESOURCE_GROUPS") for test in of_tree)
+        new = {name: test for name, test in self._named(tests) if test.selected}
+        for name, test in new.items():
+            for role in ("FIXTURES_SETUP", "FIXTURES_CLEANUP"):
+                for fixture in test.values(role):
+                    self._fixtures[role, fixture].append(name)
+        self.listed |= {name: self._listed(name, test) for name, test in new.items()}
+        after = self._order(new)
+        return [self._case(name, self.listed[name], after) for name in new]
+
+    def _named(self, tests: Iterable[Test]) -> Iterable[tuple[str, Test]]:
+        """CTest lets tests share a name. The later ones are numbered."""
+        seen: Counter[tuple[str, str]] = Counter()
+        for test in tests:
+            seen[test.name, test.defined_in] += 1
+            if (key := (test.name, test.defined_in, seen[test.name, test.defined_in])) in self._ids:
+                continue
+            namesakes = self._ids_by_name[test.name]
+            name = self._ids[key] = f"{test.name} ({len(namesakes) + 1})" if namesakes else test.name
+            namesakes.append(name)
+            yield name, test
+
+    def _of_fixtures(self, role: str, test: Test) -> list[str]:
+        return [n for f in test.values("FIXTURES_REQUIRED") for n in self._fixtures[role, f]]
+
+    def _listed(self, name: str, test: Test) -> Listed:
+        targets = self.targets.named_by(test)
+        builds = bool(_BUILD_COMMAND.search(" ".join(test.command)))
+        # A test that is meant to fail could pass just because a file is not built yet.
+        whole_build = not targets or builds or bool(test.properties.get("WILL_FAIL"))
+        allocation, cards = allocate(test, self.spec, self._host.cards), len(self._host.cards)
+        if 0 < cards < allocation.cards and not self._host.skips_wide_cases:
+            allocation = Allocation(
+                shortage=f"RESOURCE_GROUPS wants {allocation.cards} cards, and this run has "
+                f"{cards}. Give more with --cards, or skip such tests with --max-cards {cards}"
+            )
+        environment = environment_of(test, self._inherited)
+        return Listed(
+            test,
+            Needs(targets, whole_build),
+            builds,
+            tuple(other for other in self._of_fixtures("FIXTURES_SETUP", test) if other != name),
+            allocation,
+            environment.unset,
+            environment.problem or allocation.shortage,
+        )
+
+    def _order(self, tests: Mapping[str, Test]) -> dict[str, list[str]]:
+        """What each comes after. A disabled test never runs, so it hands its own edges on."""
+        after = {
+            name: [
+                other
+                for needed in test.values("DEPENDS")
+                for other in self._ids_by_name.get(needed, ())
+                if other in self.listed and needed != test.name
+            ]
+            for name, test in tests.items()
+            if test.values("DEPENDS")
+        }
+        try:
+            for name in TopologicalSorter(after).static_order():
+                for other in list(after.get(name, ())):
+                    if self.listed[other].test.properties.get("DISABLED"):
+                        after[name] += set(after.get(other, ())).difference(after[name])
+        except CycleError as error:
+            raise InputError(
+                f"{self._folder}: these tests wait for each other, through DEPENDS or fixtures: "
+                f"{' -> '.join(error.args[1])}. Remove one of those edges."
+            ) from None
+        return after
+
+    def _case(self, name: str, listed: Listed, after: Mapping[str, Collection[str]]) -> Case:
+        test, given = listed.test, self._entry.given
+        properties = test.properties
+        env = {"CTEST_INTERACTIVE_DEBUG_MODE": "1"}
+        env |= {"CMAKE_CONFIG_TYPE": self.config} if self.config else {}
+        locks = [f"lock-{lock}" for lock in test.values("RESOURCE_LOCK")]
+        locks += [f"resource-{kind}" for kind in listed.allocation.other_types]
+        locks += ["build"] * listed.builds
+        # Namesakes go together, as they do under CTest's -R: which is which may differ by run.
+        companions = [other for other in self._ids_by_name[test.name] if other != name]
+        companions += (*listed.set_ups, *self._of_fixtures("FIXTURES_CLEANUP", test))
+        own: dict[str, Any] = {
+            "cwd": test.cwd,
+            "build": self._build_steps(listed.needs),
+            "run": (Step("run", shell_command(test, self._shown_program(listed), listed.unset)),),
+            "env": env | dict(environment_of(test, self._inherited).values),
+            "tags": tuple(test.values("LABELS")),
+            "after": tuple(map(self._entry.case_name, dict.fromkeys(after.get(name, ())))),
+            "companions": tuple(map(self._entry.case_name, companions)),
+            "locks": tuple(f"{self._lock_prefix}-{lock}" for lock in locks),
+            "serial": bool(properties.get("RUN_SERIAL")),
+            "cpu_slots": max(1, properties.get("PROCESSORS", 1)),
+            "writes_in_cwd": True,
+        }
+        if test.values("RESOURCE_GROUPS"):
+            own["cards"] = listed.allocation.cards
+        elif self._declares_resources and "cards" not in given:
+            own["cards"] = int(test.name == self.spec_test)  # it looks at the cards
+        if "TIMEOUT" in properties:
+            own |= {"run_timeout": max(properties["TIMEOUT"], 0) or None, "keeps_timeout": True}
+        elif "run_timeout" not in given:
+            own["run_timeout"] = self._timeout_s or None
+        if properties.get("DISABLED"):
+            own["skip"] = "disabled"
+        return self._entry.case(name, **own)
+
+    def _shown_program(self, listed: Listed) -> str:
+        """A program that is not built yet cannot be found."""
+        test, word = listed.test, listed.test.command[0]
+        if word.startswith("/"):
+            return word
+        local = str(test.cwd / word)
+        is_target = any(local in self.targets[name].artifacts for name in listed.needs.targets)
+        return local if is_target else self.program(test) or local
+
+    def _build_steps(self, needs: Needs) -> tuple[Step, ...]:
+        if not self.build_command:
+            return ()
+        goals = [*needs.targets, *["all"] * needs.whole_build] or ["all"]
+        return (Step("build", shlex.join([*self.build_command, "--target", *goals])),)

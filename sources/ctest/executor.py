@@ -1,0 +1,146 @@
+"""Carry out the stages of a CTest tree's cases."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+
+from npuflow.processes.commands import Command, Finished
+from npuflow.records.events import Ending, Outcome, StepResult
+from npuflow.sources.ctest.build_sequence import BuildSequence, Done
+from npuflow.sources.ctest.catalog import Listed
+from npuflow.sources.ctest.launch import argv_of
+from npuflow.sources.ctest.project import Project
+from npuflow.sources.ctest.tools import machine_fault
+from npuflow.sources.ctest.verdict import Verdict, not_run, run_test
+from npuflow.sources.executor import Executor, Placement, RunControl, StageRequest, StageResult
+from npuflow.suites.case import Case, Stage
+
+_NOT_STARTED = 127
+
+
+class CTestExecutor(Executor):
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._catalog = project.catalog
+        self._builds: BuildSequence | None = None
+        self._building: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failed: set[str | None] = set()
+        self._is_stopping = False
+
+    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+        if not self._project.builder:
+            return ()
+        self._builds = BuildSequence(self._project, self._project.builder, run)
+        self._building = self._spawn(self._builds.drive())
+        return self._builds.begin(cases)
+
+    def start(self, request: StageRequest, done: Done) -> None:
+        if request.stage is Stage.BUILD and self._builds:
+            self._builds.start(request, done)
+        else:
+            self._spawn(self._test(request, done))
+
+    def variables(self, case: Case, placement: Placement) -> Mapping[str, str]:
+        return self._catalog[case].allocation.variables(placement.cards)
+
+    def case_ended(self, case: Case, outcome: Outcome) -> None:
+        if outcome in (Outcome.FAILED, Outcome.TIMED_OUT, Outcome.XFAILED):
+            self._failed.add(case.test_id)
+        if self._builds:
+            self._builds.case_ended(case)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._builds and self._building:
+            self._building.cancel()
+            self._builds.stop()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.result())
+        return task
+
+    async def _test(self, request: StageRequest, done: Done) -> None:
+        case, builder = request.case, self._project.builder
+        listed = self._catalog[case]
+        is_early = builder is not None and not builder.is_whole
+        if final := listed.problem or self._failed_set_up(listed):
+            finished, verdict = _not_started(request, final)
+        else:
+            finished, verdict = await self._attempt(request, listed)
+        fault = machine_fault(finished, request.log.parents[1])
+        if fault or (self._is_stopping and (finished.stopped or finished.rc)):
+            verdict = Verdict(Ending.INTERRUPTED, "interrupted", fault)
+        # A test that lacks a file may also skip itself.
+        again = is_early and not final and verdict.ending not in (Ending.PASSED, Ending.INTERRUPTED)
+        if again and self._builds:
+            self._builds.retry_after_whole_build(case)
+        step = StepResult(
+            "run",
+            case.run[0].command,
+            finished.rc,
+            start_s=finished.started_at,
+            duration_s=finished.ended_at - finished.started_at - finished.paused_s,
+            timed_out=finished.timed_out,
+            peak_bytes=finished.peak_bytes,
+        )
+        done(
+            StageResult(
+                verdict.ending,
+                (step,),
+                verdict.reason,
+                verdict.detail,
+                marker=finished.fatal_marker,
+                inconclusive=again,
+                leaked=finished.leaked,
+                survivors=finished.survivors,
+                machine_fault=fault,
+            )
+        )
+
+    def _failed_set_up(self, listed: Listed) -> str:
+        failed = next((name for name in listed.set_ups if name in self._failed), None)
+        return f'its set-up fixture "{failed}" failed' if failed else ""
+
+    async def _attempt(self, request: StageRequest, listed: Listed) -> tuple[Finished, Verdict]:
+        case, test, project = request.case, listed.test, self._project
+        if not (program := self._catalog.program(test)):
+            return _not_started(request, f"its program {test.command[0]} does not exist")
+        for name in test.values("REQUIRED_FILES"):
+            if not (test.cwd / name).exists():
+                return _not_started(request, f"its required file {name} does not exist")
+        with suppress(OSError):  # the log cannot be written either then, which stops the run
+            request.make_work_dir(empty=project.host.suite.strict)
+        command = Command(
+            case.run[0].command,
+            case.cwd,
+            request.log,
+            env={**request.env, **self.variables(case, request.placement)},
+            timeout_s=request.timeout_s,
+            fatal_markers=project.host.suite.fatal_markers,
+            argv=argv_of(test, program, [n for n in listed.unset if n not in request.env]),
+        )
+        async with AsyncExitStack() as held:
+            if listed.builds and project.builder:
+                await held.enter_async_context(project.builder.exclusive())
+            if self._is_stopping:
+                return _not_started(request, "the run was stopped")
+            timeout_detail = request.timeout_detail if request.timeout_s else ""
+            supervisor, scratch_file = request.placement.supervisor, project.tools.new_path()
+            return await run_test(test, command, supervisor, scratch_file, timeout_detail)
+
+
+def _not_started(request: StageRequest, why: str) -> tuple[Finished, Verdict]:
+    verdict, now_s = not_run(why), time.monotonic()
+    with suppress(OSError):
+        request.log.write_text(f"{verdict.detail}\n", encoding="utf-8", errors="replace")
+    return Finished(_NOT_STARTED, now_s, now_s), verdict

@@ -1,0 +1,196 @@
+"""Ask CTest for a tree's tests, including the commands of those that are not built yet.
+
+CTest's listing leaves out a command whose program is missing. So CTest is started in a scratch
+folder, on a file that puts a program that does exist in front of every command and then reads the
+real tree. That also keeps CTest from overwriting its logs in the tree.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from npuflow.sources.ctest.arguments import Arguments
+from npuflow.sources.ctest.tools import Tools
+from npuflow.sources.source import Host
+from npuflow.suites.errors import InputError
+
+TEST_FILE = "CTestTestfile.cmake"
+
+# Arguments are passed on one by one, since ${ARGV} would split them at semicolons.
+_WRAPPER = r"""
+function(add_test name)
+  get_property(number GLOBAL PROPERTY npuflow_tests)
+  math(EXPR number "${number} + 1")
+  set_property(GLOBAL PROPERTY npuflow_tests ${number})
+  set(file "${CMAKE_CURRENT_LIST_FILE}")
+  set(words "")
+  math(EXPR last "${ARGC} - 1")
+  foreach(i RANGE 1 ${last})
+    string(APPEND words " \"\${ARGV${i}}\"")
+  endforeach()
+  cmake_language(EVAL CODE "_add_test(\"\${name}\" /bin/sh ${number} \"\${file}\" ${words})")
+endfunction()
+
+function(set_tests_properties name)
+  set(words "")
+  set(key "")
+  math(EXPR last "${ARGC} - 1")
+  foreach(i RANGE ${last})
+    string(APPEND words " \"\${ARGV${i}}\"")
+    if(key MATCHES "^GENERATED_RESOURCE_SPEC_FILE$")
+      file(WRITE "$ENV{NPUFLOW_LISTING}/generated" "${name}\n${ARGV${i}}")
+    endif()
+    set(key "${ARGV${i}}")
+  endforeach()
+  cmake_language(EVAL CODE "_set_tests_properties(${words})")
+endfunction()
+
+file(WRITE "$ENV{NPUFLOW_LISTING}/generated" "")
+subdirs("$ENV{NPUFLOW_TREE}")
+file(WRITE "$ENV{NPUFLOW_LISTING}/spec" "${CTEST_RESOURCE_SPEC_FILE}")
+"""
+_CUSTOM = """
+include("$ENV{NPUFLOW_TREE}/CTestCustom.cmake" OPTIONAL)
+file(WRITE "$ENV{NPUFLOW_LISTING}/before" "${CTEST_CUSTOM_PRE_TEST}")
+file(WRITE "$ENV{NPUFLOW_LISTING}/after" "${CTEST_CUSTOM_POST_TEST}")
+"""
+_PLACEHOLDER = re.compile(r"(.+)_NOT_BUILT(?:-\w+)?")
+_REFERENCE = re.compile(r'^(subdirs|include)\((?:"([^"]*)"|([^\s)]+))', re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Test:
+    __test__ = False
+
+    name: str
+    command: tuple[str, ...]
+    """As the project wrote it. The program has not been looked for."""
+    properties: Mapping[str, Any]
+    defined_in: str
+    selected: bool = True
+
+    @property
+    def cwd(self) -> Path:
+        return Path(self.properties["WORKING_DIRECTORY"])
+
+    @property
+    def is_included(self) -> bool:
+        """Whether a script added it, as those of gtest_discover_tests and its like do."""
+        return not self.defined_in.endswith(TEST_FILE)
+
+    @property
+    def stands_for(self) -> str | None:
+        """If this is a placeholder, the target whose tests it stands for."""
+        match = self.command == (self.name,) and _PLACEHOLDER.fullmatch(self.name)
+        return match[1] if match else None
+
+    @property
+    def has_fixtures(self) -> bool:
+        return any(name.startswith("FIXTURES_") for name in self.properties)
+
+    def values(self, name: str) -> Sequence[Any]:
+        return self.properties.get(name) or ()
+
+
+@dataclass(frozen=True, slots=True)
+class TestList:
+    __test__ = False
+
+    tests: Sequence[Test]
+    """All of the tree's, selected or not."""
+    spec_file: Path | None
+    spec_test: str | None
+    """The test that writes `spec_file`."""
+    notices: Sequence[str]
+
+
+class Lister:
+    def __init__(self, folder: Path, arguments: Arguments, tools: Tools, host: Host) -> None:
+        ctest = shutil.which("ctest", path=host.environ.get("PATH"))
+        if not ctest:
+            raise InputError("ctest is not on PATH. Install CMake 3.20 or later, which includes it.")
+        self._command = [ctest, "--show-only=json-v1"]
+        self._command += ["-C", arguments.config] if arguments.config else []
+        self._folder = folder
+        self._arguments = arguments
+        self._tools = tools
+        self._scratch = tools.new_path()
+        self._env = {
+            **host.cpu.env,
+            "NPUFLOW_TREE": str(folder),
+            "NPUFLOW_LISTING": str(self._scratch),
+        }
+        self._scratch.mkdir()
+        (self._scratch / TEST_FILE).write_text(_WRAPPER)
+        (self._scratch / "CTestCustom.cmake").write_text(_CUSTOM)
+
+    async def read(self) -> TestList:
+        tests = await self._tests(())
+        if self._arguments.selection:
+            chosen = await self._tests(self._arguments.selection)
+            tests = {n: replace(test, selected=n in chosen) for n, test in tests.items()}
+        custom = self._folder / "CTestCustom.cmake"
+        if self._fact("before"):
+            raise InputError(
+                f"{custom}: CTEST_CUSTOM_PRE_TEST is not supported. "
+                "Make that command a set-up fixture."
+            )
+        notices = [f"{custom}: CTEST_CUSTOM_POST_TEST is not run."] if self._fact("after") else []
+        spec_test, _, generated = self._fact("generated").rpartition("\n")
+        spec_file = generated or self._arguments.spec_file or self._fact("spec")
+        spec_path = self._folder / spec_file if spec_file else None
+        return TestList(list(tests.values()), spec_path, spec_test or None, notices)
+
+    def _fact(self, name: str) -> str:
+        return _text(self._scratch / name)
+
+    async def _tests(self, selection: Sequence[str]) -> dict[str, Test]:
+        try:
+            output = await self._tools.output(
+                [*self._command, *selection], self._scratch, self._env
+            )
+        except InputError as error:
+            raise InputError(f"{self._folder}: the tests cannot be listed. {error}") from None
+        # CTest and the project's scripts print their remarks around the listing.
+        start = re.search(r'^\{\s*"backtraceGraph"', output, re.MULTILINE)
+        listed = json.JSONDecoder().raw_decode(output, start.start())[0]["tests"] if start else ()
+        tests = {}
+        for test in listed:
+            _, number, file, *command = test["command"]
+            properties = {each["name"]: each["value"] for each in test["properties"]}
+            tests[number] = Test(test["name"], tuple(command), properties, file)
+        return tests
+
+
+def default_timeout_s(folder: Path) -> float:
+    """What the CTest module sets for every test, or 0."""
+    setting = re.search(r"(?m)^TimeOut: *(\d+)", _text(folder / "DartConfiguration.tcl"))
+    return float(setting[1]) if setting else 0.0
+
+
+def has_silent_discovery(folder: Path) -> bool:
+    """Whether a script may add tests after a build, with no placeholder to say so before it."""
+    for script in _included_scripts(folder):
+        text = _text(script)
+        if "_NOT_BUILT" in text or "CTEST_CONFIGURATION_TYPE}.cmake" in text:
+            continue
+        if not script.exists() or re.search(r"(?i)\b(add_test|include)\s*\(", text):
+            return True
+    return False
+
+
+def _included_scripts(folder: Path) -> Iterator[Path]:
+    for command, quoted, bare in _REFERENCE.findall(_text(folder / TEST_FILE)):
+        path = folder / (quoted or bare)
+        yield from _included_scripts(path) if command == "subdirs" else [path]
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="surrogateescape")
+    except OSError:
+        return ""

@@ -1,0 +1,174 @@
+"""A CTest tree in one run: its first listing, and the tests that later builds discover."""
+
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from npuflow.processes.commands import Command
+from npuflow.sources.ctest.arguments import parse_arguments
+from npuflow.sources.ctest.build_tools import build_tool, chosen_config, read_cache
+from npuflow.sources.ctest.builder import Builder
+from npuflow.sources.ctest.catalog import Catalog
+from npuflow.sources.ctest.launch import argv_of, environment_of
+from npuflow.sources.ctest.listing import Lister, Test, TestList, has_silent_discovery
+from npuflow.sources.ctest.resources import read_spec
+from npuflow.sources.ctest.targets import Targets, read_targets
+from npuflow.sources.ctest.tools import Tools
+from npuflow.sources.executor import Executor
+from npuflow.sources.source import Host
+from npuflow.suites.case import Case
+from npuflow.suites.entry import Entry
+from npuflow.suites.errors import InputError
+from npuflow.suites.messages import quoted_list
+
+_SPEC_TEST_TIMEOUT_S = 120.0
+
+
+class Project:
+    def __init__(self, entry: Entry, host: Host, folder: Path) -> None:
+        template = entry.template
+        self.host = host
+        self.tools = Tools(host, template.env)
+        self.builder: Builder | None = None
+        """None if this run builds nothing."""
+        self._folder = folder
+        self._arguments = parse_arguments(entry.settings.args, [template.cwd, folder])
+        self._lister = Lister(folder, self._arguments, self.tools, host)
+        self._tests: Sequence[Test] = ()
+        self._discovered: dict[str | None, list[Test]] = {}
+        """The latest listing, by the target that discovered each test, or None."""
+        self.catalog = Catalog(entry, host, folder, self._arguments)
+
+        cache = read_cache(folder)
+        config = chosen_config(cache, self._arguments.config)
+        if cache and entry.settings.build:
+            tool = build_tool(cache, config, self.tools)
+            self.catalog.build_command = [tool.cmake, "--build", str(tool.tree)]
+            self.catalog.build_command += ["--config", config] if config else []
+            if host.will_run:
+                limit = template.build_timeout
+                timeout_s = None if limit == "auto" else limit
+                self.builder = Builder(tool, self.tools, host.jobs, timeout_s)
+            else:
+                self.catalog.targets = read_targets(tool.tree, config) or Targets()
+
+    async def first_cases(self, executor: Executor) -> list[Case]:
+        if self.builder:
+            await self.builder.load()
+            self.catalog.targets = self.builder.targets
+        listing = await self.list_again()
+        if self.builder:
+            deferred = await self._deferred(self.builder)
+            if self.builder.tried:
+                listing = await self.list_again()
+        else:
+            deferred = set(self._discovering if self.host.sharded else self._unlisted)
+        for notice in (*self._arguments.notices, *listing.notices):
+            self.host.notify(notice)
+        await self._read_spec(listing, executor)
+
+        later = {test for target in deferred for test in self._discovered.get(target, ())}
+        cases = self.catalog.add([test for test in self._tests if test not in later], self._tests)
+        cases.sort(key=lambda case: -self.catalog[case].test.properties.get("COST", 0))
+        cases += map(self.catalog.placeholder, sorted(deferred))
+        if not cases:
+            raise InputError(f"{self._folder}: {self._why_empty()}")
+        return cases
+
+    async def list_again(self) -> TestList:
+        if self.builder:
+            async with self.builder.exclusive():  # a build may be writing a list of tests
+                listing = await self._lister.read()
+        else:
+            listing = await self._lister.read()
+        self._tests, self._discovered = listing.tests, {}
+        discovers = bool(self.catalog.build_command)
+        for test in listing.tests:
+            target = self.catalog.targets.discoverer_of(test) if discovers else None
+            self._discovered.setdefault(target, []).append(test)
+        return listing
+
+    def discovered_cases(self, targets: Collection[str]) -> list[Case]:
+        """The new cases in the latest listing. Those of an unknown target come with the first."""
+        tests = [test for target in (*targets, None) for test in self._discovered.get(target, ())]
+        return self.catalog.add(tests, self._tests)
+
+    def links_to_others(self, target: str | None) -> bool:
+        """Whether its tests may have edges to tests that another target discovers."""
+        tests = self._discovered.get(target, ())
+        known = {test.name for test in (*tests, *self._discovered.get(None, ()))}
+        return any(t.has_fixtures or not known.issuperset(t.values("DEPENDS")) for t in tests)
+
+    @property
+    def _discovering(self) -> list[str]:
+        return [target for target in self._discovered if target]
+
+    @property
+    def _unlisted(self) -> list[str]:
+        return [n for n in self._discovering if any(t.stands_for for t in self._discovered[n])]
+
+    async def _deferred(self, builder: Builder) -> set[str]:
+        """The targets whose tests join the run later. Any others are listed now, so built now."""
+        targets, host = builder.targets, self.host
+        programs = {name for test in self._tests for name in targets.named_by(test)}
+        programs = {n for n in programs.union(self._discovering) if targets[n].kind == "EXECUTABLE"}
+        are_fresh = await builder.set_stale_files_aside(programs)
+        unsure = set(self._unlisted if are_fresh else self._discovering)
+
+        if has_silent_discovery(self._folder) or not programs.issuperset(self._discovering):
+            await self._build_now(builder, [*builder.default, *self._discovering])
+            return set(self._discovering).intersection(builder.failures)
+        if any(test.is_included for test in self._discovered.get(None, ())):
+            await self._build_now(builder, builder.default)
+        if self._arguments.by_number or any(map(self.links_to_others, self._discovered)):
+            deferred = set()
+        elif host.open_placeholders is not None:
+            names = {n: self.catalog.placeholder_name(n) for n in self._discovering}
+            deferred = {n for n, name in names.items() if name in host.open_placeholders}
+        else:
+            deferred = set(self._discovering) if host.sharded else unsure
+        if unsure - deferred:
+            await self._build_now(builder, unsure - deferred)
+        return deferred | unsure.intersection(builder.failures)
+
+    async def _build_now(self, builder: Builder, names: Iterable[str]) -> None:
+        names = sorted(set(names))
+        self.host.notify(f"Building {quoted_list(names)} first, since the listing depends on it.")
+        await builder.build(names)
+
+    async def _read_spec(self, listing: TestList, executor: Executor) -> None:
+        path = listing.spec_file
+        self.catalog.spec_test = listing.spec_test
+        writer = next((t for t in listing.tests if t.name == listing.spec_test), None)
+        if path and writer and writer.selected and self.host.will_run and self.host.cards:
+            path.unlink(missing_ok=True)
+            await self._write_spec(writer, executor)
+        if path:
+            self.catalog.spec = None if writer and not path.exists() else read_spec(path)
+
+    async def _write_spec(self, test: Test, executor: Executor) -> None:
+        """The plan needs the cards' slots, so this test runs once ahead of its turn."""
+        if self.builder:
+            needed = self.builder.targets.named_by(test) or self.builder.default
+            await self._build_now(self.builder, needed)
+        if program := self.catalog.program(test):
+            placement = (await self.host.lock_cards(executor, 1, 1))[0]
+            environment = environment_of(test, self.host.environ)
+            argv = argv_of(test, program, environment.unset)
+            command = Command(
+                shlex.join(argv),
+                test.cwd,
+                self.tools.new_path(),
+                env={**environment.values, **placement.env},
+                timeout_s=test.properties.get("TIMEOUT") or _SPEC_TEST_TIMEOUT_S,
+                argv=argv,
+            )
+            await placement.supervisor.run(command)
+
+    def _why_empty(self) -> str:
+        if not self._tests:
+            return "this tree has no tests. Does the project call enable_testing() and add_test()?"
+        return (
+            f"`{shlex.join(self._arguments.selection)}` selects none of its "
+            f"{len(self._tests):,} tests. `ctest -N` and `ctest --print-labels` show what there is."
+        )
