@@ -60,10 +60,11 @@ class BuildSequence:
         self._size = jobs
         # Each build ends with idle cores, and the last one's tests run alone. This balances them.
         self._usual_size = jobs * max(1, round(math.sqrt(steps / jobs) / 2))
-        # The first build stage to start shows that what the entry `needs` has passed.
+        if not all(case.needs for case in self._waiting.values()):
+            self._wanted.set()
+            return list(self._waiting)
+        # The first build stage to start shows that what the entry needs has passed.
         first = self._shown(self._next_targets()) or list(self._waiting)[:1]
-        if any(self._waiting[name].needs for name in first):
-            first += [name for name, case in self._waiting.items() if not case.needs][:1]
         return [name for name in self._waiting if name not in first]
 
     async def drive(self) -> None:
@@ -92,6 +93,7 @@ class BuildSequence:
 
     def case_ended(self, case: Case) -> None:
         if self._waiting.pop(case.id, None):  # something that it needs did not pass
+            self._unexpanded.difference_update(self._needs(case).targets * case.placeholder)
             self._wanted.set()
         self._test_ended(case)
 
@@ -154,7 +156,7 @@ class BuildSequence:
     async def _build(self, targets: list[str]) -> None:
         builder, started_s = self._builder, time.monotonic()
         self._to_show = self._shown(targets)
-        self._show()
+        self._loop.call_soon(self._show)
         tested = set(self._testing)
         call = await builder.build(targets)
         self._adapt(tested, started_s)

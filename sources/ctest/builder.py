@@ -77,11 +77,11 @@ class Builder:
                 "Configure the tree again, or use it as it is with --no-build."
             ) from None
 
-    async def set_stale_files_aside(self, programs: Collection[str]) -> bool:
+    async def set_stale_files_aside(self, programs: Collection[str]) -> set[str]:
         """Any test may read any file, so whatever an earlier build left must be built first.
 
         The tests' own `programs` are most of a build. Those that are out of date are removed
-        instead, so that each can wait for its turn. Return whether all were up to date.
+        instead, so that each can wait for its turn. Return those known to be up to date.
         """
         left = [t for t in self.targets.values() if any(map(_exists, t.artifacts + t.generated))]
         old = [target for target in left if target.name in programs]
@@ -94,7 +94,7 @@ class Builder:
         self.first = [t.name for t in left if t.artifacts and t.name not in removed]
         if left or self._was_used:  # a custom target may have written anything
             self.first += (n for n in sorted(self.default) if not self.targets[n].artifacts)
-        return commands == []
+        return set() if commands != [] else {target.name for target in old}
 
     def _plainly_linked(self, commands: Iterable[str]) -> Iterable[str]:
         """The files linked with no further step but test discovery. Others may copy files."""
@@ -114,7 +114,7 @@ class Builder:
         graph = {n: set(self.targets[n].dependencies) - self.tried for n in pending}
         ordered = list(TopologicalSorter(graph).static_order())
         is_whole = self.default <= self.tried.union(pending)
-        with_all = is_whole and not self.is_whole and not self.failures
+        with_all = is_whole and not (self.tried or self.is_whole)
         async with self.exclusive():
             first_call = None
             groups = [ordered]

@@ -79,7 +79,7 @@ class Catalog:
         self._ids_by_name[name].append(name)
         test = Test(name, (name,), {"WORKING_DIRECTORY": str(self._folder)}, "")
         listed = self.listed[name] = Listed(test, Needs((target,) if self.targets else ()))
-        return replace(self._case(name, listed, {}), placeholder=True, skip=None, xfail=None)
+        return replace(self._case(name, listed, {}), placeholder=True, family=None, skip=None)
 
     def add(self, tests: Sequence[Test], of_tree: Iterable[Test]) -> list[Case]:
         """The cases of the selected ones among `tests` that have none yet."""
@@ -178,6 +178,8 @@ class Catalog:
             "cpu_slots": max(1, properties.get("PROCESSORS", 1)),
             "writes_in_cwd": True,
         }
+        if discoverer := self.targets.discoverer_of(test):
+            own["family"] = self.placeholder_name(discoverer)
         if test.values("RESOURCE_GROUPS"):
             own["cards"] = listed.allocation.cards
         elif self._declares_resources and "cards" not in given:

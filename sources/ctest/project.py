@@ -82,10 +82,8 @@ class Project:
         else:
             listing = await self._lister.read()
         self._tests, self._discovered = listing.tests, {}
-        discovers = bool(self.catalog.build_command)
         for test in listing.tests:
-            target = self.catalog.targets.discoverer_of(test) if discovers else None
-            self._discovered.setdefault(target, []).append(test)
+            self._discovered.setdefault(self._discoverer_of(test), []).append(test)
         return listing
 
     def discovered_cases(self, targets: Collection[str]) -> list[Case]:
@@ -98,6 +96,12 @@ class Project:
         tests = self._discovered.get(target, ())
         known = {test.name for test in (*tests, *self._discovered.get(None, ()))}
         return any(t.has_fixtures or not known.issuperset(t.values("DEPENDS")) for t in tests)
+
+    def _discoverer_of(self, test: Test) -> str | None:
+        if not self.catalog.build_command:
+            return None
+        # A plan may not ask CMake for the targets, and then has only the placeholder's name.
+        return self.catalog.targets.discoverer_of(test) or (None if self.builder else test.stands_for)
 
     @property
     def _discovering(self) -> list[str]:
@@ -112,8 +116,8 @@ class Project:
         targets, host = builder.targets, self.host
         programs = {name for test in self._tests for name in targets.named_by(test)}
         programs = {n for n in programs.union(self._discovering) if targets[n].kind == "EXECUTABLE"}
-        are_fresh = await builder.set_stale_files_aside(programs)
-        unsure = set(self._unlisted if are_fresh else self._discovering)
+        fresh = await builder.set_stale_files_aside(programs)
+        unsure = set(self._discovering) - fresh.difference(self._unlisted)
 
         if has_silent_discovery(self._folder) or not programs.issuperset(self._discovering):
             await self._build_now(builder, [*builder.default, *self._discovering])

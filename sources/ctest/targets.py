@@ -57,7 +57,7 @@ class Targets(dict[str, Target]):
     def discoverer_of(self, test: Test) -> str | None:
         """The executable that had to be built before the test could be listed."""
         if name := test.stands_for:
-            return name if name in self or not self else None
+            return name if name in self else None
         if not test.is_included:
             return None
         programs = [n for n in self._in(test.command, test) if self[n].kind == "EXECUTABLE"]

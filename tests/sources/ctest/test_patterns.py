@@ -1,0 +1,57 @@
+import json
+import subprocess
+from random import Random
+
+from npuflow.sources.ctest.patterns import Search
+
+PIECES = (*"aab.*+?|()^$-]", "[ab]", "[^a]", "[]a]", "[a-c]", "[b-]", "[", r"\.", r"\d", "(a|b)")
+
+
+def found(pattern, *pieces):
+    search = Search([pattern])
+    for piece in pieces:
+        search.feed(piece)
+    return search.found
+
+
+def test_generated_patterns_match_as_in_cmake(tmp_path):
+    rng = Random(2)
+    texts = ["", *("".join(rng.choices("aabcd.-]\n", k=1 + n % 5)) for n in range(19))]
+    patterns = ["".join(rng.choices(PIECES, k=rng.randint(1, 5))) for _ in range(600)]
+    script = tmp_path / "match.cmake"
+    script.write_text(
+        "".join(
+            f'set(text {json.dumps(text)})\nif(text MATCHES "${{pattern}}")\nmessage({n})\nendif()\n'
+            for n, text in enumerate(texts)
+        )
+    )
+    # A pattern that is not valid ends the script, so each is read in a folder of its own.
+    (tmp_path / "CTestTestfile.cmake").write_text(
+        "".join(
+            f'set(pattern [==[{pattern}]==])\nmessage("next")\ninclude("{script}")\n'
+            for pattern in patterns
+        )
+    )
+    said = subprocess.run(["ctest", "-N"], cwd=tmp_path, capture_output=True, text=True).stderr
+    answers = [[int(n) for n in part.split("\n") if n.isdecimal()] for part in said.split("next\n")]
+
+    assert dict(zip(patterns, answers[1:], strict=True)) == {
+        pattern: [n for n, text in enumerate(texts) if found(pattern, text.encode())]
+        for pattern in patterns
+    }
+    assert sum(map(bool, answers)) > 200
+
+
+def test_a_match_may_span_the_pieces_of_the_output():
+    assert found("^one.two$", b"on", b"e\nt", b"wo")
+    assert not found("^two", b"one\n", b"two")
+
+
+def test_a_pattern_that_would_backtrack_for_ever_gets_its_answer():
+    assert not found("(a+)+b", b"a" * 100_000)
+
+
+def test_a_pattern_with_more_states_than_are_kept_still_matches():
+    text = bytes(Random(3).choices(b"ab", k=20_000))
+    assert not found("a" + "." * 14 + "c", text)
+    assert found("a" + "." * 14 + "c", text, b"a" + b"b" * 14 + b"c")
