@@ -60,7 +60,9 @@ def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
     notices = []
     for flag, value in _pairs(args):
         if flag in ("-j", "--parallel"):
-            notices.append(f"CTest's {flag} has no effect. --cards says how many tests run at once.")
+            notices.append(
+                f"CTest's {flag} has no effect. --cards says how many tests run at once."
+            )
         if flag in _WITH_FILE:
             value = _file(flag, value, folders)
         words += [flag, value] if flag in _WITH_VALUE else [flag]

@@ -47,6 +47,8 @@ class BuildSequence:
         """Each target's part of the build time, until a case's stage has reported it."""
         self._reported: set[str] = set()
         self._testing: set[str] = set()
+        self._arrived = 0
+        """How many tests became ready since the last build ended."""
         self._idle_since_s = 0.0
         self._wanted = asyncio.Event()
         self._is_stopped = False
@@ -157,9 +159,8 @@ class BuildSequence:
         builder, started_s = self._builder, time.monotonic()
         self._to_show = self._shown(targets)
         self._loop.call_soon(self._show)
-        tested = set(self._testing)
         call = await builder.build(targets)
-        self._adapt(tested, started_s)
+        self._adapt(started_s)
         if call:
             worker_s = (time.monotonic() - started_s) * min(builder.jobs, len(targets))
             steps = self._steps(targets)
@@ -176,14 +177,14 @@ class BuildSequence:
         while builder.is_whole and self._retries:
             self._run.release(self._retries.pop(0))
 
-    def _adapt(self, tested: set[str], started_s: float) -> None:
+    def _adapt(self, started_s: float) -> None:
         """Small builds pay only while testing and building take about as long as each other."""
-        now_s = time.monotonic()
-        if not tested:
+        now_s, arrived, self._arrived = time.monotonic(), self._arrived, 0
+        if not arrived:
             self._size = max(self._size, self._usual_size)
         elif not self._testing and self._idle_since_s - started_s < (now_s - started_s) / 4:
             self._size *= 3
-        elif len(self._testing) > len(tested) / 2:
+        elif len(self._testing) > arrived / 2:
             self._size *= 2
 
     async def _list_tests_of(self, targets: set[str]) -> None:
@@ -212,7 +213,6 @@ class BuildSequence:
         self._reported.update(failures)
 
     def _let_go(self, case: Case) -> None:
-        self._testing.add(case.id)
         if case.id in self._stages:
             self._end_soon(case.id)
         else:
@@ -237,6 +237,9 @@ class BuildSequence:
                 done(replace(result, ending=Ending.SKIPPED, inconclusive=True))
                 self._expand(request.case)
             else:
+                if result.ending is Ending.PASSED:
+                    self._testing.add(name)
+                    self._arrived += 1
                 done(result)
         self._ending -= 1
         self._loop.call_soon(self._show)
@@ -251,12 +254,10 @@ class BuildSequence:
         except InputError as error:
             self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
             return
-        self._test_ended(placeholder)
         cases = [replace(case, after=(*case.after, *placeholder.after)) for case in cases]
-        for case in self._run.add_cases(placeholder.id, cases):
-            if not case.build:
-                self._run.release(case.id)
-            elif self._is_built(case, self._builder.tried):
+        self._run.add_cases(placeholder.id, cases)
+        for case in cases:
+            if case.skip or self._is_built(case, self._builder.tried):
                 self._let_go(case)
             else:
                 self._waiting[case.id] = case

@@ -97,7 +97,9 @@ class Make(BuildTool):
         goals = ["all"]
         for goal in goals:
             goals += inputs.pop(goal, ())
-        return {Path(goal).parent.stem for goal in goals if goal.endswith(".dir/all")} & set(targets)
+        return {Path(goal).parent.stem for goal in goals if goal.endswith(".dir/all")} & set(
+            targets
+        )
 
 
 def read_cache(folder: Path) -> dict[str, str]:

@@ -101,7 +101,9 @@ class Catalog:
             if (key := (test.name, test.defined_in, seen[test.name, test.defined_in])) in self._ids:
                 continue
             namesakes = self._ids_by_name[test.name]
-            name = self._ids[key] = f"{test.name} ({len(namesakes) + 1})" if namesakes else test.name
+            name = self._ids[key] = (
+                f"{test.name} ({len(namesakes) + 1})" if namesakes else test.name
+            )
             namesakes.append(name)
             yield name, test
 

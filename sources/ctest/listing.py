@@ -112,7 +112,9 @@ class Lister:
     def __init__(self, folder: Path, arguments: Arguments, tools: Tools, host: Host) -> None:
         ctest = shutil.which("ctest", path=host.environ.get("PATH"))
         if not ctest:
-            raise InputError("ctest is not on PATH. Install CMake 3.20 or later, which includes it.")
+            raise InputError(
+                "ctest is not on PATH. Install CMake 3.20 or later, which includes it."
+            )
         self._command = [ctest, "--show-only=json-v1"]
         self._command += ["-C", arguments.config] if arguments.config else []
         self._folder = folder

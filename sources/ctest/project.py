@@ -101,7 +101,9 @@ class Project:
         if not self.catalog.build_command:
             return None
         # A plan may not ask CMake for the targets, and then has only the placeholder's name.
-        return self.catalog.targets.discoverer_of(test) or (None if self.builder else test.stands_for)
+        return self.catalog.targets.discoverer_of(test) or (
+            None if self.builder else test.stands_for
+        )
 
     @property
     def _discovering(self) -> list[str]:

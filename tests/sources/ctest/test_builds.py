@@ -12,7 +12,7 @@ BROKEN = "#build echo 'broken.c:1: error: no such kernel'; false"
 
 def waits_for(file):
     """Only a run that overlaps as it should can get past this. The limit ends a broken test."""
-    return f"timeout 60 sh -c 'until test -e {file}; do sleep 0.02; done'"
+    return f"timeout 30 sh -c 'until test -e {file}; do sleep 0.02; done'"
 
 
 @pytest.fixture(scope="module", params=GENERATORS)
@@ -86,7 +86,7 @@ def test_a_target_behind_a_wrapper_is_built_and_an_unused_one_is_not(fresh):
 def test_the_record_has_the_time_of_the_builds(fresh):
     _, ran = fresh
     build, run = ran.record.cases["first"].stages
-    assert 0 < build.steps[0].duration_s
+    assert build.steps[0].duration_s > 0
     assert build.start_s < build.end_s <= run.start_s + 1e-3
     assert "first" in (ran.folder / build.log).read_text()
 
