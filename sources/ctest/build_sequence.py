@@ -254,6 +254,9 @@ class BuildSequence:
         except InputError as error:
             self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
             return
+        self._unexpanded.discard(target)
+        if not self._unexpanded and not self._catalog.has_tests:
+            self._run.notify(f"No test is left to run: {self._project.why_empty()}")
         cases = [replace(case, after=(*case.after, *placeholder.after)) for case in cases]
         self._run.add_cases(placeholder.id, cases)
         for case in cases:

@@ -155,7 +155,8 @@ class Builder:
         """Smaller builds that tell which of `names` failed. What did compile is not built again."""
         groups: list[list[str]] = []
         for exist, group in groupby(names, lambda n: all(map(_exists, self.targets[n].artifacts))):
-            groups += [list(group)] if exist else [[name] for name in group]
+            run = list(group)
+            groups += [run] if exist else [[name] for name in run]
         half = len(names) // 2
         return groups if len(groups) > 1 else [names[:half], names[half:]]
 

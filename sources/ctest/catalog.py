@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ class Listed:
     """Whether the test itself starts a build."""
     set_ups: tuple[str, ...] = ()
     """The ids of the tests whose failure keeps it from running."""
-    allocation: Allocation = Allocation()
+    allocation: Allocation = field(default_factory=Allocation)
     unset: Sequence[str] = ()
     problem: str = ""
     """Why it is "Not Run", if that is known from the start."""
@@ -66,6 +66,10 @@ class Catalog:
 
     def __getitem__(self, case: Case) -> Listed:
         return self.listed[case.test_id or ""]
+
+    @property
+    def has_tests(self) -> bool:
+        return any(listed.test.defined_in for listed in self.listed.values())
 
     def program(self, test: Test) -> str | None:
         return find_program(test, self.config, self._inherited.get("PATH"))

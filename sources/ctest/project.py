@@ -72,7 +72,7 @@ class Project:
         cases.sort(key=lambda case: -self.catalog[case].test.properties.get("COST", 0))
         cases += map(self.catalog.placeholder, sorted(deferred))
         if not cases:
-            raise InputError(f"{self._folder}: {self._why_empty()}")
+            raise InputError(f"{self._folder}: {self.why_empty()}")
         return cases
 
     async def list_again(self) -> TestList:
@@ -171,7 +171,7 @@ class Project:
             )
             await placement.supervisor.run(command)
 
-    def _why_empty(self) -> str:
+    def why_empty(self) -> str:
         if not self._tests:
             return "this tree has no tests. Does the project call enable_testing() and add_test()?"
         return (

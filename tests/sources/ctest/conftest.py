@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
-from commands import npuflow
+from commands import background, npuflow
+
+from npuflow.records.journal import read_record
 
 # Compilers take most of the time of a tiny project, so this one is a script. A source file is the
 # body of a shell script, "compiling" copies it and runs its `#build` lines, and linking joins them.
@@ -67,8 +69,6 @@ class Ran:
 
     @cached_property
     def record(self):
-        from npuflow.records.journal import read_record
-
         return read_record(self.folder)
 
     def runs(self, name):
@@ -109,11 +109,16 @@ class Tree:
     def run(self, *args, command=None, results=None, **variables):
         self._runs += 1
         results = results or self._folder / f"results-{self._runs}"
+        return Ran(self.npuflow(*self._words(args, results, command), **variables), results)
+
+    def started(self, *args, results):
+        return background(*self._words(args, results), env=self._environment, cwd=self._folder)
+
+    def _words(self, args, results, command=None):
         flags = ("--device", "host", "--no-prefect", "--results", results)
         flags += () if "--cards" in args else ("--cards", "0,1")
         flags += () if "--jobs" in args else ("--jobs", "2")
-        command = command or ("ctest", self.build)
-        return Ran(self.npuflow(*command, *flags, *args, **variables), results)
+        return *(command or ("ctest", self.build)), *flags, *args
 
     def build_all(self):
         subprocess.run(["cmake", "--build", self.build], check=True, stdout=subprocess.DEVNULL)

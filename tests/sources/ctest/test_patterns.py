@@ -21,7 +21,7 @@ def test_generated_patterns_match_as_in_cmake(tmp_path):
     script = tmp_path / "match.cmake"
     script.write_text(
         "".join(
-            f'set(text {json.dumps(text)})\nif(text MATCHES "${{pattern}}")\nmessage({n})\nendif()\n'
+            f'set(t {json.dumps(text)})\nif(t MATCHES "${{pattern}}")\nmessage({n})\nendif()\n'
             for n, text in enumerate(texts)
         )
     )
