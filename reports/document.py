@@ -48,10 +48,12 @@ def _lines(value: object, depth: int, indent: str = "\n") -> Iterator[str]:
 def _document(record: Record, explanation: Explanation) -> Document:
     """Its results are made one at a time, as they are read."""
     start = record.start
-    run, course = explanation.run, explanation.health.course
+    run, indexed = explanation.run, explanation.health.indexed
     waits_s = {
         id(stage): span.start_s - ready_s
-        for stage, span, ready_s in zip(run.stages, run.timeline.spans, course.ready_s, strict=True)
+        for stage, span, ready_s in zip(
+            run.stages, run.timeline.spans, indexed.ready_s, strict=True
+        )
         if stage.stage is Stage.RUN
     }
     variants = {id: results.variant_of(record, case) for id, case in record.cases.items()}

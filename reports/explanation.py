@@ -85,6 +85,8 @@ class Explanation:
             run.circumstances.losses,
             quarantined=len(self._record.quarantined),
             may_reorder=start.schedule != "auto" or start.predicted_s is None,
+            setup_s=start.setup_s,
+            prepare_s=start.prepare_s,
         )
 
 

@@ -69,7 +69,7 @@ class Lane(NamedTuple):
 
 def lanes_of(run: Observation, health: Health) -> list[Lane]:
     """Cards first. `health` is that of the run, or of its plan."""
-    course, slots = health.course, run.pools.slots
+    indexed, slots = health.indexed, run.pools.slots
     lanes: dict[Pool, list[Lane]] = {pool: [] for pool in Pool}
     if uses_cards(run):
         for slot, idle in enumerate(health.idle):
@@ -77,9 +77,9 @@ def lanes_of(run: Observation, health: Health) -> list[Lane]:
             label = card if slots == 1 else f"{card} slot {slot % slots}"
             lanes[Pool.CARDS].append(Lane(label, Pool.CARDS, [[]], idle))
     critical = {link.span for link in health.critical_path}
-    is_real = course.timeline is run.timeline
-    for index, span in enumerate(course.timeline.spans):
-        pool, lane = course.pools[index], course.lanes[index]
+    is_real = indexed.timeline is run.timeline
+    for index, span in enumerate(indexed.timeline.spans):
+        pool, lane = indexed.pools[index], indexed.lanes[index]
         if lane == len(lanes[pool]):
             lanes[pool].append(Lane(f"{_WORKER_WORDS[pool]} {lane + 1}", pool, [[]]))
         look = _look(run, index) if is_real else Look(STAGES[span.stage])

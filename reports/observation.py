@@ -9,9 +9,8 @@ from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
 from npuflow.scheduling.analysis.timeline_index import Pool, assign_lanes, pool_of
-from npuflow.scheduling.dispatcher import NO_SLOT
 from npuflow.scheduling.timeline import Span, Spill, Timeline
-from npuflow.scheduling.workload import Batch, Plan, Pools, Workload, numbered
+from npuflow.scheduling.workload import NO_SLOT, Batch, Plan, Pools, Workload, numbered
 from npuflow.suites.case import STAGES
 
 _OUTAGES = {

@@ -54,7 +54,7 @@ def page_json(
 
 
 def _lane(lane: Lane, health: Health, rows: list[int]) -> dict[str, Any]:
-    spans = health.course.timeline.spans
+    spans = health.indexed.timeline.spans
     strips = [
         {
             "top": top,

@@ -164,7 +164,7 @@ def _plan(explanation: Explanation, planned: Health) -> Markup:
         tag("text", f"{len(cases):,}", x=34, y=14, text_anchor="end"),
         tag("text", "0", x=34, y=133, text_anchor="end"),
         (tag("text", clock(s), x=x(s), y=146, text_anchor="middle") for s in ticks(span_s, 6)),
-        curve("planned", planned.course.ended_s, "plan", 42),
+        curve("planned", planned.indexed.ended_s, "plan", 42),
         curve("actual", [case.ended.at_s for case in cases if case.ended], "actual", 26),
         viewBox="0 0 520 150",
         role="img",

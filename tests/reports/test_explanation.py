@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
+from staged_runs import STARTED_AT, StagedRun, bad_night, planned, play, random_cases
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, SlotState
@@ -100,6 +100,30 @@ def test_advice_counts_every_attempt(tmp_path, ending, advice):
     assert advice in summary_lines(explain(run.finish().record()))
 
 
+def test_a_long_wait_for_prefect_or_prepare_is_the_first_advice(tmp_path):
+    run = StagedRun(tmp_path, [planned(name, "r") for name in "ab"], setup_s=20.0, prepare_s=20.0)
+    run.add(slot(0, SlotState.STARTING), slot(60, SlotState.HELD)).ran("a", 60, 64).ran("b", 64, 68)
+    lines = summary_lines(explain(run.finish().record()))
+    assert lines[0].startswith("Took 1 min 28 s: 20.0 s for prepare, 1 min 8 s for the cases.")
+    assert [line for line in lines if line.startswith("Advice")] == [
+        "Advice: Not having to wait for Prefect or the cards' health queries would save 1 min.",
+        "Advice: Not having to wait for the `prepare` commands would save 20.0 s.",
+    ]
+
+
+def test_spare_cards_are_a_figure_and_not_advice(tmp_path):
+    run = StagedRun(tmp_path, [planned("a", "r")], cards=tuple("0123")).ran("a", 0, 100)
+    explanation = explain(run.finish().record())
+    assert "With 2 cards instead of 4, it would take about as long." in summary_lines(explanation)
+    assert all(advice.saves_s > 0 for advice in explanation.advice)
+
+
+def test_wide_and_shared_runs_keep_their_cards_as_busy_as_the_timeline_shows(tmp_path):
+    explanation = explain(bad_night(tmp_path).record())
+    busy_s = [card.busy_s for card in explanation.health.cards]
+    assert busy_s == [lane.busy_s for lane in explanation.lanes[:4]] == [16, 10, 6, 5]
+
+
 def test_history_shows_new_failures_fixes_and_only_clear_slowdowns(tmp_path):
     usual = Estimate(run_s=2)
     cases = [
@@ -123,10 +147,10 @@ def test_a_run_that_follows_its_plan_gets_the_figures_of_the_plan(tmp_path):
     cases = random_cases(30, seed=3)
     run = StagedRun(tmp_path, cases, cards=("0", "1"), jobs=3, predicted_s=1.0)
     plan = planned_health(explain(run.record()))
-    for case, stage, card, start_s, end_s, *_ in plan.course.timeline.spans:
+    for case, stage, card, start_s, end_s, *_ in plan.indexed.timeline.spans:
         name, on = cases[case].name, None if card < 0 else str(card)
         run.stage(name, ("build", "run", "verify")[stage], start_s, end_s, card=on)
-    for case, ended_s in zip(cases, plan.course.ended_s, strict=True):
+    for case, ended_s in zip(cases, plan.indexed.ended_s, strict=True):
         run.ended(case.name, ended_s)
     actual = explain(run.finish().record()).health
     assert actual.bound.seconds == pytest.approx(plan.bound.seconds)

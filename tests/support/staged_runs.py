@@ -11,8 +11,8 @@ from npuflow.records.journal import Journal
 from npuflow.records.layout import PREPARE_LOG, file_name
 from npuflow.records.record import Record
 from npuflow.reports.observation import observe
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
-from npuflow.scheduling.workload import Estimate, Pools
+from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.workload import NO_SLOT, Estimate, Pools
 from npuflow.suites.case import STAGES, Stage
 
 STARTED_AT = datetime(2026, 3, 1, 2, tzinfo=UTC)
