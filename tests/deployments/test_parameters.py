@@ -1,7 +1,9 @@
 import pytest
+from prefect.utilities.names import generate_slug
 
 from npuflow.flows.deployed_flow import suite_run
 from npuflow.flows.parameters import Parameters
+from npuflow.server.private_api import is_random_name
 from npuflow.suites.errors import InputError
 
 
@@ -10,6 +12,9 @@ from npuflow.suites.errors import InputError
     [
         ("filter", "softmax", ["softmax"]),
         ("filter", ["a", "", "b"], ["a", "b"]),
+        ("filter", "softmax\n", ["softmax"]),
+        ("exact_filter", ["a\r\nb \n"], ["a", "b"]),
+        ("changed_since", " origin/main\n", "origin/main"),
         ("exclude", 128, ["128"]),
         ("cards", 0, "0"),
         ("cards", [0, 1], "0,1"),
@@ -31,6 +36,8 @@ def test_a_parameter_means_what_was_typed(name, given, meant):
         ({"resume": True}, 'no parameter "resume"'),
         ({"jobs": "many"}, "Parameter jobs: give a whole number"),
         ({"ref": 1.10}, "Quote it"),
+        ({"changed_since": 1.10}, "Quote it"),
+        ({"filter": {"a": 1}}, "is not text"),
         ({"suite": ""}, "Parameter suite"),
     ],
 )
@@ -44,3 +51,8 @@ def test_the_form_has_one_typed_and_described_field_a_parameter_and_the_everyday
     assert all(field["description"] and field["type"] for field in fields.values())
     first = sorted(fields, key=lambda name: fields[name]["position"])[:4]
     assert first == ["filter", "exact_filter", "exclude", "ref"]
+
+
+def test_a_name_that_the_server_makes_up_is_told_from_a_typed_one():
+    assert all(is_random_name(generate_slug(2)) for _ in range(300))
+    assert not any(map(is_random_name, ("fix-softmax", "my-test", "release 1.2", "nightly", "")))

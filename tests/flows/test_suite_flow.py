@@ -1,16 +1,13 @@
 import json
-import os
-import sqlite3
 import subprocess
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
-from pathlib import Path
 
 import psutil
 import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
-from real_server import free_port
+from real_server import behind_proxy, free_port, mock_server
 
 pytestmark = pytest.mark.slow
 
@@ -188,20 +185,36 @@ def test_a_batch_names_its_failures_and_changes_no_verdict(server, tmp_path):
     assert {task["state_type"] for task in tasks.values()} == {"COMPLETED", "FAILED"}
 
 
-def test_an_embedded_server_stores_every_task_state_before_it_goes(tmp_path):
+def test_a_run_behind_a_proxy_pauses_and_stops_when_its_flow_run_is_deleted(server, tmp_path):
+    """The folder also holds a project's files, which Prefect itself would fail on."""
+    folder = tmp_path / "deleted"
     cases = [
-        {"name": f"c{n}", "build": "true", "run": "true", "verify": f"test {n} != 7"}
-        for n in range(40)
+        {"name": "a", "run": f"echo $http_proxy,$no_proxy > proxy; {WAIT}"},
+        {"name": "b", "run": "touch b.started; sleep 600", "needs": ["a"], "timeout": 600},
     ]
-    done = npuflow(*write_suite(tmp_path, cases), "--batch", "off", "--wait-for-prefect")
-    assert (done.returncode, done.stderr) == (1, "")
-    database = sqlite3.connect(Path(os.environ["NPUFLOW_HOME"], "prefect", "prefect.db"))
-    states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
-    assert dict(states) == {"COMPLETED": 119, "FAILED": 1}
-    assert database.execute("select state_type from flow_run").fetchall() == [("FAILED",)]
-    taken = "select count(*) from concurrency_limit_v2 where active_slots"
-    assert database.execute(taken).fetchone() == (0,)
-    database.close()
+    args = write_suite(folder, cases)
+    (folder / "pyproject.toml").write_text("[project\n")
+    (folder / ".env").write_bytes(b"NAME=\xff\n")
+    with (
+        mock_server() as (proxy, proxied),
+        background(*args, "--cards", "f", env=behind_proxy(proxy), cwd=folder) as runner,
+    ):
+        eventually((folder / "a.started").exists)
+        (flow_run,) = server.flow_runs("deleted")
+        path = f"/flow_runs/{flow_run['id']}"
+        server.call("POST", f"{path}/set_state", {"state": {"type": "PAUSED"}})
+        eventually(lambda: "Paused" in server.logs(flow_run))
+        (folder / "go").touch()
+        stored_tasks(server, "deleted", 1)
+        eventually(lambda: server.limit("f")["active_slots"] == 0)
+        assert not (folder / "b.started").exists()
+
+        server.call("POST", f"{path}/resume")
+        eventually((folder / "b.started").exists)
+        server.call("DELETE", path)
+        assert "failed" not in runner.communicate()[1] and runner.returncode == 143
+    assert server.limit("f")["active_slots"] == 0
+    assert proxied == [] and (folder / "proxy").read_text() == f"{proxy},\n"
 
 
 def test_a_configured_server_that_is_down_is_named_and_nothing_runs(tmp_path, monkeypatch):

@@ -1,9 +1,12 @@
-"""A real Prefect server on loopback, which a test can kill and start again."""
+"""A real Prefect server on loopback, which a test can kill and start again, and a mock of one."""
 
 import os
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -24,6 +27,39 @@ SETTINGS = {
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+@contextmanager
+def mock_server(answer=lambda request: (502, {}, "")):
+    """Its URL, and the requests so far. `answer` gives a request's status, headers and body."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            requests.append(self)
+            status, headers, body = answer(self)
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_POST = do_CONNECT = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
+
+
+def behind_proxy(url):
+    """The environment of a company host, with no exception for loopback."""
+    environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    return environ | dict.fromkeys(("http_proxy", "HTTPS_PROXY", "all_proxy"), url)
 
 
 class RealServer:
@@ -67,6 +103,10 @@ class RealServer:
     def task_runs(self, flow_run):
         query = {"task_runs": {"flow_run_id": {"any_": [flow_run["id"]]}}}
         return {run["name"]: run for run in self.call("POST", "/task_runs/filter", query)}
+
+    def logs(self, flow_run):
+        query = {"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}
+        return "\n".join(log["message"] for log in self.call("POST", "/logs/filter", query))
 
     def limit(self, card):
         """The concurrency limit of a host card, or None."""

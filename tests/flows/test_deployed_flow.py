@@ -1,0 +1,110 @@
+"""Deployed runs, in the engine process that a worker would start."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from bad_nights import until
+from commands import eventually, write_suite
+from git_repos import clone_of, commit_suite, git
+
+pytestmark = pytest.mark.slow
+
+ENTRYPOINT = "npuflow.flows.deployed_flow.suite_run"
+SURFACE = Path(__file__).parents[1] / "compatibility" / "e136a37" / "surface.json"
+PAUSE_BUTTON = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+JUNIT = "<testsuite><testcase name='inner_fp16'><failure message='off'/></testcase></testsuite>"
+
+
+@contextmanager
+def deployed(server, tmp_path, name, **parameters):
+    """A run of a deployment that has every parameter of the first release, and its process."""
+    deployment = {
+        "flow_id": server.call("POST", "/flows/", {"name": "npuflow"})["id"],
+        "name": tmp_path.name,
+        "entrypoint": ENTRYPOINT,
+        "pull_steps": [],
+        "parameters": json.loads(SURFACE.read_text())["parameters"][ENTRYPOINT],
+    }
+    path = f"/deployments/{server.call('POST', '/deployments/', deployment)['id']}"
+    run = {"name": name, "parameters": parameters, "state": {"type": "PENDING"}}
+    run = server.call("POST", f"{path}/create_flow_run", run)
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "prefect.engine"],
+        env=os.environ | {"PREFECT__FLOW_RUN_ID": run["id"]},
+        cwd=tmp_path,
+    ) as engine:
+        try:
+            yield run, engine
+        finally:
+            engine.kill()
+
+
+def test_the_ui_agrees_with_the_report_of_a_run_that_was_paused_and_resumed(server, tmp_path):
+    after = {"needs": ["op gate"]}
+    noisy = "echo 'kernel.c:7: error: first'; seq 200; exit 1"
+    cases = [
+        {"name": "op gate", "run": f"touch {tmp_path}/began; {until(tmp_path / 'go')}"},
+        {"name": "op noisy", "run": noisy, **after},
+        {"name": "op blocked", "run": "true", "needs": ["op noisy"]},
+        {"name": "op xfailed", "run": "false", "xfail": "known", **after},
+        {"name": "op xpassed", "run": "true", "xfail": "known", **after},
+        {"name": "op skipped", "run": "echo no bf16; exit 77", **after},
+        {"name": "op inner", "run": f'echo "{JUNIT}" > $NPUFLOW_JUNIT; exit 1', **after},
+        {"name": "left out", "run": "false"},
+    ]
+    commit_suite(tmp_path / "remote", cases, version=2, defaults={"timeout": 600})
+    git(tmp_path / "remote", "branch", "topic")
+    clone = clone_of(tmp_path / "remote", tmp_path / "clone")
+    given = {"suite": str(clone), "ref": "origin/topic", "filter": "op\n", "cards": "p"}
+
+    with deployed(server, tmp_path, "fix-softmax", **given) as (run, engine):
+        path = f"/flow_runs/{run['id']}"
+        eventually((tmp_path / "began").exists, timeout=300)
+        server.call("POST", f"{path}/set_state", {"state": PAUSE_BUTTON, "force": True})
+        eventually(lambda: "Paused" in server.logs(run))
+        (tmp_path / "go").touch()
+        eventually(lambda: server.limit("p")["active_slots"] == 0)
+        assert eventually(lambda: server.task_runs(run)).keys() == {"run op gate"}
+        assert server.call("POST", f"{path}/resume")["state"]["type"] == "RUNNING"
+        assert engine.wait() == 0
+
+    run = server.call("GET", path)
+    summary, _, results = run["state"]["message"].partition(". Results: ")
+    assert (run["name"], run["state_type"]) == ("fix-softmax", "FAILED")
+    assert summary.endswith("Failed: op noisy, op xpassed, op inner. Blocked: op blocked")
+    start = json.loads(Path(results, "journal.jsonl").read_text().splitlines()[0])
+    assert start["branch"] == "topic"
+
+    def states():
+        tasks = server.task_runs(run)
+        ended = {name[7:]: (t["state_type"], t["state_name"]) for name, t in tasks.items()}
+        return sum(bool(task["end_time"]) for task in tasks.values()) == 6 and ended
+
+    assert eventually(states) == {
+        "gate": ("COMPLETED", "Completed"),
+        "noisy": ("FAILED", "Failed"),
+        "xfailed": ("COMPLETED", "XFailed"),
+        "xpassed": ("FAILED", "XPassed"),
+        "skipped": ("COMPLETED", "Skipped"),
+        "inner": ("FAILED", "Failed"),
+    }
+    logs = server.logs(run)
+    assert "\nkernel.c:7: error: first\n" in logs and "\n200\n" in logs
+    assert "FAIL inner_fp16 off" in logs and results in logs and "Traceback" not in logs
+    query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}, "key": {"like_": "-tests"}}}
+    assert "inner_fp16" in server.call("POST", "/artifacts/filter", query)[0]["data"]
+
+
+def test_a_failed_prepare_shows_its_error(server, tmp_path):
+    prepare = ["echo 'CMake Error at' top:3; seq 200; exit 1"]
+    write_suite(tmp_path / "suite", [{"name": "a", "run": "true"}], prepare=prepare)
+    with deployed(server, tmp_path, None, suite=str(tmp_path / "suite")) as (run, engine):
+        assert engine.wait() == 0
+    run = server.call("GET", f"/flow_runs/{run['id']}")
+    assert run["state_type"] == "FAILED" and run["name"].startswith(f"{tmp_path.name} 2")
+    assert "\nCMake Error at top:3\n" in server.logs(run)

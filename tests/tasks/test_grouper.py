@@ -1,0 +1,71 @@
+from datetime import UTC, datetime
+from pathlib import Path
+
+from npuflow.records.events import (
+    CasesAdded,
+    Ending,
+    PlannedCase,
+    RunStarted,
+    StageEnded,
+    StageStarted,
+)
+from npuflow.records.record import Record
+from npuflow.scheduling.workload import Pools
+from npuflow.suites.case import Stage
+from npuflow.tasks.grouper import StageGrouper
+
+
+def planned(name, **keys):
+    return PlannedCase(name, (Stage.RUN,), **keys)
+
+
+def ran(name, ending=Ending.PASSED, card="0"):
+    which = {"case": name, "stage": Stage.RUN, "attempt": 1}
+    yield StageStarted(at_s=1, log="logs/a.log", card=card, **which)
+    yield StageEnded(at_s=2, ending=ending, steps=(), **which)
+
+
+def grouped(cases, events):
+    names = ("run_id", "suite", "suite_path", "fingerprint", "host", "device", "card_kind")
+    start = RunStarted(
+        **dict.fromkeys(names, "x"),
+        started_at=datetime(2030, 1, 1, tzinfo=UTC),
+        host_memory_bytes=0,
+        cards=("0", "1"),
+        pools=Pools(1, 2),
+        schedule="default",
+        cases=tuple(cases),
+        order=tuple(case.id for case in cases),
+    )
+    record = Record(Path("out"), start)
+    grouper = StageGrouper(record, record.folder)
+    for event in events:
+        record.apply(event)
+        grouper.hear(event)
+    grouper.settle()
+    return {group.name: group for group in grouper.take_new()}
+
+
+def test_cases_that_are_added_during_the_run_get_tasks_and_edges():
+    added = (planned("one", needs=("lib",)), planned("wide", needs=("lib",), cards=2))
+    groups = grouped(
+        [planned("lib"), planned("tests", needs=("lib",)), planned("last", needs=("tests",))],
+        [
+            *ran("lib"),
+            CasesAdded(at_s=2, placeholder="tests", cases=added),
+            *ran("one"),
+            *ran("wide", card="0,1"),
+            *ran("last"),
+        ],
+    )
+    lib, one, wide, last = groups.values()
+    assert (one.upstream, last.upstream) == ({lib.id}, {one.id, wide.id})
+    assert wide.tags == {"run", "card 0", "card 1"}
+    assert len({group.key for group in groups.values()}) == 4
+    assert all(group.over.is_set() for group in groups.values())
+
+
+def test_a_failure_carries_what_the_history_knows_of_it():
+    case = planned("a", last_status="FAIL", failing_since="1" * 40, last_good="2" * 40)
+    (failure,) = grouped([case], ran("a", Ending.FAILED))["run a"].failures
+    assert "111111" in failure.history and "222222" in failure.history
