@@ -1,8 +1,14 @@
+import json
+
 import pytest
 from commands import npuflow
+from presmoke_checkout import Checkout
+from real_browser import chromium
 from staged_runs import StagedRun, planned
 
 from npuflow.cli.history import history
+from npuflow.history.runs import Run
+from npuflow.history.samples import Sample
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.reports.explanation import explain
@@ -89,3 +95,73 @@ def test_without_a_suite_the_recorded_ones_are_listed(suite, capsys):
     history(suite, files=[suite / "night.tsv"], card_kind="Ascend 910B4")
     history()
     assert "Ascend 910B4      2" in capsys.readouterr().out
+
+
+def cases_of(capsys, *arguments, **flags):
+    capsys.readouterr()
+    history(*arguments, as_json=True, **flags)
+    return {case["name"]: case for case in json.loads(capsys.readouterr().out)["cases"]}
+
+
+def add_night(store, number, outcomes, branch="main", metrics=None):
+    run = Run(str(number), 86_400 * number, f"{number:040x}"[::-1], branch, wall_s=60, card_use=0.5)
+    samples = {
+        name: Sample(run.run_id, 0, outcome, (None, number if outcome != "failed" else None, None))
+        for name, outcome in outcomes.items()
+    }
+    store.add_run(run, {name: s._replace(metrics=metrics) for name, s in samples.items()}, "host")
+
+
+def test_json_has_no_cases_before_the_first_run_and_an_unknown_branch_is_refused(suite, capsys):
+    assert cases_of(capsys, suite) == {}
+    add_night(stored(suite), 1, {"quick": "passed"})
+    with pytest.raises(InputError, match='has run on "main"'):
+        history(suite, branch="mian")
+
+
+def test_the_tests_of_other_tools_are_found_without_being_listed(tmp_path, capsys):
+    alone, entry = tmp_path / "alone", tmp_path / "entry"
+    for folder in (alone, entry):
+        folder.mkdir()
+    add_night(History(suite_key("pytest", alone), "host", pytest.fail), 1, {"t.py::a": "failed"})
+    assert cases_of(capsys, alone)["t.py::a"]["failures"] == 1
+    (entry / "npuflow.yaml").write_text("cases: [{name: unit, pytest: {python: absent}}]")
+    rows = "example\tbuild_s\trun_s\tverify_s\nunit/t.py::a\t\t3\t\ngone\t\t1\t\n"
+    (entry / "night.tsv").write_text(rows)
+    imported = cases_of(capsys, entry, "unit", files=[entry / "night.tsv"], card_kind="host")
+    assert {name: case["run_s"] for name, case in imported.items()} == {"unit/t.py::a": 3}
+
+
+def test_an_import_can_name_the_arch_of_a_presmoke_tree(tmp_path, capsys):
+    tree = Checkout(tmp_path, {"ops/add": {"run": "true"}})
+    table = tree.write("night.tsv", "example\tbuild_s\trun_s\tverify_s\nops/add\t1\t2\t3\n")
+    imported = cases_of(capsys, tree.root, files=[table], arch="dav-3510", card_kind="Ascend 950")
+    assert list(imported) == ["ops/add [dav-3510 npu]"]
+
+
+@pytest.mark.slow
+def test_the_page_shows_troubles_first_plots_a_case_and_keeps_names_as_text(suite):
+    hostile = "</script><img src=x onerror=document.title='run'><!--"
+    for number in (1, 2, 3):
+        outcomes = {"quick": "passed", hostile: "passed" if number == 1 else "failed"}
+        add_night(stored(suite), number, outcomes, metrics={"<b>us": 10.0 * number})
+    add_night(stored(suite), 4, {"quick": "failed"}, branch="side")
+    history(suite, html=suite / "history.html")
+    with chromium() as browser:
+        page, trouble = browser.new_page(), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on(
+            "request", lambda request: request.url.startswith("file:") or trouble.append(request)
+        )
+        page.goto((suite / "history.html").as_uri())
+        assert page.inner_text("#totals") == "3 runs of 2 cases: 1 failing, 0 flaky."
+        first = page.locator("summary span").all_inner_texts()[:2]
+        assert first == [hostile, "failing since 2000000000"]
+        page.fill("#search", "QUICK")
+        page.press("summary", "Enter")
+        page.wait_for_selector("details figure")
+        assert page.locator("figcaption").all_inner_texts() == [
+            *("Duration of the run · last 60 s", "Card use · last 50%", "Failed cases · last 1"),
+            *("Duration · last 3 s", "<b>us · last 30"),
+        ]
+        assert not trouble and page.title() != "run"
