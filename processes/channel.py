@@ -10,9 +10,7 @@ import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, TypeVar
-
-Message = dict[str, Any]
+from typing import Generic, TypeVar
 
 _Sent = TypeVar("_Sent")
 _Received = TypeVar("_Received")
