@@ -135,6 +135,10 @@ class CardQueue:
         )
 
     @property
+    def heaps(self) -> Collection[list[Entry]]:
+        return self._waiting.values()
+
+    @property
     def has_room(self) -> bool:
         return bool(self._slots.free or self._slots.shared)
 

@@ -130,6 +130,20 @@ class Dispatcher:
         self.cards.expect_again(case, avoid)
         self._begin(case)
 
+    def replan(self, plan: Plan) -> None:
+        """Follow a better plan for the same cases, in all that has not started yet."""
+        for ranks, order, heaps in (
+            (self._build_rank, plan.order, [self._builds]),
+            (self._run_rank, plan.run_order, [*self.cards.heaps, *self._cpu.waiting.values()]),
+            (self._verify_rank, plan.verify_order, [self._verifies]),
+        ):
+            if ranks and order:
+                ranks[: len(order)] = _ranks(order)
+                for heap in heaps:  # A negative rank is not the plan's.
+                    heap[:] = sorted(
+                        (rank if rank < 0 else ranks[case], case) for rank, case in heap
+                    )
+
     def line_up(self, cases: Iterable[int]) -> None:
         """Have the next runs of `cases` go in this order, where they are of one sequence."""
         self._sequences.add(self.workload, cases, self._run_rank or self._build_rank)

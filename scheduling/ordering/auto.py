@@ -6,6 +6,7 @@ Effort is counted in simulations and never by the clock, so the same input gives
 from collections.abc import Sequence
 from math import inf, isqrt
 from random import Random
+from typing import NamedTuple
 
 from npuflow.scheduling.bounds import lower_bound
 from npuflow.scheduling.graph import priorities
@@ -24,6 +25,7 @@ MAX_IDLE_MIN_SIZE = 16_000
 """Size times workers. Past it, `npu-idle-min` alone would take longer than the whole search."""
 
 _GOOD_ENOUGH = 1.001
+_QUICK_S = 0.05
 _MAX_DRAFTS = 40
 _FINALISTS = 4
 _MIN_SIMULATIONS = 50
@@ -43,6 +45,22 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     if not bound_s or len(workload) == 1:
         return _untimed(workload, [1] * len(workload))
     return _searched(workload, pools, bound_s, _classic_plans(workload, pools, classic))
+
+
+class Draft(NamedTuple):
+    plan: Plan
+    is_worth_a_search: bool
+    """False if the search would take longer than all that it could gain."""
+
+
+def first_draft(workload: Workload, pools: Pools) -> Draft | None:
+    """A plan to start a run with, a hundred times sooner than `auto_plan`. None if that is quick."""
+    bound_s = 0.0 if workload.sequences else lower_bound(workload, pools).seconds
+    search_s = bound_s and _simulations(workload, bound_s) * _cost(workload) / MAX_SIMULATED_CASES
+    if search_s < _QUICK_S:
+        return None
+    plan = Candidates(workload, pools, bound_s).plans([Weights()])[0]
+    return Draft(plan, makespan(workload, pools, plan) - bound_s > search_s)
 
 
 def _searched(workload: Workload, pools: Pools, bound_s: float, rivals: Sequence[Plan]) -> Plan:
@@ -100,8 +118,13 @@ def _size(workload: Workload) -> int:
     return len(workload) + sum(map(len, (*workload.needs, *workload.after))) // 2
 
 
+def _cost(workload: Workload) -> int:
+    """Of one simulation, in plain cases."""
+    return _size(workload) * (_BACKFILL_COST if workload.has_mixed_sizes else 1)
+
+
 def _simulations(workload: Workload, bound_s: float) -> int:
-    size = _size(workload) * (_BACKFILL_COST if workload.has_mixed_sizes else 1)
+    size = _cost(workload)
     # A small suite has few orders worth trying, and is the one whose start a user waits for.
     useful = min(len(workload) ** 3 // 40, int(bound_s * SIMULATED_CASES_PER_SECOND / size))
     return min(max(useful, 2 * _MIN_SIMULATIONS), MAX_SIMULATED_CASES // size)

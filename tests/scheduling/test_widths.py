@@ -263,6 +263,14 @@ def test_added_cases_that_would_close_a_cycle_are_refused():
     assert dispatcher.extend(0, [], {}) == [] and started(dispatcher) == [1]
 
 
+def test_a_new_plan_reorders_what_has_not_started():
+    dispatcher = opened([*map(case, "abc")], Pools(1, 1), run_order=[0, 1, 2])
+    assert started(dispatcher) == [0]
+    dispatcher.replan(Plan([2, 1, 0], [2, 1, 0]))
+    finish(dispatcher, 0)
+    assert started(dispatcher) == [2]
+
+
 def drawn_case(rng, name, earlier, pools):
     def sometimes(value, otherwise=None, share=0.15):
         return value if rng.random() < share else otherwise
