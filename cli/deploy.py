@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.prefect_import import import_prefect
 from npuflow.runner.options import RunOptions
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def deploy(
     It can be repeated. `run`'s options become the deployments' defaults.
     """
     # Prefect takes seconds to import, which --help and a mistyped flag need not wait for.
+    import_prefect(notify)
     from npuflow.deployments.registration import connected
     from npuflow.deployments.standard import standard_deployments
     from npuflow.flows import FLOW_NAME
@@ -64,7 +66,7 @@ def guide(standard: "DeploymentSet", night: "DeploymentResponse", first: list[st
     return "\n".join(
         [
             f"Registered {on_demand.suite.path}.",
-            f"{nightly.full_name} {_when(night)}.",
+            f"{nightly.full_name} {when_it_runs(night)}.",
             "",
             "To try it:",
             *(f"  {command}" for command in commands),
@@ -72,7 +74,7 @@ def guide(standard: "DeploymentSet", night: "DeploymentResponse", first: list[st
     )
 
 
-def _when(nightly: "DeploymentResponse") -> str:
+def when_it_runs(nightly: "DeploymentResponse") -> str:
     """As the server has it now, with any change that was made in the UI."""
     times = [
         f'at "{cron}" in {each.schedule.timezone or "UTC"}'

@@ -8,8 +8,10 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
+from npuflow.cli.deploy import when_it_runs
 from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.prefect_import import import_prefect
 from npuflow.flows.fleet.options import FleetOptions, HostOptions, Timeouts
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
@@ -48,6 +50,7 @@ def join(
         How many shards' results folders this host keeps.
     """
     # Prefect takes seconds to import, which --help should not wait for.
+    import_prefect(notify)
     from npuflow.deployments.fleet import cards_of, offer_of, shard_deployment
     from npuflow.deployments.registration import connected
 
@@ -82,6 +85,7 @@ def deploy(
     nightly
         Also register npuflow/fleet-nightly. `--cron` and `--timezone` imply it.
     """
+    import_prefect(notify)
     from npuflow.deployments.fleet import fleet_deployments
     from npuflow.deployments.registration import connected
 
@@ -90,10 +94,9 @@ def deploy(
     run_options = RunOptions(**dict(options or {}))
     made = fleet_deployments(suite, run_options, deploying, timeouts or Timeouts(), nightly, notify)
     with connected() as client:
-        made.register(client)
-    for deployment in made.deployments.values():
-        schedule = deployment.schedule
-        when = f' It runs at "{schedule.cron}" in {schedule.timezone}.' if schedule else ""
+        registered = made.register(client)
+    for kind, deployment in made.deployments.items():
+        when = f" It {when_it_runs(registered[kind])}." if deployment.schedule else ""
         print(f"Registered {deployment.full_name}.{when}")
     print(f"With a worker on the pool {made.pool}, try:")
     print(f"  prefect deployment run {made.deployments['fleet'].full_name} --watch")

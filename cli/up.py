@@ -1,5 +1,6 @@
 """`npuflow up`"""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -10,9 +11,12 @@ from cyclopts import Parameter, validators
 from npuflow.cli.deploy import DeployFlags, guide
 from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.prefect_import import away_from_users_files, import_prefect
 from npuflow.deployments.up import PASSWORD_VARIABLE, configured_password, hosted, listen
 from npuflow.processes.signals import on_stop_signals
 from npuflow.runner.options import RunOptions
+from npuflow.server.folder import moved_folder_notice
+from npuflow.server.settings import bypassing_proxy
 
 
 def up(
@@ -37,10 +41,12 @@ def up(
     password = configured_password()
     with listen(host, port, password) as listener:
         # Prefect takes seconds to import, which a refusal need not wait for.
+        import_prefect(None)
         from prefect import settings
 
         from npuflow.deployments.registration import connected
         from npuflow.deployments.standard import standard_deployments
+        from npuflow.flows.recorder_link import record_pending_runs
 
         standard = standard_deployments(
             suite, options or RunOptions(), deploying or DeployOptions(), notify
@@ -48,13 +54,17 @@ def up(
         on_stop_signals(_stop)
         notify("Starting the Prefect server.")
         with hosted(listener, password) as running:
+            os.environ.update(bypassing_proxy(os.environ, running.server.api_url))
             ours: dict[Any, str | None] = {
                 settings.PREFECT_API_URL: running.server.api_url,
                 settings.PREFECT_API_AUTH_STRING: password,
             }
-            with settings.temporary_settings(ours), connected() as client:
+            with away_from_users_files(), settings.temporary_settings(ours), connected() as client:
                 registered = standard.register(client)
             running.start_worker(standard.pool)
+            record_pending_runs()
+            if moved := moved_folder_notice():
+                notify(moved)
             if not password:
                 print(
                     "warning: there is no password, so any user of this host can run commands "

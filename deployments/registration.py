@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 from prefect import Flow
-from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate, WorkPoolCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
@@ -22,7 +22,7 @@ from prefect.workers.process import ProcessWorker
 from npuflow.deployments.user_edits import with_edits_kept
 from npuflow.devices.card import Card
 from npuflow.history.suite_identity import suite_key
-from npuflow.server.api import api_problem
+from npuflow.server.api import api_problem, brief_client
 from npuflow.server.limits import limit_name
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.suite import Suite
@@ -62,8 +62,7 @@ def connected() -> Iterator[SyncPrefectClient]:
     if problem := api_problem():
         raise MachineError(f"Prefect at {problem}.")
     try:
-        # This client retries the 503 that a server on SQLite gives whenever two writes meet.
-        with get_client(sync_client=True) as client:
+        with brief_client() as client:
             yield client
     except httpx.HTTPError as error:
         raise MachineError(f"The Prefect server failed a request: {error}") from None

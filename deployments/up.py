@@ -6,8 +6,9 @@ import os
 import select
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import chdir, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from npuflow.deployments.worker_flows import stop_flows
@@ -17,6 +18,7 @@ from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log, server_folder
+from npuflow.server.settings import bypassing_proxy
 from npuflow.suites.errors import InputError, MachineError
 
 PASSWORD_VARIABLE = "PREFECT_API_AUTH_STRING"
@@ -125,7 +127,7 @@ def _server_settings(ui_url: str) -> dict[str, str]:
 
 @contextmanager
 def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
-    environ = without_prefect(os.environ) | _WORKER_SETTINGS
+    environ = bypassing_proxy(without_prefect(os.environ), server.api_url) | _WORKER_SETTINGS
     environ |= {
         "NPUFLOW_HOME": str(home()),
         "PREFECT_HOME": str(server_folder()),
@@ -134,7 +136,10 @@ def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
     }
     if server.password:
         environ[PASSWORD_VARIABLE] = server.password
-    with open_log("worker.log") as log:
+    if lock_folder := environ.get("NPUFLOW_LOCK_DIR"):
+        environ["NPUFLOW_LOCK_DIR"] = str(Path(lock_folder).absolute())
+    # Prefect reads settings from files in its current folder, which must not be the user's.
+    with open_log("worker.log") as log, chdir(server_folder()):
         # It holds the server's channel open, so that even if we are killed the server outlives
         # it, and hears how its flows ended.
         process, channel = start_child(

@@ -3,15 +3,15 @@
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from uuid import UUID
 
 import httpx
 from prefect import State, flow, get_run_logger
-from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
@@ -19,10 +19,11 @@ from npuflow.flows import FLOW_NAME
 from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
-from npuflow.flows.fleet.monitor import FleetMonitor, Patience
+from npuflow.flows.fleet.monitor import FleetMonitor, WaitLimits
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters, flat_parameters
+from npuflow.flows.run_control import stay_in_this_process, wanted_state
 from npuflow.records.events import Stop
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
@@ -36,9 +37,10 @@ from npuflow.runner.merge import write_merged
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import kept_results
 from npuflow.server.api import Api, brief_client, current_api, is_refusal
+from npuflow.server.private_api import ignore_suspension
 from npuflow.suites.errors import MachineError
 from npuflow.suites.quantities import parse_seconds, split_ids
-from npuflow.tasks.threads import in_thread
+from npuflow.tasks.threads import until_done
 
 ENTRYPOINT = f"{__name__}.fleet_run"
 
@@ -67,20 +69,19 @@ class _FleetRun:
         self.cancelled = False
         self._parameters = parameters
         self._client = client
+        self._api = api
         self._id = UUID(flow_run.id)
         self._logger = get_run_logger()
         self._notices: list[str] = []
         self._progress = ProgressArtifact(api, self._id)
 
     def run(self, folder: Path) -> State[Any]:
+        ignore_suspension()
         members, plan = self._plan(folder)
-        # In a thread, since Prefect raises signals as exceptions in the main one, at any point.
-        seen_through = in_thread(self._see_through, members, plan, folder)
-        try:
-            return seen_through.result()
-        finally:
-            self.cancelled = True
-            wait([seen_through])
+        return until_done(partial(self._see_through, members, plan, folder), self._cancel)
+
+    def _cancel(self) -> None:
+        self.cancelled = True
 
     def _notify(self, message: str) -> None:
         self._notices.append(message)
@@ -89,8 +90,8 @@ class _FleetRun:
     def _plan(self, folder: Path) -> tuple[list[Member], FleetPlan]:
         given = self._parameters
         try:
-            with get_client(sync_client=True) as patient:  # unlike ours, it tries again
-                members = find_members(patient, fleet_tag(given.fleet), given.hosts, self._notify)
+            tag = fleet_tag(given.fleet)
+            members = find_members(self._client, tag, given.hosts, self._notify)
         except httpx.HTTPError as error:
             raise MachineError(f"The Prefect server did not list the hosts: {error}") from None
         suite, hosts = given.suite.expanduser().absolute(), [member.host for member in members]
@@ -105,29 +106,29 @@ class _FleetRun:
             )
         finally:
             remove_checkout(folder)
-        for errand in plan.errands:
-            size = counted(len(errand.cases), "case")
-            self._logger.info("Shard %d goes to %s, with %s.", errand.number, errand.host, size)
+        for shard in plan.shards:
+            size = counted(len(shard.cases), "case")
+            self._logger.info("Shard %d goes to %s, with %s.", shard.number, shard.host, size)
         return members, plan
 
     def _see_through(self, members: Sequence[Member], plan: FleetPlan, folder: Path) -> State[Any]:
         given = self._parameters
         waits_s = map(parse_seconds, (given.pickup_timeout, given.silence_timeout))
         with tempfile.TemporaryDirectory(prefix=".inbox-", dir=folder) as inbox:
-            watch = FleetMonitor(
+            monitor = FleetMonitor(
                 plan.whole,
-                plan.errands,
-                {host.name: host.pools.cards > 0 for host in plan.hosts},
+                plan.shards,
+                {host.name: host.pools.cards for host in plan.hosts},
                 PrefectHosts(self._client, self._id, members, plan.orders, Path(inbox)),
-                Patience(*waits_s),
+                WaitLimits(*waits_s),
                 self._notify,
             )
-            self._watch(watch, Record(folder, plan.whole))
-            shards = [errand.record for errand in plan.errands if errand.record]
-            stop = self._stop(plan, shards)
-            record = write_merged(plan.whole, shards, stop, self._notices, folder).record
+            self._watch(monitor, Record(folder, plan.whole))
+            records = [shard.record for shard in plan.shards if shard.record]
+            stop = self._stop(plan, records)
+            record = write_merged(plan.whole, records, stop, self._notices, folder).record
         if plan.history:
-            plan.history.add_shards(plan.whole, shards)
+            plan.history.add_shards(plan.whole, records)
         self._logger.info("The merged results are in %s", folder)
         state = final_state(record, record.exit_code, "")
         announce(one_line(record.start.suite, 100), record, record.exit_code, state)
@@ -136,18 +137,21 @@ class _FleetRun:
             publish_reports(record)
         return state
 
-    def _watch(self, watch: FleetMonitor, so_far: Record) -> None:
-        """The clock stops while the server is down, for then no shard can show life."""
+    def _watch(self, monitor: FleetMonitor, so_far: Record) -> None:
+        """The clock stops in a pause, and while the server is down: no shard can show life then."""
         now_s, give_up_at = 0.0, None
-        while not watch.over:
+        while not monitor.over:
             began = time.monotonic()
             try:
-                self.cancelled = self.cancelled or self._told_to_stop()
+                monitor.set_paused(paused := self._is_paused())
+                if paused:
+                    time.sleep(_LOOK_EVERY_S)
+                    continue
                 if self.cancelled:
                     give_up_at = give_up_at or began + _CANCEL_GRACE_S
-                    watch.cancel(now_s, _CANCEL_GRACE_S)
-                watch.advance(now_s)
-                self._show(watch, so_far)
+                    monitor.cancel(now_s, _CANCEL_GRACE_S)
+                monitor.advance(now_s)
+                self._show(monitor, so_far)
             except httpx.HTTPError as error:
                 if is_refusal(error):
                     raise MachineError(f"The Prefect server refuses the fleet: {error}") from None
@@ -155,30 +159,33 @@ class _FleetRun:
                     return
                 time.sleep(_LOOK_EVERY_S)
                 continue
-            time.sleep(0 if watch.over else _LOOK_EVERY_S)
+            time.sleep(0 if monitor.over else _LOOK_EVERY_S)
             now_s += time.monotonic() - began
 
-    def _told_to_stop(self) -> bool:
-        """Whatever ended this run in Prefect, be it its deletion, its shards should end too."""
-        query = {"flow_runs": {"id": {"any_": [str(self._id)]}}}
-        found = self._client.request("POST", "/flow_runs/filter", json=query).json()
-        return not found or found[0]["state_type"] in ("CANCELLING", "CANCELLED")
+    def _is_paused(self) -> bool:
+        """Whatever has ended this run in Prefect, be it its deletion, ends its shards too."""
+        state = wanted_state(self._api, self._id)
+        if state is None:
+            self.cancelled = True
+            return False
+        stay_in_this_process(self._api, self._id, state)
+        return bool(state["type"] == "PAUSED") and not self.cancelled
 
-    def _show(self, watch: FleetMonitor, so_far: Record) -> None:
-        for errand in watch.errands:
-            if errand.settled and errand.record:
-                so_far.cases |= errand.record.cases
+    def _show(self, monitor: FleetMonitor, so_far: Record) -> None:
+        for shard in monitor.shards:
+            if shard.settled and shard.record:
+                so_far.cases |= shard.record.cases
         with suppress(httpx.HTTPError):
             self._progress.show(so_far)
 
-    def _stop(self, plan: FleetPlan, shards: Sequence[Record]) -> Stop | None:
-        stop = shortfall(shards, len(plan.errands))
+    def _stop(self, plan: FleetPlan, records: Sequence[Record]) -> Stop | None:
+        stop = shortfall(records, len(plan.shards))
         if stop and self.cancelled:
             return CANCELLED
         lost = [
-            f"; shard {errand.number} was lost {', and '.join(errand.losses)}"
-            for errand in plan.errands
-            if not errand.record and errand.losses
+            f"; shard {shard.number} was lost {', and '.join(shard.losses)}"
+            for shard in plan.shards
+            if not shard.record and shard.losses
         ]
         return stop and Stop(stop.reason + "".join(lost), stop.exit_code)
 

@@ -72,6 +72,21 @@ def wanted_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
     return next((s for s in states if s["type"] not in ("CANCELLING", *FINAL_STATES)), None)
 
 
+def stay_in_this_process(api: Api, flow_run: UUID, state: dict[str, Any]) -> None:
+    """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""
+    details = state["state_details"]
+    if state["type"] == "PAUSED" and details.get("pause_reschedule"):
+        from npuflow.server.private_api import outlive_deployment_lease
+
+        outlive_deployment_lease()
+        ours = {"type": "PAUSED", "state_details": {"pause_timeout": details["pause_timeout"]}}
+    elif state["type"] == "SCHEDULED":
+        ours = {"type": "RUNNING"}
+    else:
+        return
+    api.post(f"/flow_runs/{flow_run}/set_state", json={"state": ours, "force": True})
+
+
 class RunControl:
     """It works in threads of its own, until the runner ends."""
 
@@ -139,20 +154,4 @@ class RunControl:
                 if is_paused != (state["type"] == "PAUSED"):
                     is_paused = not is_paused
                     self.send(Signal.PAUSE if is_paused else Signal.RESUME)
-                self._stay_in_this_process(state)
-
-    def _stay_in_this_process(self, state: dict[str, Any]) -> None:
-        """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""
-        details = state["state_details"]
-        if state["type"] == "PAUSED" and details.get("pause_reschedule"):
-            from npuflow.server.private_api import outlive_deployment_lease
-
-            outlive_deployment_lease()
-            ours = {"type": "PAUSED", "state_details": {"pause_timeout": details["pause_timeout"]}}
-        elif state["type"] == "SCHEDULED":
-            ours = {"type": "RUNNING"}
-        else:
-            return
-        self._api.post(
-            f"/flow_runs/{self._flow_run}/set_state", json={"state": ours, "force": True}
-        )
+                stay_in_this_process(self._api, self._flow_run, state)

@@ -14,11 +14,11 @@ from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTag
 from prefect.client.schemas.objects import WorkPoolStatus
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling, Failed
+from prefect.states import Cancelled, Cancelling, Failed, Paused, Running
 from pydantic import ValidationError
 
 from npuflow.flows.fleet import result_transfer as result_transfer
-from npuflow.flows.fleet.monitor import HostError, Sign
+from npuflow.flows.fleet.monitor import HostError, ShardStatus
 from npuflow.flows.fleet.options import Host
 from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
@@ -106,31 +106,38 @@ class PrefectHosts:
         self._host_of[run.id] = host
         return UUID(str(run.id))
 
-    def look(self, run: UUID) -> Sign:
+    def look(self, run: UUID) -> ShardStatus:
         try:
             found = self._client.read_flow_run(run)
         except ObjectNotFound:
-            return Sign(ending="its flow run was deleted")
+            return ShardStatus(ending="its flow run was deleted")
         beat, state = int((found.labels or {}).get(BEAT_LABEL, 0)), found.state
         beat += found.start_time is not None  # a host can die before its first beat is stored
         if not state or not state.is_final():
-            return Sign(beat)
+            return ShardStatus(beat)
         said = f": {one_line(state.message, 600)}" if state.message else ""
-        return Sign(beat, f"its flow run ended {state.name}{said}")
+        return ShardStatus(beat, f"its flow run ended {state.name}{said}")
 
     def collect(self, run: UUID) -> Record | None:
         if not (received := result_transfer.receive(self._client, run)):
             return None
-        parcel, folder = received
-        record = unpack(parcel, self._inbox / str(run))
+        packed, folder = received
+        record = unpack(packed, self._inbox / str(run))
         record.start = replace(record.start, host=self._host_of[run])
         record.notices.append(Notice(at_s=0.0, message=f"its full logs are there, in {folder}"))
         return record
 
-    def call_off(self, run: UUID, reason: str, *, wait: bool) -> None:
+    def cancel_run(self, run: UUID, reason: str, *, wait: bool) -> None:
         if not self.look(run).ending:
             state: State[Any] = (Cancelling if wait else Cancelled)(message=reason)
             self._client.set_flow_run_state(run, state, force=not wait)
+
+    def set_paused(self, run: UUID, paused: bool) -> None:
+        with suppress(ObjectNotFound):
+            state = self._client.read_flow_run(run).state
+            if state and (state.is_running() if paused else state.is_paused()):
+                new: State[Any] = (Paused if paused else Running)()
+                self._client.set_flow_run_state(run, new, force=True)
 
     def reject(self, run: UUID, reason: str) -> None:
         state: State[Any] = Failed(message=f"Its fleet discarded its results: {reason}")

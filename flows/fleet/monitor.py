@@ -22,7 +22,7 @@ class HostError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Sign:
+class ShardStatus:
     """What the server knows of a shard's flow run."""
 
     beat: int = 0
@@ -37,26 +37,28 @@ class Hosts(Protocol):
     def start(self, shard: int, host: str) -> UUID:
         """Raises HostError."""
 
-    def look(self, run: UUID) -> Sign: ...
+    def look(self, run: UUID) -> ShardStatus: ...
 
     def collect(self, run: UUID) -> Record | None:
         """Raises InputError for results that cannot be read."""
 
-    def call_off(self, run: UUID, reason: str, *, wait: bool) -> None:
+    def cancel_run(self, run: UUID, reason: str, *, wait: bool) -> None:
         """With `wait` the run is asked to end. Without, it is declared ended."""
+
+    def set_paused(self, run: UUID, paused: bool) -> None: ...
 
     def reject(self, run: UUID, reason: str) -> None:
         """The run has ended, and its results do not count. It must not look like a success."""
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class WaitLimits:
     pickup_s: float
     silence_s: float
 
 
 @dataclass(slots=True)
-class Errand:
+class FleetShard:
     """One shard, across its attempts."""
 
     number: int
@@ -78,115 +80,123 @@ class FleetMonitor:
     def __init__(
         self,
         whole: RunStarted,
-        errands: Sequence[Errand],
+        shards: Sequence[FleetShard],
         cards: Mapping[str, int],
         hosts: Hosts,
-        patience: Patience,
+        limits: WaitLimits,
         notify: Callable[[str], None],
     ) -> None:
         """`cards` says how many each host has. The best host comes first."""
-        self.errands = errands
-        shard = Shard(0, len(errands), tuple(case.id for case in whole.cases))
-        self._expected = replace(whole, shard=shard)
+        self.shards = shards
+        expected = Shard(0, len(shards), tuple(case.id for case in whole.cases))
+        self._expected = replace(whole, shard=expected)
         self._cards = dict(cards)
         self._hosts = hosts
-        self._patience = patience
+        self._limits = limits
         self._notify = notify
+        self._was_paused = False
         self._cancelled_s: float | None = None
 
     @property
     def over(self) -> bool:
-        return all(errand.settled for errand in self.errands)
+        return all(shard.settled for shard in self.shards)
 
     def advance(self, now_s: float) -> None:
-        for errand in self.errands:
-            if not errand.settled and errand.run:
-                self._check(errand, errand.run, now_s)
-        for errand in self.errands:
-            if not errand.settled and not errand.run:
-                self._place(errand, now_s)
+        for shard in self.shards:
+            if not shard.settled and shard.run:
+                self._check(shard, shard.run, now_s)
+        for shard in self.shards:
+            if not shard.settled and not shard.run:
+                self._place(shard, now_s)
+
+    def set_paused(self, paused: bool) -> None:
+        """Pause or resume every shard that has started. One that starts later is paused then."""
+        for shard in self.shards:
+            if shard.run and not shard.settled and (paused or self._was_paused):
+                self._hosts.set_paused(shard.run, paused)
+        self._was_paused = paused
 
     def cancel(self, now_s: float, grace_s: float) -> None:
         """Start no more. The running shards have `grace_s` to hand in what they have."""
         if self._cancelled_s is not None:
             return
-        for errand in self.errands:
-            if errand.run and not errand.settled:
-                self._hosts.call_off(errand.run, "Its fleet was cancelled.", wait=errand.beat > 0)
+        for shard in self.shards:
+            if shard.run and not shard.settled:
+                self._hosts.cancel_run(shard.run, "Its fleet was cancelled.", wait=shard.beat > 0)
         self._cancelled_s = now_s + grace_s
 
-    def _place(self, errand: Errand, now_s: float) -> None:
+    def _place(self, shard: FleetShard, now_s: float) -> None:
         """A moved shard waits for the first host that falls free, as a case waits for a card."""
-        fit = [host for host, cards in self._cards.items() if cards >= errand.cards]
-        if not fit or len(errand.losses) > MAX_MOVES or self._cancelled_s is not None:
-            errand.settled = True
+        fit = [host for host, cards in self._cards.items() if cards >= shard.cards]
+        if not fit or len(shard.losses) > MAX_MOVES or self._cancelled_s is not None:
+            shard.settled = True
             return
-        if errand.host is None:
-            busy = {other.host for other in self.errands if not other.settled}
-            errand.host = next((host for host in fit if host not in busy), None)
-            if errand.host is None:
+        if shard.host is None:
+            busy = {other.host for other in self.shards if not other.settled}
+            shard.host = next((host for host in fit if host not in busy), None)
+            if shard.host is None:
                 return
-            self._notify(f"Shard {errand.number} moves to {errand.host}.")
+            self._notify(f"Shard {shard.number} moves to {shard.host}.")
         try:
-            errand.run = self._hosts.start(errand.number, errand.host)
+            shard.run = self._hosts.start(shard.number, shard.host)
         except HostError as error:
-            self._lose(errand, f"it could not be started: {error}")
-        errand.beat, errand.heard_s = 0, now_s
+            self._lose(shard, f"it could not be started: {error}")
+        shard.beat, shard.heard_s = 0, now_s
 
-    def _check(self, errand: Errand, run: UUID, now_s: float) -> None:
-        sign = self._hosts.look(run)
-        if sign.beat != errand.beat:
-            errand.beat, errand.heard_s = sign.beat, now_s
-        if sign.ending:
-            self._conclude(errand, run, sign.ending)
-        elif overdue := self._overdue(errand, now_s):
-            self._hosts.call_off(run, f"Called off by its fleet: {overdue}.", wait=False)
-            self._conclude(errand, run, overdue)
+    def _check(self, shard: FleetShard, run: UUID, now_s: float) -> None:
+        status = self._hosts.look(run)
+        if status.beat != shard.beat:
+            shard.beat, shard.heard_s = status.beat, now_s
+        if status.ending:
+            self._conclude(shard, run, status.ending)
+        elif overdue := self._overdue(shard, now_s):
+            self._hosts.cancel_run(run, f"Cancelled by its fleet: {overdue}.", wait=False)
+            self._conclude(shard, run, overdue)
 
-    def _overdue(self, errand: Errand, now_s: float) -> str | None:
-        quiet_s, patience = now_s - errand.heard_s, self._patience
+    def _overdue(self, shard: FleetShard, now_s: float) -> str | None:
+        quiet_s, limits = now_s - shard.heard_s, self._limits
         if self._cancelled_s is not None and now_s >= self._cancelled_s:
             return "it did not end when it was cancelled"
-        if not errand.beat and quiet_s > patience.pickup_s:
-            return f"no worker started it within {patience.pickup_s:g} s"
-        if errand.beat and quiet_s > patience.silence_s:
-            return f"it gave no sign of life for {patience.silence_s:g} s"
+        if not shard.beat and quiet_s > limits.pickup_s:
+            return f"no worker started it within {limits.pickup_s:g} s"
+        if shard.beat and quiet_s > limits.silence_s:
+            return f"it gave no sign of life for {limits.silence_s:g} s"
         return None
 
-    def _conclude(self, errand: Errand, run: UUID, ending: str) -> None:
+    def _conclude(self, shard: FleetShard, run: UUID, ending: str) -> None:
         try:
             record = self._hosts.collect(run)
         except InputError as error:
             record, ending = None, str(error)
             self._hosts.reject(run, ending)
         if record is None:
-            self._lose(errand, ending)
-        elif wrong := self._wrong(errand, record):
-            self._lose(errand, wrong)
+            self._lose(shard, ending)
+        elif wrong := self._wrong(shard, record):
+            self._lose(shard, wrong)
             self._hosts.reject(run, wrong)
         else:
-            errand.record = record
+            shard.record = record
             # A second try must not hide a failure, be it a case's or that of `prepare`.
             if record.stop and not record.failures and record.exit_code != 1:
-                self._lose(errand, record.stop.reason)
+                self._lose(shard, record.stop.reason)
             else:
-                errand.settled = True
+                shard.settled = True
 
-    def _wrong(self, errand: Errand, record: Record) -> str | None:
+    def _wrong(self, shard: FleetShard, record: Record) -> str | None:
         start = record.start
         if not start.shard or start.dry_run:
             return "it did not run as a shard"
         if differs := difference(start, self._expected):
             return differs
-        if (start.shard.number, frozenset(record.planned_ids)) != (errand.number, errand.cases):
+        if (start.shard.number, frozenset(record.planned_ids)) != (shard.number, shard.cases):
             return "it ran other cases than it was given"
         return None
 
-    def _lose(self, errand: Errand, reason: str) -> None:
+    def _lose(self, shard: FleetShard, reason: str) -> None:
         """The host gets no more work in this run."""
-        assert errand.host
+        assert shard.host
         if self._cancelled_s is None:
-            errand.losses.append(f"on {errand.host}, {reason.rstrip('.')}")
-            self._notify(f"Shard {errand.number} was lost {errand.losses[-1]}.")
-        del self._cards[errand.host]
-        errand.host = errand.run = None
+            shard.losses.append(f"on {shard.host}, {reason.rstrip('.')}")
+            self._notify(f"Shard {shard.number} was lost {shard.losses[-1]}.")
+        del self._cards[shard.host]
+        shard.host = shard.run = None

@@ -33,13 +33,13 @@ HostOptions = _subset("HostOptions", OF_A_HOST)
 FleetOptions = _subset("FleetOptions", OF_THE_FLEET)
 
 
-def _patience(text: str) -> str:
+def _long_enough(text: str) -> str:
     if parse_seconds(text) < 3 * BEAT_S:
         raise ValueError(f"give at least {3 * BEAT_S:g} seconds")
     return text
 
 
-Wait = Annotated[str, AfterValidator(_patience)]
+Wait = Annotated[str, AfterValidator(_long_enough)]
 
 
 class Timeouts(BaseModel, frozen=True, coerce_numbers_to_str=True):

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from npuflow.flows.fleet.monitor import Errand
+from npuflow.flows.fleet.monitor import FleetShard
 from npuflow.flows.fleet.options import PASSED_ON, Host
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
@@ -31,7 +31,7 @@ class FleetPlan:
     whole: RunStarted
     hosts: Sequence[Host]
     """Those that can run this suite. One with no shard stands by."""
-    errands: Sequence[Errand]
+    shards: Sequence[FleetShard]
     orders: dict[int, dict[str, Any]]
     """Each shard's parameters."""
     history: History | None
@@ -55,13 +55,13 @@ def plan_fleet(
 
     common = options.model_dump(mode="json", include=set(PASSED_ON))
     common["ref"] = whole.commit if pin_commit else None
-    errands, orders = [], {}
+    shards, orders = [], {}
     for number, (host, share) in enumerate(given, 1):
         ids = frozenset(case.id for case in share)
-        errands.append(Errand(number, ids, widest(share), host.name))
+        shards.append(FleetShard(number, ids, widest(share), host.name))
         choice = ShardChoice(number, len(given), picks_of(share, setup.cases))
         orders[number] = common | {"shard": str(choice)}
-    return FleetPlan(whole, hosts, errands, orders, History(key, None, notify) if key else None)
+    return FleetPlan(whole, hosts, shards, orders, History(key, None, notify) if key else None)
 
 
 def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:

@@ -32,13 +32,13 @@ def pack(record: Record) -> bytes:
     named = {stage.log for case in record.cases.values() for stage in case.stages}
     logs += {f"{LOGS}/{log.name}" for log in (record.folder / LOGS).glob("*.log")} - named
     tail_bytes = min(TAIL_BYTES, ALL_TAILS_BYTES // max(1, len(logs)))
-    parcel = io.BytesIO()
-    with zipfile.ZipFile(parcel, "w", zipfile.ZIP_DEFLATED) as archive:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(JOURNAL_NAME, (record.folder / JOURNAL_NAME).read_bytes())
         for log in logs:
             with suppress(OSError):
                 archive.writestr(log, _tail(record.folder / log, tail_bytes))
-    return parcel.getvalue()
+    return packed.getvalue()
 
 
 def _tail(path: Path, limit_bytes: int) -> bytes:
@@ -47,10 +47,10 @@ def _tail(path: Path, limit_bytes: int) -> bytes:
         return _CUT * bool(start) + file.read(limit_bytes)
 
 
-def unpack(parcel: bytes, folder: Path) -> Record:
+def unpack(packed: bytes, folder: Path) -> Record:
     """`folder` becomes a results folder. Nothing is written outside it."""
     try:
-        with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"its results are larger than {MAX_UNPACKED_BYTES >> 20} MiB")
             logs = (name for name in archive.namelist() if PurePosixPath(name).parent.name == LOGS)

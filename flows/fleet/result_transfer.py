@@ -1,4 +1,4 @@
-"""Carry a parcel from a shard to its fleet, as artifacts of the shard's flow run."""
+"""Carry an archive from a shard to its fleet, as artifacts of the shard's flow run."""
 
 import base64
 from contextlib import suppress
@@ -17,9 +17,9 @@ _TYPE = "npuflow-results"
 _VERSION = 1
 
 
-def send(client: SyncPrefectClient, run: UUID, parcel: bytes, folder: str) -> None:
+def send(client: SyncPrefectClient, run: UUID, packed: bytes, folder: str) -> None:
     """It may be repeated after a failure. `folder` is where the whole results stay."""
-    text = base64.b64encode(parcel).decode()
+    text = base64.b64encode(packed).decode()
     parts = [text[start : start + PART_CHARS] for start in range(0, len(text), PART_CHARS)]
     about = {"version": _VERSION, "parts": len(parts), "folder": folder}
     for number, part in enumerate(parts):
@@ -33,7 +33,7 @@ def send(client: SyncPrefectClient, run: UUID, parcel: bytes, folder: str) -> No
 
 
 def receive(client: SyncPrefectClient, run: UUID) -> tuple[bytes, str] | None:
-    """The parcel and the folder, if every part has come. Either way, the server is rid of them."""
+    """The archive and the folder, if every part has come. Either way, the server is rid of them."""
     query = {"artifacts": {"flow_run_id": {"any_": [str(run)]}, "type": {"any_": [_TYPE]}}}
     artifacts: list[dict[str, Any]] = []
     for offset in count():

@@ -51,6 +51,8 @@ class Up:
         self.remote = folder / "remote"
         commit_suite(self.remote, CASES)
         self.clone = clone_of(self.remote, folder / "ops")
+        (folder / "cwd").mkdir()
+        (folder / "cwd" / "prefect.toml").write_text("not [ toml")
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=f"{self.url}/api", timeout=60, trust_env=False)
@@ -60,6 +62,9 @@ class Up:
             "PREFECT_SERVER_UI_ENABLED": "true",
             # On a slow host this service would cancel a missed night before our flow can skip it.
             "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
+            "http_proxy": f"http://127.0.0.1:{free_port()}",  # nothing listens there
+            "no_proxy": "",
+            "NO_PROXY": "",
             "NOTES": str(folder),
             "NPUFLOW_HOME": str(folder / "home"),
             "NPUFLOW_LOCK_DIR": str(folder / "locks"),
@@ -73,6 +78,7 @@ class Up:
             self.process = subprocess.Popen(
                 [NPUFLOW, "up", self.clone, f"--port={self.port}", "--cards=0", "--jobs=1"],
                 env=self.environ | environ,
+                cwd=self.folder / "cwd",
                 stdout=output,
                 stderr=output,
             )
@@ -104,7 +110,9 @@ class Up:
         """The exit code of Prefect's own command, and the flow run."""
         command = [Path(NPUFLOW).with_name("prefect"), "deployment", "run", f"npuflow/{name}"]
         command += ["--watch", *(word for given in parameters for word in ("-p", given))]
-        done = subprocess.run(command, env=self.environ, capture_output=True, text=True)
+        done = subprocess.run(
+            command, env=self.environ | {"no_proxy": "*"}, capture_output=True, text=True
+        )
         return done.returncode, re.search(r"UUID: (\S+)", done.stdout)[1]
 
     def state(self, run):
@@ -187,7 +195,9 @@ def test_watch_exits_0_for_a_suite_that_passes(up):
 def test_watch_exits_1_for_a_suite_that_fails_and_the_ui_says_why(up):
     code, run = up.watch("pre-merge", 'filter=["good","bad"]', "ref=main")
     assert code == 1
-    assert up.state(run)["message"] == "1 passed, 1 failed, 0 skipped. Failed: bad"
+    assert up.state(run)["message"] == (
+        f"1 passed, 1 failed, 0 skipped. Failed: bad. Results: {up.results(run)}"
+    )
     assert eventually(lambda: "wrong answer" in up.logs(run))
     assert "NoneType" not in up.logs(run)
     event = eventually(lambda: up.events(run).get("npuflow.suite.failed"))

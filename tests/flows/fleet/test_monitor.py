@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows.fleet.monitor import Errand, FleetMonitor, HostError, Patience, Sign
+from npuflow.flows.fleet.monitor import FleetMonitor, FleetShard, HostError, ShardStatus, WaitLimits
 from npuflow.records.events import Outcome, Shard, Stop
 
 PICKUP_S, SILENCE_S = 100, 10
@@ -24,48 +24,51 @@ class Fleet:
     """Shard 1 starts on host A and shard 2 on B. It stands in for Prefect too."""
 
     def __init__(self, spares=(), refusing=()):
-        self.runs, self.signs, self.parcels, self.called_off = {}, {}, {}, []
-        self.refusing, self.rejected = refusing, []
-        self.one, self.two = errands = [
-            Errand(1, frozenset("a"), True, "A"),
-            Errand(2, frozenset("b"), True, "B"),
+        self.runs, self.statuses, self.archives, self.cancelled = {}, {}, {}, []
+        self.refusing, self.rejected, self.pauses = refusing, [], []
+        self.one, self.two = shards = [
+            FleetShard(1, frozenset("a"), True, "A"),
+            FleetShard(2, frozenset("b"), True, "B"),
         ]
         whole = StagedRun(Path(), [planned("a"), planned("b")]).start
         has_card = {"A": True, "B": True, **dict(spares)}
-        self.watch = FleetMonitor(
-            whole, errands, has_card, self, Patience(PICKUP_S, SILENCE_S), print
+        self.monitor = FleetMonitor(
+            whole, shards, has_card, self, WaitLimits(PICKUP_S, SILENCE_S), print
         )
-        self.watch.advance(0)
+        self.monitor.advance(0)
 
     def start(self, shard, host):
         if host in self.refusing:
             raise HostError("its deployment is gone")
         assert (shard, host) not in self.runs
         self.runs[shard, host] = run = uuid4()
-        self.signs[run] = Sign()
+        self.statuses[run] = ShardStatus()
         return run
 
     def look(self, run):
-        return self.signs[run]
+        return self.statuses[run]
 
     def collect(self, run):
-        return self.parcels.pop(run, None)
+        return self.archives.pop(run, None)
 
-    def call_off(self, run, reason, *, wait):
-        self.called_off += [(*key, wait) for key, other in self.runs.items() if other == run]
+    def cancel_run(self, run, reason, *, wait):
+        self.cancelled += [(*key, wait) for key, other in self.runs.items() if other == run]
+
+    def set_paused(self, run, paused):
+        self.pauses += [(key[0], paused) for key, other in self.runs.items() if other == run]
 
     def reject(self, run, reason):
         self.rejected += [key for key, other in self.runs.items() if other == run]
 
     def beats(self, shard, host, at_s):
         run = self.runs[shard, host]
-        self.signs[run] = replace(self.signs[run], beat=self.signs[run].beat + 1)
-        self.watch.advance(at_s)
+        self.statuses[run] = replace(self.statuses[run], beat=self.statuses[run].beat + 1)
+        self.monitor.advance(at_s)
 
     def ends(self, shard, host, record, at_s=1):
         run = self.runs[shard, host]
-        self.signs[run], self.parcels[run] = Sign(1, "it ended"), record
-        self.watch.advance(at_s)
+        self.statuses[run], self.archives[run] = ShardStatus(1, "it ended"), record
+        self.monitor.advance(at_s)
 
 
 def test_a_silent_shard_moves_once_a_host_is_free_and_its_late_results_do_not_count():
@@ -73,32 +76,32 @@ def test_a_silent_shard_moves_once_a_host_is_free_and_its_late_results_do_not_co
     fleet.beats(2, "B", 1)
     for at_s in range(1, 40, 5):
         fleet.beats(1, "A", at_s)
-    assert fleet.called_off == [(2, "B", False)]
+    assert fleet.cancelled == [(2, "B", False)]
     assert (2, "A") not in fleet.runs
 
     fleet.ends(1, "A", results(1), 40)
     fleet.ends(2, "B", results(2, Outcome.FAILED), 41)
-    assert not fleet.watch.over
+    assert not fleet.monitor.over
     fleet.ends(2, "A", second := results(2), 42)
-    assert fleet.watch.over and fleet.two.record is second
+    assert fleet.monitor.over and fleet.two.record is second
 
 
 def test_a_shard_that_no_worker_picks_up_moves_after_the_longer_wait():
     fleet = Fleet()
     fleet.ends(1, "A", results(1))
-    fleet.watch.advance(PICKUP_S)
-    assert not fleet.called_off
-    fleet.watch.advance(PICKUP_S + 1)
+    fleet.monitor.advance(PICKUP_S)
+    assert not fleet.cancelled
+    fleet.monitor.advance(PICKUP_S + 1)
     assert fleet.two.losses == ["on B, no worker started it within 100 s"]
-    fleet.watch.advance(2 * PICKUP_S)
-    assert (fleet.called_off, fleet.two.host) == ([(2, "B", False)], "A")
+    fleet.monitor.advance(2 * PICKUP_S)
+    assert (fleet.cancelled, fleet.two.host) == ([(2, "B", False)], "A")
 
 
 def test_results_that_were_sent_count_though_the_host_died_just_after():
     fleet = Fleet()
     fleet.beats(2, "B", 1)
-    fleet.parcels[fleet.runs[2, "B"]] = sent = results(2)
-    fleet.watch.advance(SILENCE_S + 2)
+    fleet.archives[fleet.runs[2, "B"]] = sent = results(2)
+    fleet.monitor.advance(SILENCE_S + 2)
     assert fleet.two.settled and fleet.two.record is sent
 
 
@@ -125,7 +128,7 @@ def test_a_shard_moves_for_its_hosts_faults_and_never_for_the_suites(record, mov
 def test_a_shard_that_brings_hosts_down_is_given_up():
     fleet = Fleet(spares={"C": True, "D": True, "E": True}, refusing="C")
     fleet.ends(2, "B", None)
-    fleet.watch.advance(2)
+    fleet.monitor.advance(2)
     fleet.ends(2, "D", None, 3)
     assert (fleet.two.settled, fleet.two.record, len(fleet.two.losses)) == (True, None, 3)
     assert (2, "E") not in fleet.runs
@@ -133,19 +136,19 @@ def test_a_shard_that_brings_hosts_down_is_given_up():
 
 def test_the_watch_ends_when_no_host_is_left():
     fleet = Fleet()
-    fleet.watch.advance(PICKUP_S + 1)
-    assert fleet.watch.over and not fleet.one.record and not fleet.two.record
+    fleet.monitor.advance(PICKUP_S + 1)
+    assert fleet.monitor.over and not fleet.one.record and not fleet.two.record
 
 
 def test_a_cancelled_fleet_keeps_what_is_handed_in_and_moves_nothing():
     fleet = Fleet(spares={"C": True})
     fleet.beats(1, "A", 1)
-    fleet.watch.cancel(2, grace_s=5)
-    assert fleet.called_off == [(1, "A", True), (2, "B", False)]
+    fleet.monitor.cancel(2, grace_s=5)
+    assert fleet.cancelled == [(1, "A", True), (2, "B", False)]
     fleet.ends(1, "A", partial := results(1, None, Stop("cancelled", 143)), 3)
-    assert not fleet.watch.over
-    fleet.watch.advance(7)
-    assert fleet.watch.over and fleet.one.record is partial and len(fleet.runs) == 2
+    assert not fleet.monitor.over
+    fleet.monitor.advance(7)
+    assert fleet.monitor.over and fleet.one.record is partial and len(fleet.runs) == 2
 
 
 def test_a_shard_whose_results_are_discarded_is_marked_as_failed():
@@ -160,3 +163,11 @@ def test_a_shard_moves_only_to_a_host_with_enough_cards():
     fleet.two.cards = 4
     fleet.ends(2, "B", None)
     assert fleet.two.host == "large"
+
+
+def test_a_pause_reaches_the_shards_that_are_still_going():
+    fleet = Fleet()
+    fleet.ends(1, "A", results(1))
+    for paused in (False, True, False, False):
+        fleet.monitor.set_paused(paused)
+    assert fleet.pauses == [(2, True), (2, False)]

@@ -4,7 +4,7 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows.fleet import result_archive as parcels
+from npuflow.flows.fleet import result_archive as archives
 from npuflow.flows.fleet import result_transfer as result_transfer
 from npuflow.flows.fleet.result_archive import pack, unpack
 from npuflow.records.events import Ending, Outcome
@@ -12,8 +12,8 @@ from npuflow.records.journal import read_record
 from npuflow.suites.errors import InputError
 
 
-def test_a_parcel_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(parcels, "ALL_TAILS_BYTES", 3000)
+def test_an_archive_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "ALL_TAILS_BYTES", 3000)
     run = StagedRun(tmp_path, [planned(name, "r") for name in "abc"])
     run.stage("a", "run", 0, 1, output=b"fine").ended("a", 1)
     for name in "bc":
@@ -21,9 +21,9 @@ def test_a_parcel_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_pat
         run.ended(name, 2, Outcome.FAILED)
     run.finish().save()
     (tmp_path / "logs" / "prepare~.log").write_text("prepared")
-    parcel = pack(read_record(tmp_path))
+    packed = pack(read_record(tmp_path))
 
-    arrived = unpack(parcel, tmp_path / "there")
+    arrived = unpack(packed, tmp_path / "there")
 
     assert arrived.cases == run.record().cases
     logs = {name: arrived.folder / case.stages[0].log for name, case in arrived.cases.items()}
@@ -31,22 +31,22 @@ def test_a_parcel_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_pat
     assert logs["b"].read_text().endswith("the cause") and logs["b"].stat().st_size < 1100
     assert (arrived.folder / "logs" / "prepare~.log").read_text() == "prepared"
     with pytest.raises(InputError, match="damaged"):
-        unpack(parcel[:-30], tmp_path / "torn")
+        unpack(packed[:-30], tmp_path / "torn")
 
 
-def test_a_large_parcel_crosses_the_server_whole_or_not_at_all(server):
+def test_a_large_archive_crosses_the_server_whole_or_not_at_all(server):
     from prefect.client.orchestration import SyncPrefectClient
 
-    parcel, run = random.Random(0).randbytes(10**6), uuid4()
+    packed, run = random.Random(0).randbytes(10**6), uuid4()
     own = {"artifacts": {"flow_run_id": {"any_": [str(run)]}}}
     with SyncPrefectClient(server.url) as client:
-        result_transfer.send(client, run, parcel, "/results")
+        result_transfer.send(client, run, packed, "/results")
         parts = server.call("POST", "/artifacts/filter", own)
         assert len(parts) == 3
         server.call("DELETE", f"/artifacts/{parts[0]['id']}")
         assert result_transfer.receive(client, run) is None
 
         for _ in range(2):  # as after an answer that got lost
-            result_transfer.send(client, run, parcel, "/results")
-        assert result_transfer.receive(client, run) == (parcel, "/results")
+            result_transfer.send(client, run, packed, "/results")
+        assert result_transfer.receive(client, run) == (packed, "/results")
     assert server.call("POST", "/artifacts/count", own) == 0
