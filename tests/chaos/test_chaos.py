@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from process_marks import planted
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("chaos.py")
 
 NO_SWEEP = """
@@ -35,18 +37,18 @@ def chaos(seed, rounds, **options):
 
 
 def test_a_few_rounds_pass():
-    done = chaos(2, 3)
-    assert done.returncode == 0 and "3 of 3 rounds passed" in done.stdout, done.stdout + done.stderr
-    for kind in ("runner killed", "supervisor killed", "case killed", "card wedged"):
+    done = chaos(15, 5)
+    assert done.returncode == 0 and "5 of 5 rounds passed" in done.stdout, done.stdout + done.stderr
+    for kind in ("runner killed", "supervisor killed", "case killed", "card wedged", "worker"):
         assert kind in done.stdout
 
 
 @pytest.mark.parametrize(
     ("fault", "seed", "finding"),
     [
-        (NO_SWEEP, 9, "overlap"),
-        (EVERY_EXIT_IS_0, 39, "false green"),
-        (RESUME_FORGETS, 16, "lost result"),
+        (NO_SWEEP, 32, "overlap"),
+        (EVERY_EXIT_IS_0, 48, "false green"),
+        (RESUME_FORGETS, 7, "lost result"),
     ],
     ids=["no sweep", "every exit is 0", "resume forgets"],
 )
