@@ -83,9 +83,9 @@ def measure(folder: Path, cases: int, nights: int, stages: str) -> None:
 
     run = StagedRun(folder / "out", [planned(name, stages) for name in names], branch="main")
     for number, case in enumerate(run.start.cases):
-        for stage in case.stages:
-            run.stage(case.id, stage, number, number + 0.5, card="0" if stage == "run" else None)
-        run.ended(case.id, number + 1)
+        for at_s, stage in enumerate(case.stages, 3 * number):
+            run.stage(case.id, stage, at_s, at_s + 0.5, card="0" if stage == "run" else None)
+        run.ended(case.id, 3 * number + 3)
     run.finish().save()
     record = run.record()
     journal_s = cpu_s(lambda: read_record(folder / "out"))
