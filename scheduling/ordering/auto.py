@@ -54,7 +54,7 @@ class Draft(NamedTuple):
 
 
 def first_draft(workload: Workload, pools: Pools) -> Draft | None:
-    """A plan to start a run with, a hundred times sooner than `auto_plan`. None if that is quick."""
+    """A plan to start with, a hundred times sooner than `auto_plan`. None if that is quick."""
     bound_s = 0.0 if workload.sequences else lower_bound(workload, pools).seconds
     search_s = bound_s and _simulations(workload, bound_s) * _cost(workload) / MAX_SIMULATED_CASES
     if search_s < _QUICK_S:
