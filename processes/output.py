@@ -16,7 +16,9 @@ class Log:
         self._tail = bytearray()
         self._left_out = 0
         self._fd = -1
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if append else os.O_TRUNC)
+        # A case may have left a link or a named pipe there. Opening the pipe would wait for ever.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        flags |= os.O_APPEND if append else os.O_TRUNC
         try:
             self._fd = os.open(path, flags, 0o666)
         except OSError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
+from os.path import lexists
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
@@ -64,10 +65,17 @@ def set_aside(folder: Path) -> None:
     if (previous / JOURNAL_NAME).exists():
         for name in _OF_A_RUN:
             remove(previous / name)
+    elif _is_in_the_way(previous):  # a case or a user has put it there, so it is kept
+        previous.rename(new_folder(folder, f"{PREVIOUS}.kept") / PREVIOUS)
     previous.mkdir(exist_ok=True)
     for name in _OF_A_RUN:
         with suppress(FileNotFoundError):
             (folder / name).rename(previous / name)
+
+
+def _is_in_the_way(previous: Path) -> bool:
+    in_both = (lexists(previous / name) and lexists(previous.parent / name) for name in _OF_A_RUN)
+    return any(in_both) if previous.is_dir() else previous.exists()
 
 
 def _refuse_foreign_files(folder: Path) -> None:

@@ -141,6 +141,6 @@ def _final_state(stages: StageGroup, failures: list[StageEnded]) -> State[None]:
 
 
 def _described(result: CaseEnded) -> str:
-    words = {Outcome.XFAILED: "failed as expected", Outcome.XPASSED: "passed unexpectedly"}
-    reason = f" ({one_line(result.reason)})" if result.reason else ""
-    return f"{one_line(result.case, 60)}: {words.get(result.outcome, 'skipped')}{reason}"
+    """The reason of an xfailed or an xpassed case already says which it is."""
+    words = ["skipped"] * (result.outcome not in (Outcome.XFAILED, Outcome.XPASSED))
+    return ": ".join(filter(None, [one_line(result.case, 60), *words, one_line(result.reason)]))

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +31,11 @@ def test_a_log_is_not_written_through_a_link(tmp_path):
     log = Log(str(tmp_path / "log"), append=False)
     log.close()
     assert log.error and not (tmp_path / "elsewhere").exists()
+
+
+def test_a_named_pipe_in_the_place_of_a_log_is_an_error_and_no_hang(tmp_path):
+    os.mkfifo(tmp_path / "log")
+    assert Log(str(tmp_path / "log"), append=False).error
 
 
 @given(padding=st.integers(0, 20_000), piece=st.integers(1, 9000), newline=st.booleans())

@@ -135,6 +135,16 @@ def test_a_previous_folder_whose_files_a_run_would_replace_is_refused(tmp_path):
         set_aside(tmp_path)
 
 
+@pytest.mark.parametrize("left", ["previous", "previous/logs/note", "previous/report.json/note"])
+def test_what_a_case_left_as_previous_is_kept_and_stops_no_later_run(tmp_path, left):
+    for name in ("journal.jsonl", "report.json", "logs/a.log", left):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    set_aside(tmp_path)
+    assert (tmp_path / "previous/logs/a.log").exists()
+    assert (tmp_path / "previous.kept" / left).exists()
+
+
 def test_a_link_in_place_of_previous_is_not_followed(tmp_path):
     for name in ("out", "archive"):
         (tmp_path / name).mkdir()
