@@ -23,8 +23,10 @@ _TAIL_BYTES = 2000
 # the `exec`. It stands on a line of its own, since `&&` would turn off its `set -e`.
 # A script's status is only that of its last line, which is often a test that came out false. So
 # the status counts only if the script itself said `return N`, or if it has a syntax error.
+# Its `set -e` ends with it, or that status would end the shell.
 _SOURCE = """\
 set -T; trap 'case ${{#BASH_SOURCE[@]}}:$BASH_COMMAND in 1:return\\ *) _gave_up=1;; esac' DEBUG
+trap '((${{#BASH_SOURCE[@]}})) || set +e' RETURN
 source {script} >&2
 _status=$?
 [[ $_status == 0 || ! ${{_gave_up-}} ]] || exit $_status

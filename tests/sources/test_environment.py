@@ -48,6 +48,7 @@ def test_a_daemon_of_the_script_is_not_waited_for(source):
         (None, "is missing"),
         ("echo no toolkit; return 3", "(?s)status 3.*no toolkit"),
         ("set -e; false; export A=1", "status 1"),
+        ("set -e; f() { :; }; f; . /dev/null; false; export A=1", "status 1"),
         ("[ -d nowhere ] || { echo no toolkit; return 1; }\nexport A=1", "status 1"),
         ("export A=1\nif then", "(?s)status 2.*syntax error"),
         ("exit 0", "ended the shell"),
@@ -66,6 +67,7 @@ def test_a_script_that_fails_is_refused_with_the_cause(source, text, cause):
         "ls extras 2>/dev/null && export X=1",
         "has_extras() { return 1; }; has_extras && export X=1",
         "[ -d extras ] || return",
+        "set -euo pipefail\n[ -d extras ] && export X=1",
         "set -au; no-such-tool 2>/dev/null && export X=1",
     ],
 )
