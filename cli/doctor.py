@@ -27,6 +27,9 @@ from npuflow.history.database import (
 )
 from npuflow.history.store import recorded_suites
 from npuflow.reports.text import counted, duration, one_line, size
+from npuflow.server.api import Api, api_problem
+from npuflow.server.folder import moved_folder_notice
+from npuflow.server.settings import API_URL, read_settings
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import MachineError, NpuflowError
@@ -157,21 +160,18 @@ def _cpus() -> Iterator[Finding]:
 
 
 def _prefect() -> Iterator[Finding]:
-    # Prefect takes seconds to import, and the cards are shown meanwhile.
-    import httpx
-    from prefect.settings import PREFECT_API_URL
-
-    from npuflow.server.api import api_problem
-
-    if not PREFECT_API_URL.value():
-        yield Finding("ok", "PREFECT_API_URL is not set, so each run starts a server of its own.")
+    notices: list[str] = []
+    settings = read_settings(notices.append)
+    yield from (Finding("note", notice) for notice in notices)
+    if not settings.get(API_URL):
+        yield Finding("ok", f"{API_URL} is not set, so npuflow starts a server of its own.")
+        if moved := moved_folder_notice():
+            yield Finding("note", moved)
         return
-    try:
-        url = httpx.URL(PREFECT_API_URL.value()).copy_with(userinfo=b"")
-    except httpx.InvalidURL as error:
-        raise MachineError(f"PREFECT_API_URL is not a URL ({error}). Fix or unset it.") from None
-    problem = api_problem()
-    yield Finding("problem", f"{problem}.") if problem else Finding("ok", f"{url} answers.")
+    with Api(settings) as api:
+        if problem := api_problem(api):
+            raise MachineError(f"{problem}.")
+        yield Finding("ok", f"{api.shown_url} answers.")
 
 
 def _history() -> Iterator[Finding]:

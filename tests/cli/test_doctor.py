@@ -20,8 +20,7 @@ def smi(tmp_path):
 
 @pytest.fixture
 def doctor(smi, monkeypatch, capsys):
-    """In this process, and without the check that imports Prefect."""
-    monkeypatch.setattr(command, "_prefect", lambda: iter(()))
+    """In this process, with a tool that is soon given up."""
     monkeypatch.setattr(os, "environ", smi.environ(NPUFLOW_SMI_TIMEOUT_S="2"))
     return lambda *args: (command.doctor(*args), capsys.readouterr().out)
 
@@ -34,6 +33,13 @@ def test_a_healthy_machine_has_no_problems(smi):
     assert "Free cards: 4, 5" in done.stdout
     assert "starts a server of its own" in done.stdout
     assert "no runs yet" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_projects_broken_settings_file_is_a_note(smi, tmp_path):
+    (tmp_path / ".env").write_bytes(b"PREFECT_NAME=\xff\n")
+    done = npuflow("doctor", env=smi.environ(), cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "") and ".env cannot be read" in done.stdout
 
 
 @pytest.mark.slow
