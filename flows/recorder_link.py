@@ -58,7 +58,9 @@ def start_recorder(in_background: bool = True) -> bool:
         (folder / SOCKET).chmod(0o600)
         listener.listen(128)
         handover = Handover(lock.fileno(), listener.fileno(), in_background)
-        ours = {"NPUFLOW_HOME": str(home()), "PREFECT_HOME": str(folder), "no_proxy": "*"}
+        ours = {"NPUFLOW_HOME": str(home()), "PREFECT_HOME": str(folder)}
+        # It uses only plain HTTP on loopback, and a missing certificate fails Prefect's import.
+        ours |= {"no_proxy": "*", "SSL_CERT_FILE": ""}
         with open_log("recorder.log") as log:
             channel: Channel[Handover, None]
             process, channel = start_child(

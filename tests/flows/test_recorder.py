@@ -84,7 +84,8 @@ def test_the_next_run_completes_the_record_of_a_recorder_that_was_killed(tmp_pat
     with mock_server() as (proxy, proxied):
         flags = ("--batch", "off", "--cards", "2", "--wait-for-prefect")
         args = write_suite(tmp_path / "next", many)
-        done = finish(*args, *flags, exit_code=1, env=behind_proxy(proxy), timeout=400)
+        environ = behind_proxy(proxy) | {"SSL_CERT_FILE": str(tmp_path / "removed.pem")}
+        done = finish(*args, *flags, exit_code=1, env=environ, timeout=400)
         assert done.stderr == "" and task_states("next") == {"COMPLETED": 119, "FAILED": 1}
         eventually(lambda: not processes("flows.recorder") and not processes("server.process"))
     assert proxied == []
