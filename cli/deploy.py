@@ -76,9 +76,11 @@ def guide(standard: "DeploymentSet", night: "DeploymentResponse", first: list[st
 
 def when_it_runs(nightly: "DeploymentResponse") -> str:
     """As the server has it now, with any change that was made in the UI."""
+    from prefect.client.schemas.schedules import CronSchedule
+
     times = [
-        f'at "{cron}" in {each.schedule.timezone or "UTC"}'
-        if (cron := getattr(each.schedule, "cron", None))
+        f'at "{each.schedule.cron}" in {each.schedule.timezone or "UTC"}'
+        if isinstance(each.schedule, CronSchedule)
         else "on a schedule that was set in the UI"
         for each in nightly.schedules
         if each.active

@@ -131,7 +131,8 @@ def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> De
         "tags": list(deployment.tags),
         "schedule": schedule,
     }
-    fields = with_edits_kept(editable, existing.model_dump(mode="json") if existing else None) | {
+    fields = with_edits_kept(editable, existing.model_dump(mode="json") if existing else None)
+    fields |= {
         "flow_id": str(client.create_flow_from_name(deployment.flow.name)),
         "name": deployment.name,
         "version": version("npuflow"),

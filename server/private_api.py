@@ -110,7 +110,7 @@ class QuietState(State[Any]):
     which ends a deployed run's log with a traceback, and hands a calling flow no result."""
 
     def result(self, *_: Any, **__: Any) -> Any:
-        return super().result(raise_on_failure=False, _sync=True)
+        return super().result(raise_on_failure=False, _sync=True)  # type: ignore[call-overload]
 
 
 def ignore_suspension() -> None:
@@ -128,7 +128,7 @@ def outlive_deployment_lease() -> None:
 def client_over(http: httpx.Client) -> SyncPrefectClient:
     """Prefect has no setting for one client's retries, and its own wait out an outage."""
     client = get_client(sync_client=True, httpx_settings={"trust_env": False})
-    client._client = http  # type: ignore[assignment]
+    client._client = http
     return client
 
 
