@@ -8,6 +8,8 @@ INSTALLED := .venv/installed
 UV := $(shell command -v uv)
 PIP := $(if $(UV),$(UV) pip install --python .venv/bin/python --compile-bytecode,.venv/bin/python -m pip install)
 EDITABLE := -c constraints.txt --config-settings editable_mode=strict -e
+# As for a wheel. Where PYTHONDONTWRITEBYTECODE is set, every process would compile npuflow anew.
+COMPILE := @.venv/bin/python -m compileall -q build/__editable__.npuflow-*
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -46,8 +48,10 @@ clean:
 
 $(RUNNABLE): pyproject.toml constraints.txt .venv/files
 	$(PIP) $(EDITABLE) '.[example]'
+	$(COMPILE)
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt .venv/files
 	$(PIP) -q $(EDITABLE) '.[dev]'
+	$(COMPILE)
 	@touch $(RUNNABLE) $@

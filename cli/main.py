@@ -1,5 +1,6 @@
 """The `npuflow` command."""
 
+import gc
 import sys
 
 from cyclopts import App, CycloptsError, Parameter
@@ -72,6 +73,7 @@ def _complaint(error: CycloptsError) -> str:
 
 def main() -> None:
     """A command returns its exit code, or None for 0."""
+    gc.set_threshold(100_000)  # at the default, a tenth of the start is spent looking for cycles
     restart_if_ascii()
     wrap_standard_streams()
     try:
@@ -84,3 +86,5 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or Python looks for cycles in all that we made, several times, as it exits
