@@ -56,3 +56,10 @@ def test_the_manual_names_every_command_and_flag(command, capsys, monkeypatch):
     manual = "".join(page.read_text() for page in PAGES)
     assert f"`{command}" in COMMAND_LINE
     assert [flag for flag in flags if not re.search(rf"{flag}(?![a-z-])", manual)] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (REPO / "docs/architecture.md").read_text()
+    paths = set(re.findall(r"`([a-z]+/[a-z_/]*(?:\.py)?)`", text)) - {"x/"}
+    assert len(paths) > 30
+    assert [path for path in paths if not (REPO / path).exists()] == []
