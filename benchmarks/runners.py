@@ -23,6 +23,8 @@ from npuflow.server.local import local_server
 Priority = Mapping[tuple[str, int], float]
 """By case and stage; the highest goes first."""
 
+NO_PREFECT, WITH_SERVER = "npuflow --no-prefect", "npuflow with a server"
+
 _SAMPLE_S = 0.5
 
 
@@ -45,10 +47,11 @@ def ctest(cases: list[Case], shape: Shape, priority: Priority, folder: Path) -> 
     for case in cases:
         for stage, name in enumerate(STAGES):
             test, depends = f"{case.name}.{name}", ";".join(_inputs(case, stage))
+            groups = f"{case.cards if name == 'run' else 1},{name}:1"
             lines.append(f"add_test({test} {' '.join(case.command(stage))})")
             lines.append(
                 f'set_tests_properties({test} PROPERTIES DEPENDS "{depends}" '
-                f'COST {priority[case.name, stage] + 1:.3f} RESOURCE_GROUPS "{name}:1")'
+                f'COST {priority[case.name, stage] + 1:.3f} RESOURCE_GROUPS "{groups}")'
             )
     (folder / "CTestTestfile.cmake").write_text("\n".join(lines) + "\n")
     widths = _widths(shape)
@@ -96,7 +99,15 @@ def prerequisites_first(cases: list[Case]) -> Priority:
     }
 
 
-PRIORITIES: tuple[Callable[[list[Case]], Priority], ...] = (longest_path_first, prerequisites_first)
+def widest_first(cases: list[Case]) -> Priority:
+    longest = longest_path_first(cases)
+    most_s, cards = max(longest.values()), {case.name: case.cards for case in cases}
+    return {key: most_s * cards[key[0]] + seconds for key, seconds in longest.items()}
+
+
+def priorities(shape: Shape) -> list[Callable[[list[Case]], Priority]]:
+    """The ways of setting priorities that a peer may choose from."""
+    return [longest_path_first, widest_first if max(shape.widths) > 1 else prerequisites_first]
 
 
 def timed(command: list[str], folder: Path, environ: Mapping[str, str]) -> Timed:

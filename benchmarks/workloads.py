@@ -28,6 +28,8 @@ class Shape:
     """By stage. Times are log-normal around these."""
     with_needs: float = 0.0
     """The share of cases that need an earlier one."""
+    widths: tuple[int, ...] = (1,)
+    """The cases take these numbers of cards in turn."""
 
     def scaled(self, factor: float) -> "Shape":
         return replace(self, mean_s=tuple(factor * seconds for seconds in self.mean_s))
@@ -38,6 +40,9 @@ SHAPES = {
     "slow builds": Shape(80, cards=2, jobs=12, mean_s=(1.6, 0.3, 0.05), with_needs=0.02),
     "many edges": Shape(120, cards=4, jobs=16, mean_s=(1.0, 0.35, 0.1), with_needs=0.4),
     "tiny cases": Shape(500, cards=2, jobs=4, mean_s=(0.05, 0.04, 0.02)),
+    "mixed widths": Shape(
+        60, cards=8, jobs=16, mean_s=(0.3, 0.8, 0.05), widths=(1, 1, 1, 1, 1, 1, 2, 2, 4, 8)
+    ),
 }
 
 
@@ -48,6 +53,7 @@ class Case:
     """What every runner is told."""
     actual_s: tuple[float, ...]
     needs: tuple[str, ...]
+    cards: int
 
     def command(self, stage: int) -> list[str]:
         return ["bash", "stage.sh", self.name, STAGES[stage], str(self.actual_s[stage])]
@@ -65,7 +71,8 @@ def generate(shape: Shape, noise: float = 0.0, seed: int = 1) -> list[Case]:
         estimated_s = tuple(around(mean, 0.7) for mean in shape.mean_s)
         actual_s = tuple(around(seconds, noise) for seconds in estimated_s)
         needs = (rng.choice(cases).name,) if cases and rng.random() < shape.with_needs else ()
-        cases.append(Case(f"case{number}", estimated_s, actual_s, needs))
+        cards = shape.widths[number % len(shape.widths)]
+        cases.append(Case(f"case{number}", estimated_s, actual_s, needs, cards))
     rng.shuffle(cases)
     return cases
 
@@ -74,6 +81,7 @@ def write_suite(cases: list[Case], folder: Path) -> None:
     (folder / "stage.sh").write_text(_STAGE_SCRIPT)
     entries = [
         {"name": case.name, "needs": case.needs}
+        | ({"cards": case.cards} if case.cards > 1 else {})
         | {name: " ".join(case.command(stage)) for stage, name in enumerate(STAGES)}
         for case in cases
     ]
@@ -105,8 +113,9 @@ def judge(cases: list[Case], shape: Shape, folder: Path) -> tuple[float, float]:
     for stage in STAGES:
         # In a full pool, the nth end makes room for the start that comes `width` later.
         width = shape.cards if stage == "run" else shape.jobs
-        starts = sorted((at[case.name, stage][0], at[case.name, "build"][1]) for case in cases)
-        ends = sorted(at[case.name, stage][1] for case in cases)
+        takers = [case for case in cases for _ in range(case.cards if stage == "run" else 1)]
+        starts = sorted((at[case.name, stage][0], at[case.name, "build"][1]) for case in takers)
+        ends = sorted(at[case.name, stage][1] for case in takers)
         for (start, built), end in zip(starts[width:], ends, strict=False):
             if start < end:
                 raise SystemExit(f"More than {width} {stage} stages ran at once.")
