@@ -22,6 +22,7 @@ from npuflow.records.events import (
     Notice,
     Outcome,
     PlannedCase,
+    Replanned,
     RunResumed,
     RunStarted,
     SlotChanged,
@@ -132,6 +133,7 @@ class Progress:
             for slot in range(start.pools.slots)
         }
         self._origin = time.monotonic() - record.now_s
+        self._predicted_s = start.predicted_s
         self._card_s = {case.case.id: _card_s(case.case) for case in cases if not case.ended}
         self._card_left_s = sum(self._card_s.values())
 
@@ -146,6 +148,8 @@ class Progress:
                 self._card_left_s -= self._card_s.pop(event.case, 0.0)
             case SlotChanged():
                 self.states[event.card, event.slot] = event.state
+            case Replanned():
+                self._predicted_s = event.predicted_s
             case CasesAdded():
                 self.total += len(event.cases) - 1
                 self.active.pop(event.placeholder, None)
@@ -181,10 +185,10 @@ class Progress:
 
     def _clock(self, now_s: float) -> str:
         text = f"{duration(now_s)} so far"
-        if self.start.predicted_s is not None:
+        if self._predicted_s is not None:
             # A run that falls behind its plan still has all this card time ahead of it.
             waiting_s = self._card_left_s - sum(self._card_s.get(case, 0.0) for case in self.active)
-            left_s = max(self.start.predicted_s - now_s, waiting_s / max(len(self.states), 1), 0)
+            left_s = max(self._predicted_s - now_s, waiting_s / max(len(self.states), 1), 0)
             finish = datetime.now() + timedelta(seconds=left_s)
             text += f", about {duration(left_s)} to go: predicted finish {finish:%H:%M:%S}"
         return text

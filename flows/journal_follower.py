@@ -21,6 +21,7 @@ from npuflow.reports.logs import log_excerpt
 from npuflow.reports.text import one_line
 from npuflow.server.api import Api, api_problem
 from npuflow.server.private_api import ignore_suspension
+from npuflow.tasks.batches_first import BatchesFirst
 from npuflow.tasks.grouper import StageGrouper
 from npuflow.tasks.submitter import TaskSubmitter
 from npuflow.tasks.threads import until_done
@@ -51,6 +52,7 @@ class JournalFollower:
         self._logger = get_run_logger()
         self._record: Record | None = None
         self._tail: JournalTail | None = None
+        self._batches_first = BatchesFirst()
         self._grouper: StageGrouper | None = None
         self._said_early: list[str] = []
         self._is_past_our_run = False
@@ -119,7 +121,7 @@ class JournalFollower:
                     if earlier := self._tail.read(until=status.journal.offset):
                         self._begin(earlier, status)
                 events = self._tail.read()
-        for event in events:
+        for event in self._batches_first.sort(events, are_last=bool(status.end)):
             self._hear(event, status)
         if self._grouper:
             if not events:

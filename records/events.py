@@ -183,6 +183,10 @@ class RunStarted:
     batches: tuple[PlannedBatch, ...] = ()
     predicted_s: float | None = None
     """None if no timing was known."""
+    is_draft: bool = False
+    """Whether the run began while its plan was being finished. `Replanned` brings the rest."""
+    awaits_batches: bool = False
+    """Whether the final plan may have batches, which the draft lacks."""
     shard: Shard | None = None
     merged_from: tuple[str, ...] | None = None
     """The shards' run ids, if this is their merge."""
@@ -195,6 +199,19 @@ class RunStarted:
     settings: Mapping[str, str | int | float | None] = field(default_factory=dict)
     """For presmoke's reports: arch, modes, make_jobs, timeout, cpu_run_timeout, werror."""
     suggestions: tuple[Suggestion, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replanned:
+    """The final plan takes the place of the draft, for all that has not started."""
+
+    event: Literal["replanned"] = "replanned"
+    at_s: float
+    order: tuple[str, ...]
+    run_order: tuple[str, ...] | None = None
+    verify_order: tuple[str, ...] | None = None
+    batches: tuple[PlannedBatch, ...] = ()
+    predicted_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -364,6 +381,7 @@ class RunEnded:
 
 Event = (
     RunStarted
+    | Replanned
     | RunResumed
     | CasesAdded
     | StageStarted

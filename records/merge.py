@@ -126,6 +126,8 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         shard=None,
         dirty=any(start.dirty for start in starts),
         merged_from=run_ids,
+        is_draft=False,
+        awaits_batches=False,
         host=", ".join(_once(start.host for start in starts)),
         host_memory_bytes=sum(start.host_memory_bytes for start in hosts.values()),
         device=", ".join(_once(start.device for start in with_cards)),

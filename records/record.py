@@ -16,6 +16,7 @@ from npuflow.records.events import (
     Notice,
     Outcome,
     PlannedCase,
+    Replanned,
     RunEnded,
     RunFailed,
     RunResumed,
@@ -180,6 +181,8 @@ class Record:
                 stage.inconclusive, stage.logged = event.inconclusive, event.logged
                 stage.marker = event.marker
                 stage.tests, stage.metrics = event.tests, event.metrics
+            case Replanned():
+                self._replan(event)
             case CasesAdded():
                 self._add_cases(event)
             case CaseEnded():
@@ -207,14 +210,29 @@ class Record:
                 if event.dirty:
                     self.start = replace(self.start, dirty=True)
 
+    def _replan(self, event: Replanned) -> None:
+        """The plan of a resumed run lacks the cases that had ended, so those stay in front."""
+        replanned = set(self._expanded(event.order))
+        ended = tuple(case for case in self.start.order if case not in replanned)
+        self.start = replace(
+            self.start,
+            order=ended + self._expanded(event.order),
+            run_order=event.run_order and ended + self._expanded(event.run_order),
+            verify_order=event.verify_order and ended + self._expanded(event.verify_order),
+            batches=event.batches,
+            predicted_s=event.predicted_s,
+            is_draft=False,
+            awaits_batches=False,
+        )
+
+    def _expanded(self, ids: tuple[str, ...]) -> tuple[str, ...]:
+        """With each placeholder's cases in its place. One of them may have taken its id."""
+        names = (each for name in ids for each in self.placeholders.get(name, (name,)))
+        return tuple(dict.fromkeys(names))
+
     def _add_cases(self, event: CasesAdded) -> None:
-        added = tuple(case.id for case in event.cases)
-
-        def expanded(ids: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(
-                n for name in ids for n in (added if name == event.placeholder else [name])
-            )
-
+        added = self.placeholders[event.placeholder] = tuple(case.id for case in event.cases)
+        expanded = self._expanded
         start, cases = self.start, list[PlannedCase]()
         for case in start.cases:
             if case.id == event.placeholder:
@@ -230,7 +248,6 @@ class Record:
             run_order=start.run_order and expanded(start.run_order),
             verify_order=start.verify_order and expanded(start.verify_order),
         )
-        self.placeholders[event.placeholder] = added
         self._discovered_by |= dict.fromkeys(added, event.placeholder)
         for stage in self.cases[event.placeholder].stages[-1:]:
             self._builds_s[event.placeholder] = stage.start_s

@@ -28,6 +28,7 @@ from npuflow.runner.cleanup import Cleanup
 from npuflow.runner.flow_link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import RunPlan
+from npuflow.runner.plan_search import finish_plan
 from npuflow.runner.recorder import Recorder
 from npuflow.runner.resources import Resources
 from npuflow.runner.result_tracker import ResultTracker
@@ -80,6 +81,7 @@ class Pipeline:
         self._attempts = [len(record.cases[case.id].attempts) for case in self._cases]
         self._running = 0
         self._tasks: set[asyncio.Task[None]] = set()
+        self._search: asyncio.Task[None] | None = None
         self._spill: tuple[int, float, int] | None = None
         self._stop: Stop | None = None
         self._is_waking = False
@@ -116,10 +118,12 @@ class Pipeline:
             for number in range(len(self._setup.cards)):
                 self._keeper.unchecked.add(number)
                 self._spawn(self._check_at_start(number))
+        self._search = self._spawn(finish_plan(self._planned, self._dispatcher, self._recorder))
         self._poll()
         await self._over.wait()
         self._names.withdraw()
         await self._keeper.release_all()
+        await asyncio.wait([self._search])  # so a whole run's journal always has the same plan
         self._tracker.close()
         self._recorder.flush()
         await self._cleanup.finish()
@@ -130,6 +134,8 @@ class Pipeline:
         if self._dispatcher.unfinished:
             self._stop = self._stop or why
         self._cleanup.stopping = True
+        if self._search and not self._search.cancelling():
+            self._search.cancel()
         for executor in self._executors.values():
             executor.stop()
         for supervisor in self._resources.supervisors:

@@ -12,8 +12,7 @@ from npuflow.runner.baseline import Metrics, baseline_path, read_baseline
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.schedule_file import check_schedule, listed_ids, read_schedule, write_schedule
 from npuflow.runner.setup import RunSetup
-from npuflow.scheduling.batching.batches import batched
-from npuflow.scheduling.ordering.strategies import make_plan
+from npuflow.scheduling.planner import Planner
 from npuflow.scheduling.workload import Estimate, Plan, Workload
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
@@ -29,6 +28,8 @@ class RunPlan:
     """The reason, by id, for each of the others."""
     workload: Workload
     plan: Plan
+    planner: Planner | None
+    """If `plan` is a draft, this makes the final one."""
     timings: Mapping[str, Estimate]
     """What is really known, by id. The workload has guesses for the rest."""
     listed: Sequence[str]
@@ -60,22 +61,24 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
 
 
 def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
+    """A real run gets a draft where the final plan would keep its first builds waiting."""
     cases, skipped = split_skipped(setup.cases)
     history, past, timings = known_timings(setup, options, notify)
     workload = Workload.of(cases, fill_estimates(cases, timings))
     listed = _listed(setup, cases, options, notify)
-    plan = make_plan(
+    may_stop = isinstance(options, RunOptions) and options.max_failures
+    planner = Planner(
         options.schedule,
         workload,
         setup.pools,
-        timings=timings,
-        listed=listed,
-        frontload_count=options.schedule_frontload_count,
+        timings,
+        listed,
+        options.schedule_frontload_count,
+        urgent=_likely_failures(cases, past) if may_stop and options.schedule == "auto" else set(),
+        may_batch=[case.batch for case in cases] if options.batch == "auto" else (),
     )
-    if isinstance(options, RunOptions) and options.max_failures and options.schedule == "auto":
-        plan = _failures_first(plan, cases, past)
-    if options.batch == "auto":
-        plan = batched(workload, setup.pools, plan, [case.batch for case in cases])
+    may_draft = isinstance(options, RunOptions) and not (options.dry_run or options.export_schedule)
+    plan, unfinished = planner.draft() if may_draft else (planner.plan(), None)
     if options.export_schedule:
         write_schedule(options.export_schedule, (cases[i].name for i in plan.order))
     return RunPlan(
@@ -83,6 +86,7 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
         skipped,
         workload,
         plan,
+        unfinished,
         timings,
         listed,
         history,
@@ -99,18 +103,12 @@ def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimat
     return read_timings(options.schedule_report, setup.suite.cases)
 
 
-def _failures_first(plan: Plan, cases: Sequence[Case], past: Mapping[str, Past]) -> Plan:
-    """A run that stops at a failure should meet the likeliest ones early."""
+def _likely_failures(cases: Sequence[Case], past: Mapping[str, Past]) -> set[int]:
+    """A run that stops at a failure should meet these early. They include what they need."""
     by_id = {case.id: case for case in cases}
     failed = [name for name in by_id if name in past and past[name].failed_recently]
-    if not failed:
-        return plan
     urgent = with_all_they_need(failed, by_id)
-
-    def moved(order: Sequence[int]) -> list[int]:
-        return sorted(order, key=lambda number: cases[number].id not in urgent)
-
-    return replace(plan, order=moved(plan.order), run_order=moved(plan.run_order or plan.order))
+    return {number for number, case in enumerate(cases) if case.id in urgent}
 
 
 def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics:

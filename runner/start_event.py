@@ -10,13 +10,13 @@ from pathlib import Path
 
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
-from npuflow.records.events import PlannedBatch, PlannedCase, RunStarted, Shard
+from npuflow.records.events import PlannedBatch, PlannedCase, Replanned, RunStarted, Shard
 from npuflow.runner.git_state import run_kind
 from npuflow.runner.options import RunOptions
 from npuflow.runner.plan import RunPlan
 from npuflow.runner.setup import RunSetup
-from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.workload import Estimate
+from npuflow.scheduling.planner import Prediction, with_prediction
+from npuflow.scheduling.workload import Estimate, Workload
 from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.options import Role
 
@@ -49,10 +49,7 @@ def start_event(
     # The build of a repeated case has the case's id, and its pass would read as a fix.
     past = planned.past if kind in ("full", "partial") else {}
     kept = set(options.with_role(Role.KEPT))
-
-    def ids(numbers: Sequence[int]) -> tuple[str, ...]:
-        return tuple(workload.ids[number] for number in numbers)
-
+    first = plan_event(workload, with_prediction(workload, setup.pools, plan), 0.0)
     return RunStarted(
         run_id=str(uuid.uuid4()),
         suite=suite.name,
@@ -76,11 +73,13 @@ def start_event(
         cases=tuple(
             planned_case(case, estimates.get(case.id), past.get(case.id)) for case in setup.cases
         ),
-        order=ids(plan.order),
-        run_order=None if plan.run_order is None else ids(plan.run_order),
-        verify_order=None if plan.verify_order is None else ids(plan.verify_order),
-        batches=tuple(PlannedBatch(ids(b.cases), b.by_stage, b.mode) for b in plan.batches),
-        predicted_s=simulate(workload, setup.pools, plan).makespan_s if timed else None,
+        order=first.order,
+        run_order=first.run_order,
+        verify_order=first.verify_order,
+        batches=first.batches,
+        predicted_s=first.predicted_s,
+        is_draft=bool(planned.planner),
+        awaits_batches=bool(planned.planner and planned.planner.may_make_batches),
         shard=shard,
         dry_run=options.dry_run,
         repeat_command=_repeat_command(setup, options),
@@ -89,6 +88,21 @@ def start_event(
         options=options.model_dump(mode="json", include=kept) | dict(suite.options),
         settings=suite.settings,
         suggestions=suite.suggestions,
+    )
+
+
+def plan_event(workload: Workload, predicted: Prediction, at_s: float) -> Replanned:
+    def ids(numbers: Sequence[int]) -> tuple[str, ...]:
+        return tuple(workload.ids[number] for number in numbers)
+
+    plan = predicted.plan
+    return Replanned(
+        at_s=at_s,
+        order=ids(plan.order),
+        run_order=None if plan.run_order is None else ids(plan.run_order),
+        verify_order=None if plan.verify_order is None else ids(plan.verify_order),
+        batches=tuple(PlannedBatch(ids(b.cases), b.by_stage, b.mode) for b in plan.batches),
+        predicted_s=predicted.predicted_s,
     )
 
 

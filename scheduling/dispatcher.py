@@ -57,9 +57,9 @@ class Dispatcher:
         self._held = set(held)
         self._pools = pools
         self._jobs, self._budget = pools.jobs, pools.memory_bytes
-        self._build_rank = _ranks(plan.order)
-        self._run_rank = _ranks(plan.run_order or ())
-        self._verify_rank = _ranks(plan.verify_order or ())
+        self._placeholders: list[int] = []
+        """For each case that was added, the one whose place it took."""
+        self._rank_by(plan)
         self._arrivals = count()
         self._state = [_NEEDS] * len(workload)
         self._needs_left = list(map(len, workload.needs))
@@ -132,17 +132,18 @@ class Dispatcher:
 
     def replan(self, plan: Plan) -> None:
         """Follow a better plan for the same cases, in all that has not started yet."""
-        for ranks, order, heaps in (
-            (self._build_rank, plan.order, [self._builds]),
-            (self._run_rank, plan.run_order, [*self.cards.heaps, *self._cpu.waiting.values()]),
-            (self._verify_rank, plan.verify_order, [self._verifies]),
+        self._rank_by(plan)
+        for ranks, heaps in (
+            (self._build_rank, [self._builds]),
+            (self._run_rank, [*self.cards.heaps, *self._cpu.waiting.values()]),
+            (self._verify_rank, [self._verifies]),
         ):
-            if ranks and order:
-                ranks[: len(order)] = _ranks(order)
-                for heap in heaps:  # A negative rank is not the plan's.
-                    heap[:] = sorted(
-                        (rank if rank < 0 else ranks[case], case) for rank, case in heap
-                    )
+            for heap in heaps:
+                heap.sort()
+                for index, (rank, case) in enumerate(heap):
+                    if rank >= 0:  # a negative rank is not the plan's
+                        heap[index] = ranks[case] if ranks else next(self._arrivals), case
+                heap.sort()
 
     def line_up(self, cases: Iterable[int]) -> None:
         """Have the next runs of `cases` go in this order, where they are of one sequence."""
@@ -196,6 +197,7 @@ class Dispatcher:
         self.cards.extend(workload, first)
         self.unfinished += len(added)
         self._held.update(added)
+        self._placeholders += [placeholder] * len(added)
         for ranks in filter(None, (self._build_rank, self._run_rank, self._verify_rank)):
             ranks += [ranks[placeholder]] * len(added)
         state += [_NEEDS] * len(added)
@@ -222,6 +224,11 @@ class Dispatcher:
         assert self._verifying == states.count(VERIFY) <= self._pools.jobs
         assert 0 <= self._cpu.free <= self._pools.cpu_slots
         assert self.unfinished == sum(state < _PASSED for state in states)
+
+    def _rank_by(self, plan: Plan) -> None:
+        self._build_rank = _ranks(plan.order, self._placeholders)
+        self._run_rank = _ranks(plan.run_order or (), self._placeholders)
+        self._verify_rank = _ranks(plan.verify_order or (), self._placeholders)
 
     def _halve_a_sequence(self) -> bool:
         """Give an idle slot the later half of the longest sequence that may be split."""
@@ -319,8 +326,10 @@ class Dispatcher:
                 self._built(follower)
 
 
-def _ranks(order: Sequence[int]) -> list[int]:
+def _ranks(order: Sequence[int], placeholders: Sequence[int]) -> list[int]:
     ranks = [0] * len(order)
     for rank, case in enumerate(order):
         ranks[case] = rank
+    for placeholder in placeholders if order else ():
+        ranks.append(ranks[placeholder])
     return ranks

@@ -9,6 +9,7 @@ from npuflow.records.events import (
     Ending,
     Event,
     Outcome,
+    Replanned,
     RunResumed,
     StageEnded,
     StageStarted,
@@ -42,12 +43,7 @@ class StageGrouper:
         self._batch_of: dict[str, int] = {}
         self._batch_groups: dict[_Key, StageGroup] = {}
         self._to_come: dict[_Key, set[str]] = {}
-        for number, batch in enumerate(record.start.batches):
-            for case in filter(None, map(record.cases.get, batch.cases)):
-                if not case.stages and not case.ended:
-                    self._batch_of[case.case.id] = number
-                    for stage in case.case.stages:
-                        self._to_come.setdefault(self._key(number, stage), set()).add(case.case.id)
+        self._read_batches()
 
     def hear(self, event: Event) -> None:
         """Call it after the record has applied the event."""
@@ -64,6 +60,8 @@ class StageGrouper:
                 if event.outcome in _NOT_BY_EXIT_CODE and event.case in self._latest:
                     self._latest[event.case].results[event.case] = event
                 self._leave_batch(event.case)
+            case Replanned():
+                self._read_batches()
             case CasesAdded():
                 self._added(event)
 
@@ -92,6 +90,14 @@ class StageGrouper:
         self._index = {case.id: index for index, case in enumerate(cases)}
         for index in ready_first(self._graph, range(len(cases))):
             self._number.setdefault(cases[index].id, len(self._number))
+
+    def _read_batches(self) -> None:
+        for number, batch in enumerate(self._record.start.batches):
+            for case in filter(None, map(self._record.cases.get, batch.cases)):
+                if not case.stages and not case.ended:
+                    self._batch_of[case.case.id] = number
+                    for stage in case.case.stages:
+                        self._to_come.setdefault(self._key(number, stage), set()).add(case.case.id)
 
     def _added(self, event: CasesAdded) -> None:
         self._read_graph()

@@ -39,14 +39,23 @@ _TIE = 1.01
 def batched(workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bool]) -> Plan:
     """The plan with batches, if any are worth making. It is never longer than `plan`."""
     short = short_cases(workload, may_batch)
-    tasks = sum(map(sum, compress(workload.has_stage, short)))
-    if tasks * TASK_CPU_S > _NEGLIGIBLE_CPU_S:
+    if _are_costly(workload, short):
         lined, timeline = lined_up(workload, pools, plan, short)
         if batches := _best(workload, timeline, short):
             plan = replace(lined, batches=batches)
     if task_count(workload, plan.batches) >= NODE_CAP:
         plan = replace(plan, batches=_under_cap(workload, pools, plan, may_batch))
     return plan
+
+
+def may_need_batches(workload: Workload, may_batch: Sequence[bool]) -> bool:
+    """If not, `batched` changes nothing."""
+    short = short_cases(workload, may_batch)
+    return _are_costly(workload, short) or task_count(workload, ()) >= NODE_CAP
+
+
+def _are_costly(workload: Workload, short: Sequence[bool]) -> bool:
+    return sum(map(sum, compress(workload.has_stage, short))) * TASK_CPU_S > _NEGLIGIBLE_CPU_S
 
 
 def short_cases(workload: Workload, may_batch: Sequence[bool]) -> list[bool]:

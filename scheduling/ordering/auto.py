@@ -6,7 +6,6 @@ Effort is counted in simulations and never by the clock, so the same input gives
 from collections.abc import Sequence
 from math import inf, isqrt
 from random import Random
-from typing import NamedTuple
 
 from npuflow.scheduling.bounds import lower_bound
 from npuflow.scheduling.graph import priorities
@@ -25,7 +24,8 @@ MAX_IDLE_MIN_SIZE = 16_000
 """Size times workers. Past it, `npu-idle-min` alone would take longer than the whole search."""
 
 _GOOD_ENOUGH = 1.001
-_QUICK_S = 0.05
+_QUICK_SEARCH = MAX_SIMULATED_CASES // 20
+"""A search of fewer simulated cases ends before another process could start."""
 _MAX_DRAFTS = 40
 _FINALISTS = 4
 _MIN_SIMULATIONS = 50
@@ -47,20 +47,15 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     return _searched(workload, pools, bound_s, _classic_plans(workload, pools, classic))
 
 
-class Draft(NamedTuple):
-    plan: Plan
-    is_worth_a_search: bool
-    """False if the search would take longer than all that it could gain."""
-
-
-def first_draft(workload: Workload, pools: Pools) -> Draft | None:
+def first_draft(workload: Workload, pools: Pools) -> Plan | None:
     """A plan to start with, a hundred times sooner than `auto_plan`. None if that is quick."""
     bound_s = 0.0 if workload.sequences else lower_bound(workload, pools).seconds
-    search_s = bound_s and _simulations(workload, bound_s) * _cost(workload) / MAX_SIMULATED_CASES
-    if search_s < _QUICK_S:
+    if not bound_s or _simulations(workload, bound_s) * _cost(workload) < _QUICK_SEARCH:
         return None
-    plan = Candidates(workload, pools, bound_s).plans([Weights()])[0]
-    return Draft(plan, makespan(workload, pools, plan) - bound_s > search_s)
+    plans = Candidates(workload, pools, bound_s).plans([Weights()])
+    if len(plans) == 1:
+        return plans[0]
+    return min(plans, key=lambda plan: makespan(workload, pools, plan))
 
 
 def _searched(workload: Workload, pools: Pools, bound_s: float, rivals: Sequence[Plan]) -> Plan:

@@ -271,6 +271,16 @@ def test_a_new_plan_reorders_what_has_not_started():
     assert started(dispatcher) == [2]
 
 
+def test_a_new_plan_without_an_order_of_runs_serves_them_as_they_get_ready():
+    cases = [case("a"), case("b", needs=("a",)), case("c"), case("d")]
+    dispatcher = opened(cases, Pools(1, 1), run_order=[0, 1, 3, 2])
+    assert started(dispatcher) == [0]
+    dispatcher.replan(Plan([0, 1, 2, 3]))
+    for ended, following in ((0, 3), (3, 2), (2, 1)):
+        finish(dispatcher, ended)
+        assert started(dispatcher) == [following]
+
+
 def drawn_case(rng, name, earlier, pools):
     def sometimes(value, otherwise=None, share=0.15):
         return value if rng.random() < share else otherwise

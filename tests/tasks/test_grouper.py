@@ -4,7 +4,9 @@ from pathlib import Path
 from npuflow.records.events import (
     CasesAdded,
     Ending,
+    PlannedBatch,
     PlannedCase,
+    Replanned,
     RunStarted,
     StageEnded,
     StageStarted,
@@ -12,6 +14,7 @@ from npuflow.records.events import (
 from npuflow.records.record import Record
 from npuflow.scheduling.workload import Pools
 from npuflow.suites.case import Stage
+from npuflow.tasks.batches_first import BatchesFirst
 from npuflow.tasks.grouper import StageGrouper
 
 
@@ -25,7 +28,7 @@ def ran(name, ending=Ending.PASSED, card="0"):
     yield StageEnded(at_s=2, ending=ending, steps=(), **which)
 
 
-def grouped(cases, events):
+def grouped(cases, events, **keys):
     names = ("run_id", "suite", "suite_path", "fingerprint", "host", "device", "card_kind")
     start = RunStarted(
         **dict.fromkeys(names, "x"),
@@ -36,10 +39,11 @@ def grouped(cases, events):
         schedule="default",
         cases=tuple(cases),
         order=tuple(case.id for case in cases),
+        **keys,
     )
     record = Record(Path("out"), start)
     grouper = StageGrouper(record, record.folder)
-    for event in events:
+    for event in BatchesFirst().sort([start, *events], are_last=True):
         record.apply(event)
         grouper.hear(event)
     grouper.settle()
@@ -69,3 +73,14 @@ def test_a_failure_carries_what_the_history_knows_of_it():
     case = planned("a", last_status="FAIL", failing_since="1" * 40, last_good="2" * 40)
     (failure,) = grouped([case], ran("a", Ending.FAILED))["run a"].failures
     assert "111111" in failure.history and "222222" in failure.history
+
+
+def test_a_stage_that_ran_before_the_batches_were_known_is_still_in_its_batch():
+    final = Replanned(at_s=2, order=("a", "b"), batches=(PlannedBatch(("a", "b"), True, "x"),))
+    events = [*ran("a"), final, *ran("b")]
+    groups = grouped([planned("a"), planned("b")], events, awaits_batches=True)
+    assert {name: group.cases for name, group in groups.items()} == {"run a and 1 more": {"a", "b"}}
+
+
+def test_a_run_that_is_killed_before_its_batches_are_known_still_gets_its_tasks():
+    assert list(grouped([planned("a"), planned("b")], ran("a"), awaits_batches=True)) == ["run a"]
