@@ -5,8 +5,9 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from math import isqrt
 
-from npuflow.scheduling.coarsening.dag import Dag, Edges
+from npuflow.scheduling.coarsening.dag import Dag
 from npuflow.scheduling.coarsening.params import Mode, SarkarParams
+from npuflow.scheduling.topological_order import Edges
 
 BUFFER_MODES: dict[Mode, Callable[[Dag], tuple[Edges, ...]]] = {
     Mode.FAN_OUT_BUFFER: lambda dag: (dag.parents,),

@@ -3,10 +3,9 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from heapq import heappop, heappush
 from typing import NamedTuple
 
-Edges = Sequence[Sequence[int]]
+from npuflow.scheduling.topological_order import Edges, required_order
 
 
 class Distances(NamedTuple):
@@ -37,7 +36,8 @@ class Dag:
 
     @cached_property
     def order(self) -> Sequence[int]:
-        return topological_order(self.children)
+        """Of the vertices whose parents have all been taken, the least comes next."""
+        return required_order(range(len(self)), self.parents)
 
     @cached_property
     def top_levels(self) -> list[int]:
@@ -70,22 +70,3 @@ def _longest(work: Sequence[int], before: Edges, order: Iterable[int], cost: int
         if others := before[vertex]:
             lengths[vertex] += cost + max(map(length_of, others))
     return lengths
-
-
-def topological_order(children: Sequence[Iterable[int]]) -> list[int]:
-    """Of the vertices whose parents have all been taken, the least comes next."""
-    waiting = [0] * len(children)
-    for others in children:
-        for child in others:
-            waiting[child] += 1
-    ready = [vertex for vertex, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        order.append(vertex := heappop(ready))
-        for child in children[vertex]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                heappush(ready, child)
-    if len(order) < len(children):
-        raise ValueError("the graph has a cycle")
-    return order

@@ -7,7 +7,7 @@ vertex its coarse one.
 from collections.abc import Sequence
 from itertools import chain
 
-from npuflow.scheduling.coarsening.dag import Dag, topological_order
+from npuflow.scheduling.coarsening.dag import Dag
 
 Groups = Sequence[Sequence[int]]
 
@@ -60,14 +60,15 @@ def contract(dag: Dag, chosen: Groups) -> tuple[list[int], Dag]:
         work[number] += weight
         children[number].update(map(coarse.__getitem__, others))
         children[number].discard(number)
+    merged = Dag(work, [dag.types[group[0]] for group in groups], list(map(list, children)))
     try:
-        order = topological_order(children)
+        order = merged.order
     except ValueError:
         raise ValueError("merging these groups would make a cycle") from None
 
     renumbered = sorted(range(len(order)), key=order.__getitem__)
     return composed(coarse, renumbered), Dag(
         [work[number] for number in order],
-        [dag.types[groups[number][0]] for number in order],
+        [merged.types[number] for number in order],
         [list(map(renumbered.__getitem__, children[number])) for number in order],
     )

@@ -10,8 +10,9 @@ from itertools import groupby
 from math import floor, inf
 from typing import NamedTuple
 
-from npuflow.scheduling.coarsening.dag import Dag, Edges
+from npuflow.scheduling.coarsening.dag import Dag
 from npuflow.scheduling.coarsening.params import Mode, SarkarParams
+from npuflow.scheduling.topological_order import Edges
 
 _Group = tuple[int, ...]
 """The order of the members breaks ties between equal savings."""
