@@ -78,7 +78,9 @@ def run(tmp_path, monkeypatch):
             for n in range(len(kinds))
         )
         cases = (*(entry.template for entry in entries), *others)
-        suite = Suite("toys", tmp_path, tmp_path, cases, entries, device="host", probe=probe)
+        suite = Suite(
+            "toys", tmp_path, tmp_path, cases, entries=entries, device="host", probe=probe
+        )
         options = {"cards": "0", "schedule": "default", "results": tmp_path / "out"} | options
         link, listener = flow or FlowLink(), listener or Listener()
         run_suite(suite, RunOptions(no_history=True, **options), link, listener, print)
