@@ -259,7 +259,8 @@ class CardQueue:
         """A run with this demand that can start now, as its index in the heap, and its slots."""
         if demand.locks and self._locks.block(demand.locks):
             return None
-        if slots := self._place(first, demand, reservation, reservation and self._run_s(first)):
+        run_s = self._run_s(first) if reservation else 0.0
+        if slots := self._place(first, demand, reservation, run_s):
             return 0, slots
         if not reservation or len(self._slots.with_room(demand.size, self.healthy)) < demand.size:
             return None
@@ -277,7 +278,7 @@ class CardQueue:
         return None
 
     def _place(
-        self, case: int, demand: Demand, reservation: Reservation | None, run_s: float | None
+        self, case: int, demand: Demand, reservation: Reservation | None, run_s: float
     ) -> Slots | None:
         size, cards = demand.size, self._cards_for(demand)
         slots = self._slots.with_room(size, cards)
@@ -285,7 +286,7 @@ class CardQueue:
             locks = self._workload.locks
             if case in locks and not set(locks[case]).isdisjoint(locks.get(reservation.case, ())):
                 return None
-            if not reservation.has_time_for(run_s or 0.0):
+            if not reservation.has_time_for(run_s):
                 slots = [slot for slot in slots if reservation.spare.get(slot, size) >= size]
         return self._slots.best(demand, slots, cards, self._owed() if len(slots) > 1 else {})
 
