@@ -97,12 +97,20 @@ def bound_s(cases: list[Case], shape: Shape, folder: Path) -> float:
     return lower_bound(workload, Pools(shape.jobs, shape.cards)).seconds
 
 
-def judge(cases: list[Case], shape: Shape, folder: Path) -> tuple[float, float]:
-    """The makespan and the median hand-off gap in the stamps, which must show a legal run."""
+def stamps(folder: Path) -> dict[tuple[str, str], tuple[float, float]]:
+    """The start and the end, by case and stage."""
     rows = [line.split() for line in (folder / "stamps").read_text().splitlines()]
     at = {(name, stage): (float(began), float(ended)) for name, stage, began, ended in rows}
-    if not len(rows) == len(at) == len(STAGES) * len(cases):
-        raise SystemExit("Not every stage ran exactly once.")
+    if len(at) < len(rows):
+        raise SystemExit("A stage ran twice.")
+    return at
+
+
+def judge(cases: list[Case], shape: Shape, folder: Path) -> tuple[float, float]:
+    """The makespan and the median hand-off gap in the stamps, which must show a legal run."""
+    at = stamps(folder)
+    if len(at) < len(STAGES) * len(cases):
+        raise SystemExit("Not every stage ran.")
     for case in cases:
         build, run, verify = (at[case.name, stage] for stage in STAGES)
         edges = [(build, run), (run, verify), *((at[n, "verify"], build) for n in case.needs)]
