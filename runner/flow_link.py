@@ -43,8 +43,6 @@ _ANSWER_S = 5.0  # a card waits no longer than this for the server; the lock is 
 
 
 class FlowLink:
-    grants_limits = True
-
     def begin(self, about: Mapping[str, Any]) -> None:
         """The input is good, so a flow run can be made. `about` has the `suite` and its `path`."""
 

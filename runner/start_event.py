@@ -1,12 +1,9 @@
 """The first event of a run: all that a report must know of the suite, the host and the plan."""
 
 import socket
-import subprocess
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
@@ -19,13 +16,6 @@ from npuflow.scheduling.planner import Prediction, with_prediction
 from npuflow.scheduling.workload import Estimate, Workload
 from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.options import Role
-
-
-def commit_of(folder: Path) -> str | None:
-    with suppress(OSError):
-        git = subprocess.run(["git", "-C", folder, "rev-parse", "HEAD"], capture_output=True)
-        return None if git.returncode else git.stdout.decode().strip()
-    return None
 
 
 def start_event(

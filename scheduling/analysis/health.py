@@ -56,10 +56,6 @@ class Health:
     total_memory: MemoryUse
     shape: Shape
 
-    @property
-    def course(self) -> TimelineIndex:
-        return self.indexed
-
 
 def assess(
     workload: Workload,

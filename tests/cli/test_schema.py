@@ -11,7 +11,7 @@ from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError
 
 REPO = Path(__file__).resolve().parents[2]
-MANUAL = (REPO / "docs/reference/suite-file.md").read_text()
+PAGES = [REPO / f"docs/reference/{name}.md" for name in ("suite-file", "pytest", "ctest")]
 
 
 @pytest.fixture(scope="module")
@@ -61,4 +61,5 @@ def test_the_example_and_the_manual_s_suites_are_valid(schema, tmp_path):
 
 def test_the_manual_has_every_key(schema):
     keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
-    assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
+    manual = "".join(page.read_text() for page in PAGES)
+    assert {key for key in keys if f"`{key}`" not in manual} == set()
