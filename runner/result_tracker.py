@@ -83,10 +83,10 @@ class ResultTracker:
         self.triage.withdrawn(case)
         if event.ending is Ending.INTERRUPTED:
             return
-        if outcome or event.ending is Ending.SKIPPED:
-            self._end(case, outcome or Outcome.SKIPPED, event.reason)
-        elif event.inconclusive:
+        if event.inconclusive:
             self._dispatcher.restart(case)
+        elif outcome or event.ending is Ending.SKIPPED:
+            self._end(case, outcome or Outcome.SKIPPED, event.reason)
         else:
             self._end(case, Outcome.XFAILED, f"expected failure: {xfail}")
 
