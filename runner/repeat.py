@@ -52,6 +52,10 @@ def _repeats(case: Case) -> bool:
 def repeated(cases: Sequence[Case], ids: Collection[str], times: int) -> list[Case]:
     """What needs a repeated case needs its first repeat. `after` pairs repeats by their number."""
     by_id = {case.id: case for case in cases}
+    followers: dict[str, list[str]] = {}
+    for case in cases:
+        for name in case.after if case.id in ids else ():
+            followers.setdefault(name, []).append(case.id)
 
     def repeat_id(name: str, number: int) -> str:
         return case_id(f"{by_id[name].name} #{number}", by_id[name].variant)
@@ -67,7 +71,8 @@ def repeated(cases: Sequence[Case], ids: Collection[str], times: int) -> list[Ca
         needs = (case.id,) if case.build else edges(case.needs, [1])
         after = edges(case.after, [number])
         if case.writes_in_cwd and number > 1:
-            after += (repeat_id(case.id, number - 1),)
+            # A fixture is set up again only after its tests and its clean-up have ended.
+            after += edges([case.id, *followers.get(case.id, ())], [number - 1])
         return replace(_one_repeat(case, number), needs=needs, after=after)
 
     every = range(1, times + 1)
