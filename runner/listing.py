@@ -40,6 +40,7 @@ def with_entries_listed(
         skips_wide_cases=options.max_cards is not None,
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
         open_placeholders=_unsettled(earlier) if earlier else None,
+        failed_earlier=_failed(earlier) if earlier else frozenset(),
         will_run=will_run,
         scratch=resources.scratch,
         notify=notify,
@@ -69,6 +70,10 @@ def with_entries_listed(
 
 def _unsettled(earlier: Record) -> frozenset[str]:
     return frozenset(name for name, case in earlier.cases.items() if case.status != "PASS")
+
+
+def _failed(earlier: Record) -> frozenset[str]:
+    return frozenset(name for name, case in earlier.cases.items() if case.status == "FAIL")
 
 
 def listed_only(

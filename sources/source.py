@@ -47,6 +47,8 @@ class Host:
     """Whether other shards must list the same cases, whatever each host has built."""
     open_placeholders: frozenset[str] | None
     """Under `--resume` and `--rerun-failed`, the ids that have no result yet or did not pass."""
+    failed_earlier: frozenset[str]
+    """Under `--resume` and `--rerun-failed`, the ids that failed."""
     will_run: bool
     """False under `plan`, `list` and `--dry-run`, which must build and change nothing."""
     scratch: Path
