@@ -14,8 +14,8 @@ from dataclasses import replace
 from npuflow.records.events import Ending, StepResult, Stop
 from npuflow.reports.logs import first_error, log_excerpt
 from npuflow.sources.ctest.builder import Builder, Failure
-from npuflow.sources.ctest.catalog import Needs
 from npuflow.sources.ctest.project import Project
+from npuflow.sources.ctest.targets import Needs
 from npuflow.sources.ctest.tools import Call
 from npuflow.sources.executor import RunControl, StageRequest, StageResult
 from npuflow.suites.case import Case
@@ -77,7 +77,7 @@ class BuildSequence:
                 while self._waiting or self._retries:
                     await self._build(self._next_targets())
         except NpuflowError as error:
-            self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
+            self._stop_for(error)
 
     def start(self, request: StageRequest, done: Done) -> None:
         case = request.case
@@ -103,6 +103,9 @@ class BuildSequence:
         self._is_stopped = True
         for name in self._stages:
             self._end_soon(name)
+
+    def _stop_for(self, error: NpuflowError) -> None:
+        self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
 
     def _test_ended(self, case: Case) -> None:
         self._testing.discard(case.id)
@@ -193,8 +196,7 @@ class BuildSequence:
             await project.list_again()
         except InputError as error:
             # Discovery may run the program only now. Removing it lets later listings pass.
-            for name in targets:
-                self._builder.fail(name, Failure(name, project.tools.failed_call(str(error))))
+            await self._builder.fail(targets, project.tools.failed_call(str(error)))
             return
         self._linked |= dict.fromkeys(filter(project.links_to_others, sorted(targets)))
         if self._linked and project.host.sharded:
@@ -208,8 +210,15 @@ class BuildSequence:
         failures = self._builder.failures
         told = {failures[n].target for n in self._told(self._waiting.values()) if n in failures}
         for name, failure in failures.items():
-            if failure.target == name and name not in self._reported and name not in told:
+            if name in self._reported or failure.target in told:
+                continue
+            if failure.target == name:
                 self._run.notify(f'The target "{name}" did not build: {_cause(failure)}')
+            if name in self._builder.first and not self._builder.targets[name].artifacts:
+                self._run.fail(
+                    f'the custom target "{name}" did not build, so a test may have read a file '
+                    "that an earlier build of it left"
+                )
         self._reported.update(failures)
 
     def _let_go(self, case: Case) -> None:
@@ -252,11 +261,13 @@ class BuildSequence:
                 self._linked if target in self._linked else [target]
             )
         except InputError as error:
-            self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
+            self._stop_for(error)
             return
         self._unexpanded.discard(target)
-        if not self._unexpanded and not self._catalog.has_tests:
-            self._run.notify(f"No test is left to run: {self._project.why_empty()}")
+        # Another shard may have the selected tests.
+        if not (self._unexpanded or self._catalog.has_tests or self._project.host.sharded):
+            self._stop_for(InputError(f"No test is left to run: {self._project.why_empty()}"))
+            return
         cases = [replace(case, after=(*case.after, *placeholder.after)) for case in cases]
         self._run.add_cases(placeholder.id, cases)
         for case in cases:

@@ -34,6 +34,10 @@ class BuildTool:
         """Those that a plain build makes. The file API does not say."""
         raise NotImplementedError
 
+    async def declared_outputs(self, target: Target) -> list[Path]:
+        """The outputs and byproducts of a custom target. The file API gives only some of them."""
+        raise NotImplementedError
+
     async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
         """What a build of them would run, or None if the tool cannot tell."""
         return None
@@ -62,6 +66,14 @@ class Ninja(BuildTool):
             if not files.isdisjoint(target.artifacts)
             or str(self.tree / target.folder / name) + suffix in files
         }
+
+    async def declared_outputs(self, target: Target) -> list[Path]:
+        goal = str(Path(target.folder, target.name)) + (f":{self.config}" if self.config else "")
+        call = await self._tools.call(
+            [self._program, "-f", self._manifest, "-t", "query", goal], self.tree
+        )
+        inputs = call.log.read_text(errors="surrogateescape").partition("\n  outputs:")[0]
+        return [self.tree / name for name in re.findall(r"(?m)^    ([^|].*)$", inputs)]
 
     async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
         # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
@@ -100,6 +112,12 @@ class Make(BuildTool):
         return {Path(goal).parent.stem for goal in goals if goal.endswith(".dir/all")} & set(
             targets
         )
+
+    async def declared_outputs(self, target: Target) -> list[Path]:
+        folder = self.tree / target.folder
+        script = folder / "CMakeFiles" / f"{target.name}.dir" / "cmake_clean.cmake"
+        text = script.read_text(errors="surrogateescape") if script.exists() else ""
+        return [folder / name for name in re.findall(r'(?m)^  "(.*)"$', text)]
 
 
 def read_cache(folder: Path) -> dict[str, str]:

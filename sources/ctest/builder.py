@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import re
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -18,6 +19,7 @@ from npuflow.suites.errors import InputError
 _LOCK_FILE = "CMakeFiles/npuflow.lock"
 _LOCK_POLL_S = 0.05
 _LINK = re.compile(r': && (?:(?! && ).)* -o (?:"([^"]+)"|(\S+))')
+_HARMLESS_STEP = re.compile(r"^:$|^cd |TEST_TARGET=|_discovery\.cmake")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Builder:
             relinked = set(self._plainly_linked(commands or ()))
             removed = {t.name for t in old if relinked.issuperset(t.artifacts) and not t.generated}
             for name in removed:
-                _remove(self.targets[name])
+                _remove(self.targets[name].artifacts)
         self.first = [t.name for t in left if t.artifacts and t.name not in removed]
         if left or self._was_used:  # a custom target may have written anything
             self.first += (n for n in sorted(self.default) if not self.targets[n].artifacts)
@@ -100,9 +102,7 @@ class Builder:
         """The files linked with no further step but test discovery. Others may copy files."""
         for command in commands:
             steps = command.split(" && ")[2:]
-            if (link := _LINK.match(command)) and all(
-                step == ":" or step.startswith("cd ") or "TEST_TARGET=" in step for step in steps
-            ):
+            if (link := _LINK.match(command)) and all(map(_HARMLESS_STEP.search, steps)):
                 yield str(self.tool.tree / (link[1] or link[2]))
 
     def pending(self, names: Iterable[str]) -> list[str]:
@@ -125,22 +125,41 @@ class Builder:
                 call = await self._call(group, with_all)
                 first_call = first_call or call
                 if call.finished.rc and len(group) == 1 and not with_all:
-                    self.fail(group[0], Failure(group[0], call))
+                    self.failures[group[0]] = Failure(group[0], call)
                 elif call.finished.rc:
                     groups += reversed(self._split(group))
                 with_all = False
+            await self._remove_files_of([name for name in pending if name in self.failures])
         self.tried.update(pending)
         self.is_whole = is_whole
         return first_call
 
-    def fail(self, name: str, failure: Failure) -> None:
-        self.failures[name] = failure
-        _remove(self.targets[name])
+    async def fail(self, names: Collection[str], call: Call) -> None:
+        self.failures |= {name: Failure(name, call) for name in names}
+        await self._remove_files_of(names)
+
+    async def _remove_files_of(self, names: Iterable[str]) -> None:
+        """An object library's files stay: no test reads them, and most of them may be good."""
+        removed: set[tuple[str, int]] = set()
+        for target in (self.targets[name] for name in names):
+            if target.kind == "UTILITY":
+                for path in await self._custom_outputs(target):
+                    path.unlink(missing_ok=True)
+            elif target.kind != "OBJECT_LIBRARY":
+                removed |= _remove(target.artifacts)
+        await asyncio.to_thread(_remove_copies, self.tool.tree, removed)
+
+    async def _custom_outputs(self, target: Target) -> list[Path]:
+        """The build tool also names the files of the targets that this one depends on."""
+        kept = {Path(path) for other in self.targets.values() for path in other.artifacts}
+        declared = set(await self.tool.declared_outputs(target)) - kept
+        paths = [path for path in declared if path.is_relative_to(self.tool.tree)]
+        return [path for path in (*paths, *map(Path, target.generated)) if not path.is_dir()]
 
     def _is_blocked(self, name: str) -> bool:
         failures = map(self.failures.get, self.targets[name].dependencies)
         if failure := next(filter(None, failures), None):
-            self.fail(name, failure)
+            self.failures[name] = failure
         return failure is not None
 
     async def _call(self, names: Sequence[str], with_all: bool) -> Call:
@@ -165,12 +184,22 @@ def _exists(path: str) -> bool:
     return Path(path).exists()
 
 
-def _remove(target: Target) -> None:
-    """An object library's files stay: no test reads them, and most of them may be good."""
-    if target.kind == "OBJECT_LIBRARY":
-        return
-    for path in map(Path, target.artifacts or target.generated):
+def _remove(paths: Iterable[str]) -> set[tuple[str, int]]:
+    """Return the name and size of each file, by which a copy of it is known."""
+    removed = set()
+    for path in map(Path, paths):
         # A library with a version is a link to the real file.
-        for file in (path.resolve(), path) if target.artifacts else (path,):
-            if not file.is_dir():
-                file.unlink(missing_ok=True)
+        files = [file for file in (path.resolve(), path) if file.is_file()]
+        removed.update((file.name, file.stat().st_size) for file in files)
+        for file in files:
+            file.unlink(missing_ok=True)
+    return removed
+
+
+def _remove_copies(tree: Path, removed: Collection[tuple[str, int]]) -> None:
+    """Projects often copy a plugin or a program next to their tests."""
+    names = {name for name, _ in removed}
+    for folder, _, files in os.walk(tree) if removed else ():
+        for path in (Path(folder, name) for name in names.intersection(files)):
+            if (path.name, path.lstat().st_size) in removed:
+                path.unlink()

@@ -14,7 +14,7 @@ from npuflow.sources.ctest.arguments import Arguments
 from npuflow.sources.ctest.launch import environment_of, find_program, shell_command
 from npuflow.sources.ctest.listing import Test, default_timeout_s
 from npuflow.sources.ctest.resources import Allocation, Spec, allocate
-from npuflow.sources.ctest.targets import Targets
+from npuflow.sources.ctest.targets import Needs, Targets
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
@@ -24,23 +24,24 @@ _BUILD_COMMAND = re.compile(r"(?:^|[/\s])(?:cmake['\"]? --build|g?make|ninja)(?:
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
-    targets: tuple[str, ...] = ()
-    whole_build: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class Listed:
     test: Test
     needs: Needs
     builds: bool = False
     """Whether the test itself starts a build."""
     set_ups: tuple[str, ...] = ()
-    """The ids of the tests whose failure keeps it from running."""
+    """The names of the cases whose failure keeps it from running."""
     allocation: Allocation = field(default_factory=Allocation)
     unset: Sequence[str] = ()
     problem: str = ""
     """Why it is "Not Run", if that is known from the start."""
+
+    @property
+    def skip(self) -> str:
+        properties = self.test.properties
+        if properties.get("DISABLED"):
+            return "disabled"
+        return self.allocation.shortage if properties.get("RESOURCE_ERROR_ACTION") == "SKIP" else ""
 
 
 class Catalog:
@@ -115,10 +116,11 @@ class Catalog:
         return [n for f in test.values("FIXTURES_REQUIRED") for n in self._fixtures[role, f]]
 
     def _listed(self, name: str, test: Test) -> Listed:
-        targets = self.targets.named_by(test)
+        needs = self.targets.needed_by(test)
         builds = bool(_BUILD_COMMAND.search(" ".join(test.command)))
         # A test that is meant to fail could pass just because a file is not built yet.
-        whole_build = not targets or builds or bool(test.properties.get("WILL_FAIL"))
+        if builds or test.properties.get("WILL_FAIL"):
+            needs = replace(needs, whole_build=True)
         allocation, cards = allocate(test, self.spec, self._host.cards), len(self._host.cards)
         if 0 < cards < allocation.cards and not self._host.skips_wide_cases:
             allocation = Allocation(
@@ -126,18 +128,19 @@ class Catalog:
                 f"{cards}. Give more with --cards, or skip such tests with --max-cards {cards}"
             )
         environment = environment_of(test, self._inherited)
+        set_ups = (other for other in self._of_fixtures("FIXTURES_SETUP", test) if other != name)
         return Listed(
             test,
-            Needs(targets, whole_build),
+            needs,
             builds,
-            tuple(other for other in self._of_fixtures("FIXTURES_SETUP", test) if other != name),
+            tuple(map(self._entry.case_name, set_ups)),
             allocation,
             environment.unset,
-            environment.problem or allocation.shortage,
+            environment.problem or test.invalid_property or allocation.shortage,
         )
 
     def _order(self, tests: Mapping[str, Test]) -> dict[str, list[str]]:
-        """What each comes after. A disabled test never runs, so it hands its own edges on."""
+        """What each comes after. A test that never runs hands its own edges on."""
         after = {
             name: [
                 other
@@ -151,7 +154,7 @@ class Catalog:
         try:
             for name in TopologicalSorter(after).static_order():
                 for other in list(after.get(name, ())):
-                    if self.listed[other].test.properties.get("DISABLED"):
+                    if self.listed[other].skip:
                         after[name] += set(after.get(other, ())).difference(after[name])
         except CycleError as error:
             raise InputError(
@@ -170,7 +173,7 @@ class Catalog:
         locks += ["build"] * listed.builds
         # Namesakes go together, as they do under CTest's -R: which is which may differ by run.
         companions = [other for other in self._ids_by_name[test.name] if other != name]
-        companions += (*listed.set_ups, *self._of_fixtures("FIXTURES_CLEANUP", test))
+        companions += self._of_fixtures("FIXTURES_CLEANUP", test)
         own: dict[str, Any] = {
             "cwd": test.cwd,
             "build": self._build_steps(listed.needs),
@@ -178,7 +181,7 @@ class Catalog:
             "env": env | dict(environment_of(test, self._inherited).values),
             "tags": tuple(test.values("LABELS")),
             "after": tuple(map(self._entry.case_name, dict.fromkeys(after.get(name, ())))),
-            "companions": tuple(map(self._entry.case_name, companions)),
+            "companions": (*listed.set_ups, *map(self._entry.case_name, companions)),
             "locks": tuple(f"{self._lock_prefix}-{lock}" for lock in locks),
             "serial": bool(properties.get("RUN_SERIAL")),
             "cpu_slots": max(1, properties.get("PROCESSORS", 1)),
@@ -194,8 +197,8 @@ class Catalog:
             own |= {"run_timeout": max(properties["TIMEOUT"], 0) or None, "keeps_timeout": True}
         elif "run_timeout" not in given:
             own["run_timeout"] = self._timeout_s or None
-        if properties.get("DISABLED"):
-            own["skip"] = "disabled"
+        if listed.skip:
+            own["skip"] = listed.skip
         return self._entry.case(name, **own)
 
     def _shown_program(self, listed: Listed) -> str:

@@ -26,7 +26,8 @@ class CTestExecutor(Executor):
         self._builds: BuildSequence | None = None
         self._building: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._failed: set[str | None] = set()
+        self._failed = set(project.host.failed_earlier)
+        """Names of cases. A resumed run does not run a failed set-up fixture again."""
         self._is_stopping = False
 
     def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
@@ -47,7 +48,9 @@ class CTestExecutor(Executor):
 
     def case_ended(self, case: Case, outcome: Outcome) -> None:
         if outcome in (Outcome.FAILED, Outcome.TIMED_OUT, Outcome.XFAILED):
-            self._failed.add(case.test_id)
+            self._failed.add(case.original_id)
+        elif outcome in (Outcome.PASSED, Outcome.SKIPPED) and case.run:
+            self._failed.discard(case.original_id)
         if self._builds:
             self._builds.case_ended(case)
 
@@ -115,7 +118,7 @@ class CTestExecutor(Executor):
         case, test, project = request.case, listed.test, self._project
         if not (program := self._catalog.program(test)):
             return _not_started(request, f"its program {test.command[0]} does not exist")
-        for name in test.values("REQUIRED_FILES"):
+        for name in test.required_files:
             if not (test.cwd / name).exists():
                 return _not_started(request, f"its required file {name} does not exist")
         with suppress(OSError):  # the log cannot be written either then, which stops the run

@@ -2,7 +2,8 @@
 
 CTest's listing leaves out a command whose program is missing. So CTest is started in a scratch
 folder, on a file that puts a program that does exist in front of every command and then reads the
-real tree. That also keeps CTest from overwriting its logs in the tree.
+real tree. That also keeps CTest from overwriting its logs in the tree. The same file shows the
+properties that the listing hides, and puts a placeholder where `discover_tests` would fail.
 """
 
 import json
@@ -27,12 +28,12 @@ function(add_test name)
   math(EXPR number "${number} + 1")
   set_property(GLOBAL PROPERTY npuflow_tests ${number})
   set(file "${CMAKE_CURRENT_LIST_FILE}")
-  set(words "")
+  set(words "/bin/sh npuflow-${number} \"\${file}\"")
   math(EXPR last "${ARGC} - 1")
   foreach(i RANGE 1 ${last})
     string(APPEND words " \"\${ARGV${i}}\"")
   endforeach()
-  cmake_language(EVAL CODE "_add_test(\"\${name}\" /bin/sh ${number} \"\${file}\" ${words})")
+  cmake_language(EVAL CODE "_add_test(\"\${name}\" ${words})")
 endfunction()
 
 function(set_tests_properties name)
@@ -43,20 +44,40 @@ function(set_tests_properties name)
     string(APPEND words " \"\${ARGV${i}}\"")
     if(key MATCHES "^GENERATED_RESOURCE_SPEC_FILE$")
       file(WRITE "$ENV{NPUFLOW_LISTING}/generated" "${name}\n${ARGV${i}}")
+    elseif(key MATCHES "^(_CMAKE_TEST_BUILD_DEPENDS|TIMEOUT_SIGNAL_(NAME|GRACE_PERIOD))$")
+      string(APPEND words " GIVEN_${key} \"\${ARGV${i}}\"")
     endif()
     set(key "${ARGV${i}}")
   endforeach()
   cmake_language(EVAL CODE "_set_tests_properties(${words})")
 endfunction()
 
+function(discover_tests)
+  set(words "")
+  math(EXPR last "${ARGC} - 1")
+  foreach(i RANGE ${last})
+    set(target "${npuflow_target_of_${ARGV${i}}}")
+    if(NOT target STREQUAL "" AND NOT EXISTS "${ARGV${i}}")
+      add_test(${target}_NOT_BUILT ${target}_NOT_BUILT)
+      return()
+    endif()
+    string(APPEND words " \"\${ARGV${i}}\"")
+  endforeach()
+  cmake_language(EVAL CODE "_discover_tests(${words})")
+endfunction()
+
+include("$ENV{NPUFLOW_LISTING}/programs.cmake")
 file(WRITE "$ENV{NPUFLOW_LISTING}/generated" "")
 subdirs("$ENV{NPUFLOW_TREE}")
 file(WRITE "$ENV{NPUFLOW_LISTING}/spec" "${CTEST_RESOURCE_SPEC_FILE}")
+file(WRITE "$ENV{NPUFLOW_LISTING}/action" "${CTEST_RESOURCE_ERROR_ACTION}")
 """
 _CUSTOM = """
 include("$ENV{NPUFLOW_TREE}/CTestCustom.cmake" OPTIONAL)
 file(WRITE "$ENV{NPUFLOW_LISTING}/before" "${CTEST_CUSTOM_PRE_TEST}")
 file(WRITE "$ENV{NPUFLOW_LISTING}/after" "${CTEST_CUSTOM_POST_TEST}")
+set(CTEST_CUSTOM_PRE_TEST "")  # CTest would run them, even to list the tests
+set(CTEST_CUSTOM_POST_TEST "")
 """
 _PLACEHOLDER = re.compile(r"(.+)_NOT_BUILT(?:-\w+)?")
 _REFERENCE = re.compile(r'^(subdirs|include)\((?:"([^"]*)"|([^\s)]+))', re.MULTILINE)
@@ -91,6 +112,19 @@ class Test:
     @property
     def has_fixtures(self) -> bool:
         return any(name.startswith("FIXTURES_") for name in self.properties)
+
+    @property
+    def required_files(self) -> list[str]:
+        built = self.properties.get("GIVEN__CMAKE_TEST_BUILD_DEPENDS", "").split(";")
+        return [*self.values("REQUIRED_FILES"), *filter(None, built)]
+
+    @property
+    def invalid_property(self) -> str:
+        """CTest does not run a test with such a value, and leaves the value out of its listing."""
+        for name in ("TIMEOUT_SIGNAL_NAME", "TIMEOUT_SIGNAL_GRACE_PERIOD"):
+            if f"GIVEN_{name}" in self.properties and name not in self.properties:
+                return f'{name} "{self.properties[f"GIVEN_{name}"]}" is not valid'
+        return ""
 
     def values(self, name: str) -> Sequence[Any]:
         return self.properties.get(name) or ()
@@ -130,7 +164,10 @@ class Lister:
         (self._scratch / TEST_FILE).write_text(_WRAPPER)
         (self._scratch / "CTestCustom.cmake").write_text(_CUSTOM)
 
-    async def read(self) -> TestList:
+    async def read(self, programs: Mapping[str, str]) -> TestList:
+        """`programs` maps the path of each executable to its target."""
+        lines = (f"set([=[npuflow_target_of_{path}]=] {name})\n" for path, name in programs.items())
+        (self._scratch / "programs.cmake").write_text("".join(lines), errors="surrogateescape")
         tests = await self._tests(())
         if self._arguments.selection:
             chosen = await self._tests(self._arguments.selection)
@@ -160,11 +197,16 @@ class Lister:
         # CTest and the project's scripts print their remarks around the listing.
         start = re.search(r'^\{\s*"backtraceGraph"', output, re.MULTILINE)
         listed = json.JSONDecoder().raw_decode(output, start.start())[0]["tests"] if start else ()
+        defaults = {"RESOURCE_ERROR_ACTION": self._fact("action")} if self._fact("action") else {}
         tests = {}
         for test in listed:
-            _, number, file, *command = test["command"]
-            properties = {each["name"]: each["value"] for each in test["properties"]}
-            tests[number] = Test(test["name"], tuple(command), properties, file)
+            command = test.get("command") or [test["name"]]
+            if command[0] == "/bin/sh" and "".join(command[1:2]).startswith("npuflow-"):
+                _, key, file, *command = command
+            else:  # `discover_tests` does not go through `add_test`
+                key, file = repr((test["name"], command)), "discover_tests"
+            properties = defaults | {each["name"]: each["value"] for each in test["properties"]}
+            tests[key] = Test(test["name"], tuple(command), properties, file)
         return tests
 
 

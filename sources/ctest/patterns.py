@@ -183,7 +183,8 @@ class Search:
         self._state = _automaton(tuple(patterns)).start
 
     def feed(self, text: bytes) -> None:
-        self._state = reduce(getitem, text, self._state)
+        if not self._state.positions & _MATCHED:
+            self._state = reduce(getitem, text, self._state)
 
     @property
     def found(self) -> bool:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from npuflow.processes.commands import Command
@@ -56,7 +57,7 @@ class Project:
         if self.builder:
             await self.builder.load()
             self.catalog.targets = self.builder.targets
-        listing = await self.list_again()
+        listing = await self._first_listing()
         if self.builder:
             deferred = await self._deferred(self.builder)
             if self.builder.tried:
@@ -75,12 +76,21 @@ class Project:
             raise InputError(f"{self._folder}: {self.why_empty()}")
         return cases
 
+    async def _first_listing(self) -> TestList:
+        """Discovery may run a program that is out of date, or need a file that is not built."""
+        try:
+            return await self.list_again()
+        except InputError:
+            if not self.builder:
+                raise
+        await self.builder.set_stale_files_aside(())
+        await self._build_now(self.builder, self.builder.default)
+        return await self.list_again()
+
     async def list_again(self) -> TestList:
-        if self.builder:
-            async with self.builder.exclusive():  # a build may be writing a list of tests
-                listing = await self._lister.read()
-        else:
-            listing = await self._lister.read()
+        # A build may be writing a list of tests.
+        async with self.builder.exclusive() if self.builder else nullcontext():
+            listing = await self._lister.read(self.catalog.targets.programs)
         self._tests, self._discovered = listing.tests, {}
         for test in listing.tests:
             self._discovered.setdefault(self._discoverer_of(test), []).append(test)
@@ -116,7 +126,7 @@ class Project:
     async def _deferred(self, builder: Builder) -> set[str]:
         """The targets whose tests join the run later. Any others are listed now, so built now."""
         targets, host = builder.targets, self.host
-        programs = {name for test in self._tests for name in targets.named_by(test)}
+        programs = {name for test in self._tests for name in targets.needed_by(test).targets}
         programs = {n for n in programs.union(self._discovering) if targets[n].kind == "EXECUTABLE"}
         fresh = await builder.set_stale_files_aside(programs)
         unsure = set(self._discovering) - fresh.difference(self._unlisted)
@@ -138,9 +148,9 @@ class Project:
         return deferred | unsure.intersection(builder.failures)
 
     async def _build_now(self, builder: Builder, names: Iterable[str]) -> None:
-        names = sorted(set(names))
-        self.host.notify(f"Building {quoted_list(names)} first, since the listing depends on it.")
-        await builder.build(names)
+        if new := sorted(set(names) - builder.tried):
+            self.host.notify(f"Building {quoted_list(new)} first, since the listing depends on it.")
+        await builder.build(new)
 
     async def _read_spec(self, listing: TestList, executor: Executor) -> None:
         path = listing.spec_file
@@ -155,8 +165,9 @@ class Project:
     async def _write_spec(self, test: Test, executor: Executor) -> None:
         """The plan needs the cards' slots, so this test runs once ahead of its turn."""
         if self.builder:
-            needed = self.builder.targets.named_by(test) or self.builder.default
-            await self._build_now(self.builder, needed)
+            needs = self.builder.targets.needed_by(test)
+            rest = self.builder.default if needs.whole_build else ()
+            await self._build_now(self.builder, (*needs.targets, *rest))
         if program := self.catalog.program(test):
             placement = (await self.host.lock_cards(executor, 1, 1))[0]
             environment = environment_of(test, self.host.environ)

@@ -31,6 +31,12 @@ class Target:
     """How many files it compiles, and at least 1."""
 
 
+@dataclass(frozen=True, slots=True)
+class Needs:
+    targets: tuple[str, ...] = ()
+    whole_build: bool = False
+
+
 class Targets(dict[str, Target]):
     def __init__(self, targets: Iterable[Target] = ()) -> None:
         super().__init__((target.name, target) for target in targets)
@@ -46,13 +52,20 @@ class Targets(dict[str, Target]):
             seen.update(new)
         return found
 
-    def named_by(self, test: Test) -> tuple[str, ...]:
-        """Those whose files stand in the test's command. If there are any, also those in its
-        variables and required files."""
+    @property
+    def programs(self) -> dict[str, str]:
+        """The executables' targets, by path."""
+        return {p: name for p, name in self._by_artifact.items() if self[name].kind == "EXECUTABLE"}
+
+    def needed_by(self, test: Test) -> Needs:
+        """Those whose files stand in the test's command, its variables or its required files.
+
+        If its command names none, the test may use anything.
+        """
         in_command = self._in(test.command, test)
-        keys = ("ENVIRONMENT", "ENVIRONMENT_MODIFICATION", "REQUIRED_FILES")
-        others = (value for key in keys for value in test.values(key))
-        return in_command and tuple(dict.fromkeys(in_command + self._in(others, test)))
+        variables = (*test.values("ENVIRONMENT"), *test.values("ENVIRONMENT_MODIFICATION"))
+        others = self._in((*variables, *test.required_files), test)
+        return Needs(tuple(dict.fromkeys(in_command + others)), whole_build=not in_command)
 
     def discoverer_of(self, test: Test) -> str | None:
         """The executable that had to be built before the test could be listed."""

@@ -15,7 +15,7 @@ from npuflow.records.journal import read_record
 # Compilers take most of the time of a tiny project, so this one is a script. A source file is the
 # body of a shell script, "compiling" copies it and runs its `#build` lines, and linking joins them.
 COMPILER = r"""#!/bin/sh
-tree=$1 output=$2; shift 2
+tree=$1 output=$3; shift 3
 echo "$output" >> "$tree/built.log"
 case $output in
 *.o) sed -n 's/^#build //p' "$1" | sh -e && cp "$1" "$output";;
@@ -28,9 +28,9 @@ set(CMAKE_C_COMPILER ${CMAKE_SOURCE_DIR}/cc)
 set(CMAKE_C_COMPILER_ID_RUN ON)
 set(CMAKE_C_COMPILER_FORCED ON)
 project(example C)
-set(CMAKE_C_COMPILE_OBJECT "<CMAKE_C_COMPILER> '${CMAKE_BINARY_DIR}' <OBJECT> <SOURCE>")
+set(CMAKE_C_COMPILE_OBJECT "<CMAKE_C_COMPILER> '${CMAKE_BINARY_DIR}' -o <OBJECT> <SOURCE>")
 foreach(rule LINK_EXECUTABLE CREATE_SHARED_LIBRARY CREATE_SHARED_MODULE)
-  set(CMAKE_C_${rule} "<CMAKE_C_COMPILER> '${CMAKE_BINARY_DIR}' <TARGET> <OBJECTS>")
+  set(CMAKE_C_${rule} "<CMAKE_C_COMPILER> '${CMAKE_BINARY_DIR}' -o <TARGET> <OBJECTS>")
 endforeach()
 enable_testing()
 include(GoogleTest)
@@ -120,8 +120,9 @@ class Tree:
         flags += () if "--jobs" in args else ("--jobs", "2")
         return *(command or ("ctest", self.build)), *flags, *args
 
-    def build_all(self):
-        subprocess.run(["cmake", "--build", self.build], check=True, stdout=subprocess.DEVNULL)
+    def build_all(self, *args):
+        command = ["cmake", "--build", self.build, *args]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
     @property
     def linked(self):
@@ -136,13 +137,19 @@ class Tree:
             ["ctest", *args], cwd=self.build, capture_output=True, env=self._environment | variables
         ).stdout.decode(errors="replace")
         not_failed = {"Passed": "PASS", "Skipped": "SKIP", "Not Run (Disabled)": "SKIP"}
-        lines = re.findall(r"Test +#\d+: (\S+) \.*(?:   |\*\*\*)(Not Run \(Disabled\)|\w+)", output)
-        return {name: not_failed.get(how, "FAIL") for name, how in lines}
+        line = r"Test +#\d+: (\S+) \.*(?:   |[\w ]*\*\*\*)(Not Run \(Disabled\)|\w+)"
+        return {name: not_failed.get(how, "FAIL") for name, how in re.findall(line, output)}
 
 
 @pytest.fixture(scope="module")
 def new_tree(tmp_path_factory, own_environment):
     return lambda: Tree(tmp_path_factory.mktemp("tree"), own_environment)
+
+
+@pytest.fixture(scope="session")
+def cmake_version():
+    said = subprocess.run(["ctest", "--version"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)", said).groups()))
 
 
 @pytest.fixture

@@ -128,6 +128,37 @@ add_test(NAME script COMMAND sh -c "./hel''per")
     assert ran.statuses == dict.fromkeys(("host", "caller", "helper", "reader", "script"), "FAIL")
 
 
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_a_failed_target_leaves_no_copy_or_byproduct_for_a_test_to_pass_on(tree, generator):
+    config = ("--config", "Release")
+    tree.configure(
+        """
+add_library(plugin MODULE plugin.c)
+add_custom_command(TARGET plugin POST_BUILD COMMAND mkdir -p plugins
+                   COMMAND cp $<TARGET_FILE:plugin> plugins)
+add_custom_command(OUTPUT one.txt two.txt DEPENDS data.c
+                   COMMAND sh ${CMAKE_SOURCE_DIR}/data.c COMMAND touch one.txt two.txt)
+add_custom_target(data ALL DEPENDS one.txt BYPRODUCTS three.txt COMMAND touch three.txt)
+add_executable(tool tool.c)
+add_custom_target(table ALL COMMAND sh ${CMAKE_SOURCE_DIR}/data.c COMMAND touch undeclared.txt)
+add_dependencies(table tool)
+add_test(NAME tool COMMAND tool)
+foreach(file plugins/libplugin.so two.txt three.txt undeclared.txt)
+  add_test(NAME ${file} COMMAND test -e ${file})
+endforeach()
+""",
+        generator,
+        **dict.fromkeys(("plugin", "data", "tool"), "true"),
+    )
+    tree.build_all(*config)
+    tree.write(plugin=BROKEN, data="false")
+    ran = tree.run("--", *GENERATORS[generator])
+
+    passed = {name for name, status in ran.statuses.items() if status == "PASS"}
+    assert passed == {"tool", "undeclared.txt"}
+    assert 'the custom target "data" did not build, so a test may have read' in ran.said
+
+
 def test_out_of_date_programs_still_overlap_under_ninja(tree):
     names = ("a", "b", "c")
     tree.configure("program(a)\nprogram(b)\nprogram(c)", **dict.fromkeys(names, "false"))
@@ -191,5 +222,5 @@ def test_the_printed_command_repeats_a_test(tree):
     tree.configure("program(a)\nprogram(b)", a="false", b="true")
     start = tree.run("--", "-R", "a|b", "--output-on-failure").record.start
     words = (*start.repeat_command[1:], "--exact-filter", "a", *start.repeat_end)
-    again = tree.npuflow(*words[:2], "--no-prefect", *words[2:])
+    again = tree.npuflow(*words)
     assert (again.returncode, start.repeat_end) == (1, ("--", "-R", "a|b")), again.stderr

@@ -53,7 +53,7 @@ def test_selections_reach_tests_that_are_not_listed_yet(new_tree):
 
 def test_a_selection_that_no_discovered_test_fits_is_not_green(tree):
     ran = discovering(tree).run("--", "-R", "nothing")
-    assert ran.code
+    assert ran.code == 2
     assert "selects none" in ran.said
 
 
@@ -112,6 +112,30 @@ set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_BINARY_DIR}/find.cmak
         late="add_test(late false)",
     )
     assert tree.run().statuses == {"a": "PASS", "late": "FAIL"}
+
+
+def test_an_old_program_that_cannot_list_its_tests_is_built_again(tree):
+    discovering(tree).write(beta="exit 1")
+    tree.build_all()
+    tree.write(beta=program("B", "one", "bad"))
+    assert tree.run().statuses == EVERYTHING
+
+
+def test_the_tests_of_cmakes_own_discover_tests_join_the_run(tree, cmake_version):
+    if cmake_version < (4, 5):
+        pytest.skip("needs CMake 4.5")
+    lists = r"""
+foreach(name alpha beta)
+  add_executable(${name} ${name}.c)
+  discover_tests(COMMAND ${name} DISCOVERY_ARGS list DISCOVERY_MATCH "^(.+)$"
+                 TEST_NAME "${name}.\\1" TEST_ARGS "\\1")
+endforeach()
+add_executable(helper EXCLUDE_FROM_ALL alpha.c)
+add_test(NAME script COMMAND sh -c "./hel''per true" BUILD_DEPENDS helper)
+"""
+    source = r"case $1 in list) printf 'true\nfalse\n';; *) $1;; esac"
+    ran = tree.configure(lists, alpha=source, beta=BROKEN).run("--", "-E", "false")
+    assert ran.statuses == {"alpha.true": "PASS", "beta_NOT_BUILT": "FAIL", "script": "PASS"}
 
 
 def test_a_real_googletest_project_runs_from_an_unbuilt_tree(tree):

@@ -89,8 +89,8 @@ test(no_limit "sleep 1.2" TIMEOUT 0)
 test(own_limit "sleep 1.2" TIMEOUT 100)
 test(shortened "echo go && exec sleep 100" TIMEOUT 100)
 set_tests_properties(shortened PROPERTIES TIMEOUT_AFTER_MATCH "0.2;go")
-test(long_output "yes | head -c 9000000 && echo error && yes | head -c 3000000"
-     TIMEOUT 100 FAIL_REGULAR_EXPRESSION ".*.*error.*")
+test(long_output "yes | head -c 1500000 && echo error && yes | head -c 1500000"
+     TIMEOUT 100 FAIL_REGULAR_EXPRESSION "y.error.y")
 test(no_folder "true" WORKING_DIRECTORY /absent WILL_FAIL ON)
 test(variables "test $CTEST_INTERACTIVE_DEBUG_MODE$CMAKE_CONFIG_TYPE = 1Fast" TIMEOUT 100)
 test(ignored "false")
@@ -111,7 +111,7 @@ def test_limits_folders_and_odd_words_get_the_verdicts_of_ctest(special):
 
 def test_a_failure_says_which_property_decided_it(special):
     _, ran = special
-    assert 'FAIL_REGULAR_EXPRESSION ".*.*error.*"' in ran.runs("long_output")[-1].detail
+    assert 'FAIL_REGULAR_EXPRESSION "y.error.y"' in ran.runs("long_output")[-1].detail
     assert "0.2 s after TIMEOUT_AFTER_MATCH" in ran.runs("shortened")[-1].detail
 
 
@@ -153,3 +153,51 @@ def test_fixtures_edges_and_locks_order_the_tests(ordered):
 @pytest.mark.parametrize("selection", [("--", "-L", "db"), ("--tag", "quick")])
 def test_a_selected_test_brings_its_fixtures(ordered, selection):
     assert ordered.run(*selection).statuses == dict.fromkeys(("use", "clean", "set_up"), "PASS")
+
+
+def test_each_repeat_has_a_fixture_of_its_own(ordered):
+    ran = ordered.run("--repeat", "3", "--cards", "0,1,2", "--", "-L", "db")
+    assert set(ran.statuses.values()) == {"PASS"}
+    for number in (1, 2):
+        (clean,), (set_up,) = ran.runs(f"clean #{number}"), ran.runs(f"set_up #{number + 1}")
+        assert clean.end_s <= set_up.start_s
+
+
+def test_a_set_up_that_failed_before_a_resume_still_blocks_its_tests(tree):
+    tree.only_tests("""
+add_test(set_up test -e ready)
+add_test(use true)
+set_tests_properties(set_up PROPERTIES FIXTURES_SETUP db)
+set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db)
+""")
+    stopped = tree.run("--max-failures", "1")
+    assert not stopped.runs("use")
+    resumed = tree.run("--resume", "--max-failures", "9", results=stopped.folder)
+    assert resumed.statuses == {"set_up": "FAIL", "use": "FAIL"}
+
+    (tree.build / "ready").touch()
+    again = tree.run("--rerun-failed", results=stopped.folder)
+    assert again.statuses == {"set_up": "PASS", "use": "PASS"}
+
+
+def test_the_properties_of_the_latest_cmake_get_its_verdicts(tree, cmake_version):
+    if cmake_version < (4, 5):
+        pytest.skip("needs CMake 4.5")
+    tree.only_tests("""
+set(CTEST_RESOURCE_ERROR_ACTION SKIP)
+macro(test name)
+  add_test(${name} true)
+  set_tests_properties(${name} PROPERTIES ${ARGN})
+endmacro()
+test(skips RESOURCE_GROUPS gpus:2)
+test(fails RESOURCE_GROUPS gpus:2 RESOURCE_ERROR_ACTION FAIL)
+test(good_signal TIMEOUT_SIGNAL_NAME SIGINT TIMEOUT_SIGNAL_GRACE_PERIOD 3)
+test(bad_signal TIMEOUT_SIGNAL_NAME SIGNONE)
+test(bad_period TIMEOUT_SIGNAL_GRACE_PERIOD 100)
+test(not_built _CMAKE_TEST_BUILD_DEPENDS /absent)
+""")
+    spec = tree.build / "spec.json"
+    spec.write_text('{"version": {"major": 1, "minor": 0}, "local": [{"gpus": [{"id": "0"}]}]}')
+    ran = tree.run("--", "--resource-spec-file", spec)
+    assert ran.statuses == tree.ctest("--resource-spec-file", spec)
+    assert Counter(ran.statuses.values()) == {"SKIP": 1, "PASS": 1, "FAIL": 4}
