@@ -15,7 +15,9 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-_RESULT = re.compile(r"^ *\d+/\d+ Test +#\d+: (.*) \.*(?:   |\*\*\*)(\w.*?) *[\d.]+ sec$", re.M)
+_RESULT = re.compile(
+    r"^ *\d+/\d+ Test +#\d+: (.*) \.+(?:   |[\w ]*\*\*\*)(\w.*?) *[\d.]+ sec$", re.M
+)
 _NOT_FAILED = {"Passed": "PASS", "Skipped": "SKIP", "Not Run (Disabled)": "SKIP"}
 
 
