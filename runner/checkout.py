@@ -1,34 +1,28 @@
 """Fetch a git ref and check it out in a worktree of one run's own."""
 
-import os
 import re
 import shutil
-import signal
-import subprocess
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
-from npuflow.processes.commands import without_prefect
 from npuflow.reports.text import one_line
+from npuflow.runner.git import commit_named, git, split_remote, try_git
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify
 
 CHECKOUT = "checkout"
 
-_GIT_TIMEOUT_S = 1800.0
 _COMMIT = re.compile(r"[0-9a-f]{7,64}")
 _FULL_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # Ours alone, since FETCH_HEAD and the remote's branches move whenever the user fetches.
 _FETCHED = "refs/npuflow/fetched"
-# These would turn git to another repository than the suite's, as they do inside a hook.
-_REDIRECTING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 def check_ref(ref: str) -> None:
     """Refuse what git would read as an option, a refspec or an expression."""
     check = ("check-ref-format", "--allow-onelevel")
-    if ref.startswith("-") or "\0" in ref or _call(Path("/"), *check, ref).returncode:
+    if ref.startswith("-") or "\0" in ref or try_git(Path("/"), *check, ref).rc:
         raise InputError(
             f'"{one_line(ref)}" is not a git ref. Name a branch, a tag or a commit, '
             "such as origin/main."
@@ -39,7 +33,7 @@ def repository_of(suite: Path) -> Path:
     """The top of the checkout. The suite itself need only exist at the ref."""
     folder = next(path for path in (suite, *suite.parents) if path.is_dir())
     try:
-        return Path(_git(folder, "rev-parse", "--show-toplevel"))
+        return Path(git(folder, "rev-parse", "--show-toplevel"))
     except MachineError as error:
         raise InputError(f"{suite}: a ref needs a git checkout, and {error}") from None
 
@@ -50,15 +44,15 @@ def check_out(suite: Path, ref: str, results: Path, notify: Notify) -> Path:
     suite = suite.resolve() if suite.is_dir() else suite.parent.resolve() / suite.name
     top = repository_of(suite)
     tree = results / CHECKOUT / top.name  # a suite with no name has that of its folder
-    common = top / _git(top, "rev-parse", "--git-common-dir")
+    common = top / git(top, "rev-parse", "--git-common-dir")
     with closing(FolderLock(common, f"checkout of {ref}")) as lock:
         lock.acquire(common, notify)
         commit = _fetch(top, ref, notify)
-        _git(top, "worktree", "add", "--quiet", "--detach", "--no-checkout", str(tree), commit)
-    _git(tree, "reset", "--quiet", "--hard")
+        git(top, "worktree", "add", "--quiet", "--detach", "--no-checkout", str(tree), commit)
+    git(tree, "reset", "--quiet", "--hard")
     if (tree / ".gitmodules").exists():
-        _git(tree, "submodule", "--quiet", "update", "--init", "--recursive")
-    subject = one_line(_git(tree, "log", "-1", "--no-show-signature", "--format=%s"))
+        git(tree, "submodule", "--quiet", "update", "--init", "--recursive")
+    subject = one_line(git(tree, "log", "-1", "--no-show-signature", "--format=%s"))
     notify(f"Testing {ref} at {commit[:12]}: {subject}")
     place = suite.relative_to(top)
     if not (tree / place).exists():
@@ -70,18 +64,16 @@ def remove_checkout(results: Path) -> None:
     """Remove the run's worktree, if it has one, and the repository's note of it."""
     for tree in (results / CHECKOUT).glob("*"):
         if (tree / ".git").is_file():
-            _call(tree, "worktree", "remove", "--force", "--force", str(tree))
+            try_git(tree, "worktree", "remove", "--force", "--force", str(tree))
     shutil.rmtree(results / CHECKOUT, ignore_errors=True)
 
 
 def _fetch(top: Path, ref: str, notify: Notify) -> str:
     """The ref's commit: the remote's if it has one of that name, or else this clone's own."""
-    remotes = _git(top, "remote").splitlines()
-    name = ref.removeprefix("refs/remotes/")
-    for remote in sorted(remotes, key=len, reverse=True):
-        if name.startswith(f"{remote}/"):
-            return _fetched(top, remote, name.removeprefix(f"{remote}/"))
-    own = _own_commit(top, ref)
+    if there := split_remote(top, ref):
+        return _fetched(top, *there)
+    remotes = git(top, "remote").splitlines()
+    own = commit_named(top, ref)
     if remotes and ref != "HEAD" and not (own and _COMMIT.fullmatch(ref) and own.startswith(ref)):
         remote = "origin" if "origin" in remotes else remotes[0]
         if _FULL_COMMIT.fullmatch(ref) or _has(top, remote, ref):
@@ -89,8 +81,8 @@ def _fetch(top: Path, ref: str, notify: Notify) -> str:
         if own:
             notify(f"{remote} has no {ref}, so it is taken from {top}.")
         elif _COMMIT.fullmatch(ref):
-            _git(top, "fetch", "--quiet", "--", remote)  # a short id cannot be asked for
-            own = _own_commit(top, ref)
+            git(top, "fetch", "--quiet", "--", remote)  # a short id cannot be asked for
+            own = commit_named(top, ref)
     if not own:
         raise InputError(
             f'"{ref}" is no branch, tag or commit of {top} or its remote. Push it, or fix the ref.'
@@ -99,55 +91,14 @@ def _fetch(top: Path, ref: str, notify: Notify) -> str:
 
 
 def _has(top: Path, remote: str, name: str) -> bool:
-    listed = _git(top, "ls-remote", "--", remote, name).split()
+    listed = git(top, "ls-remote", "--", remote, name).split()
     return any(f"{under}{name}" in listed for under in ("", "refs/", "refs/tags/", "refs/heads/"))
 
 
 def _fetched(top: Path, remote: str, name: str) -> str:
     quietly = ["--quiet", "--no-tags", "--no-recurse-submodules"]
     # An older git has no way to leave the user's FETCH_HEAD alone. Nothing of ours reads it.
-    if tuple(map(int, re.findall(r"\d+", _git(top, "version"))[:2])) >= (2, 29):
+    if tuple(map(int, re.findall(r"\d+", git(top, "version"))[:2])) >= (2, 29):
         quietly.append("--no-write-fetch-head")
-    _git(top, "fetch", *quietly, "--refmap=", "--", remote, f"+{name}:{_FETCHED}")
-    return _git(top, "rev-parse", "--verify", f"{_FETCHED}^{{commit}}")
-
-
-def _own_commit(top: Path, ref: str) -> str | None:
-    found = _call(top, "rev-parse", "--quiet", "--verify", f"{ref}^{{commit}}")
-    return None if found.returncode else found.stdout.strip()
-
-
-def _git(folder: Path, *args: str) -> str:
-    done = _call(folder, *args)
-    if done.returncode:
-        said = one_line(" ".join(done.stderr.split()), 600)
-        raise MachineError(f"git {args[0]} failed in {folder}: {said}")
-    return done.stdout.removesuffix("\n")
-
-
-def _call(folder: Path, *args: str) -> subprocess.CompletedProcess[str]:
-    environ = {k: v for k, v in without_prefect(os.environ).items() if k not in _REDIRECTING}
-    try:
-        git = subprocess.Popen(
-            ["git", "-C", folder, *args],
-            env=environ | {"GIT_TERMINAL_PROMPT": "0"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="surrogateescape",
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise MachineError(f"git cannot be started: {error.strerror}. Install it.") from None
-    with git:
-        try:
-            output, errors = git.communicate(timeout=_GIT_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            raise MachineError(
-                f"git {args[0]} in {folder} had not ended after {_GIT_TIMEOUT_S:g} s."
-            ) from None
-        finally:
-            if git.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(git.pid, signal.SIGTERM)  # which lets git remove its lock files
-    return subprocess.CompletedProcess(args, git.returncode, output, errors)
+    git(top, "fetch", *quietly, "--refmap=", "--", remote, f"+{name}:{_FETCHED}")
+    return git(top, "rev-parse", "--verify", f"{_FETCHED}^{{commit}}")

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Viewpoint
 from npuflow.records.events import RunKind
-from npuflow.reports.text import one_line
+from npuflow.runner.git import as_text, split_remote, start_git, try_git
 from npuflow.runner.options import PlanOptions
+from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import SELECTION
 from npuflow.suites.suite import Suite
@@ -20,8 +21,6 @@ from npuflow.suites.suite import Suite
 STATUS_WAIT_S = 0.03
 """How long the first build may wait for `git status`. A later answer goes into the last event."""
 
-# These would turn git to another repository than the suite's, as they do inside a hook.
-_REDIRECTING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 # GitHub, GitLab, Jenkins and Azure; then those, Buildkite and CircleCI.
 _PULL_REQUEST_BRANCH = (
     *("GITHUB_HEAD_REF", "CI_MERGE_REQUEST_SOURCE_BRANCH_NAME"),
@@ -67,7 +66,7 @@ class GitState:
             yield
             return
         # As for `git describe --dirty`, untracked files do not count: builds and results are such.
-        with _start(self._folder, "status", "--porcelain", "--untracked-files=no") as status:
+        with start_git(self._folder, "status", "--porcelain", "--untracked-files=no") as status:
             self._status = status
             try:
                 yield
@@ -114,11 +113,8 @@ def branch_of_ref(folder: Path, ref: str) -> str | None:
         return _head(folder).branch
     if len(ref) >= 7 and set(ref) <= set("0123456789abcdef"):
         return None
-    name = ref.removeprefix("refs/remotes/")
-    for remote in sorted(ask_git(folder, "remote")[1].splitlines(), key=len, reverse=True):
-        if name.startswith(f"{remote}/"):
-            name = name.removeprefix(f"{remote}/")
-            return _head(folder).default_branch if name == "HEAD" else name
+    if there := split_remote(folder, ref):
+        return _head(folder).default_branch if there[1] == "HEAD" else there[1]
     return _short(ref)
 
 
@@ -126,15 +122,15 @@ def _head(folder: Path) -> Head:
     if not any(os.path.lexists(top / ".git") for top in (folder, *folder.parents)):
         return Head()
     try:
-        rc, output, errors = ask_git(folder, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
+        rc, output, errors = try_git(folder, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
         if rc:
-            has_no_commit = ask_git(folder, "rev-parse", "--quiet", "--verify", "HEAD")[0] == 1
-            return Head(problem=None if has_no_commit else f"git says: {one_line(errors, 600)}")
+            has_no_commit = try_git(folder, "rev-parse", "--quiet", "--verify", "HEAD").rc == 1
+            return Head(problem=None if has_no_commit else f"git says: {errors}")
         fields = "--format=%(refname) %(objectname) %(symref)"
-        listed = ask_git(folder, "for-each-ref", fields, *_DEFAULT_REFS)[1]
-    except OSError as error:
-        return Head(problem=f"git cannot be started: {error.strerror}.")
-    commit, _, ref = output.strip().partition("\n")
+        listed = as_text(try_git(folder, "for-each-ref", fields, *_DEFAULT_REFS).output)
+    except MachineError as error:
+        return Head(problem=str(error))
+    commit, _, ref = as_text(output).partition("\n")
     refs = {words[0]: words for line in listed.splitlines() if (words := line.split(" "))}
     tips = [(_short(refs[r][2] or r), refs[r][1]) for r in _DEFAULT_REFS if r in refs]
     default = os.environ.get("CI_DEFAULT_BRANCH") or (tips[0][0] if tips else None)
@@ -157,22 +153,3 @@ def _short(ref: str) -> str:
         if ref.startswith(prefix):
             return ref.removeprefix(prefix)
     return ref.removeprefix("refs/")
-
-
-def ask_git(folder: Path, *arguments: str) -> tuple[int, str, str]:
-    with _start(folder, *arguments, stderr=subprocess.PIPE) as git:
-        output, errors = (text.decode(errors="backslashreplace") for text in git.communicate())
-    return git.returncode, output, errors
-
-
-def _start(
-    folder: Path, *arguments: str, stderr: int = subprocess.DEVNULL
-) -> subprocess.Popen[bytes]:
-    environ = {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
-    return subprocess.Popen(
-        ["git", "-C", folder, *arguments],
-        env=environ | {"GIT_OPTIONAL_LOCKS": "0"},  # or `status` would write to the user's index
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-    )

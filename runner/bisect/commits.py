@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npuflow.reports.text import one_line
-from npuflow.runner.git_state import ask_git
-from npuflow.suites.errors import InputError, MachineError
+from npuflow.runner.git import as_text, commit_named, git
+from npuflow.suites.errors import InputError
 
 _DEEPEN = " If the clone is shallow, fetch the rest: git fetch --unshallow."
 
@@ -21,9 +21,7 @@ class Commit(NamedTuple):
 
 def resolve(top: Path, revision: str, what: str) -> str:
     """`what` says where `revision` came from, such as "--good"."""
-    is_plain = not revision.startswith(("-", "^")) and "\0" not in revision
-    words = ("rev-parse", "--quiet", "--verify", f"{revision}^{{commit}}")
-    if not is_plain or not (commit := ask_git(top, *words)[1].strip()):
+    if not (commit := commit_named(top, revision)):
         raise InputError(
             f'{what} "{one_line(revision)}" is no commit of {top}. Fetch it, or name another.'
             + _DEEPEN
@@ -49,8 +47,5 @@ def first_parents(top: Path, good: str, bad: str) -> list[Commit]:
 
 def _log(top: Path, *words: str) -> list[Commit]:
     form = ("--first-parent", "--no-show-signature", "-z", "--format=%H%x00%an%x00%s")
-    rc, output, errors = ask_git(top, "log", *form, *words, "--")
-    if rc:
-        raise MachineError(f"git log failed in {top}: {one_line(errors, 600)}")
-    fields = output.split("\0")
+    fields = as_text(git(top, "log", *form, *words, "--")).split("\0")
     return [Commit(*fields[start : start + 3]) for start in range(0, len(fields) - 1, 3)]
