@@ -9,7 +9,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from npuflow.sources.suite_file.document import Null
 from npuflow.suites.case import ALL_CARDS, MetricRule, Timeout
@@ -259,7 +259,10 @@ def _mapping_of(values: dict[str, Any]) -> WithJsonSchema:
 Name = Annotated[str, PlainValidator(_name), WithJsonSchema(_TEXT)]
 OptionalName = Annotated[str | None, PlainValidator(_optional(_name)), WithJsonSchema(_ANY_TEXT)]
 Text = Annotated[str | None, PlainValidator(_optional(_filled)), WithJsonSchema(_ANY_TEXT)]
-Names = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_filled)), _TEXTS]
+# Without a serializer of its own, pydantic warns when a fingerprint writes an entry's settings.
+Names = Annotated[
+    tuple[str, ...], PlainValidator(_one_or_many(_filled)), PlainSerializer(list), _TEXTS
+]
 Commands = Names
 Markers = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_marker)), _TEXTS]
 Env = Annotated[
