@@ -2,8 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,11 +13,9 @@ from npuflow.runner.bisect.bisection import Answer, Bisection, ignored_options
 from npuflow.runner.bisect.ends import range_of
 from npuflow.runner.bisect.target import target_of
 from npuflow.runner.options import RunOptions
-from npuflow.sources.pytest.source import PytestEntry
-from npuflow.sources.registry import find_source
-from npuflow.sources.source import one_entry_suite
+from npuflow.runner.suite_lookup import tool_suite
+from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError
-from npuflow.suites.suite import Suite
 
 _CANDIDATES_SHOWN = 30
 
@@ -66,32 +62,12 @@ def bisect(
         notify(f"--{name.replace('_', '-')} has no effect on a bisect.")
     if not case.strip():
         raise InputError("Name the case: npuflow bisect SUITE CASE")
-    target = target_of(_suite_at(suite, case, tool_args, python), link or ())
+    opened = tool_suite(suite, case, tool_args, python) or load_suite(suite)
+    target = target_of(opened, link or ())
     between = range_of(target, case, good, bad, options, notify)
     answer = Bisection(target, case, between, options, _progress).run()
     print(json.dumps(_document(answer)) if as_json else _text(case, answer))
     return 0 if answer.first_bad else 1
-
-
-def _suite_at(path: Path, case: str, tool_args: Sequence[str], python: str | None) -> Suite:
-    try:
-        source, located = find_source(path)
-    except InputError:
-        if not path.is_dir() or not (".py" in case or "::" in case):
-            raise
-    else:
-        suite = source.open(located, None, will_run=False).suite
-        if suite.entries and not (entry := suite.entries[0]).prefix and not python:
-            settings = entry.settings.model_copy(update={"args": tuple(tool_args)})
-            return replace(suite, entries=(replace(entry, settings=settings),))
-        if not python and not tool_args:
-            return suite
-        if not path.is_dir():
-            raise InputError(f"{path}: a suite file gives its tools' settings itself. Drop yours.")
-    # Not resolved, since the link in a virtual environment is what selects that environment.
-    program = str(Path(python).absolute()) if python and "/" in python else python or "python"
-    settings = PytestEntry.model_construct(args=tuple(tool_args), python=program)
-    return one_entry_suite("pytest", settings, path.resolve(), (), ())
 
 
 def _progress(line: str) -> None:

@@ -10,6 +10,7 @@ from npuflow.reports.logs import log_excerpt
 from npuflow.runner.debug import Prepared, prepare_case, run_on_terminal
 from npuflow.runner.options import RunOptions
 from npuflow.runner.recorder import Listener
+from npuflow.runner.suite_lookup import tool_suite
 from npuflow.suites.errors import InputError
 
 _NOT_HERE = ("resume", "rerun_failed", "shard", "repeat", "until_fail", "dry_run", "changed_since")
@@ -29,13 +30,14 @@ def debug(
     suite: SuitePath,
     case: Annotated[str, Parameter(help="The name of one case.")],
     /,
-    *,
+    *tool_args: Annotated[str, Parameter(help="After `--`: pytest's or CTest's own arguments.")],
     wrapper: Annotated[
         str | None, Parameter(help='What goes in front of the program, such as "gdb --args".')
     ] = None,
     shell: Annotated[
         bool, Parameter(help="Open a shell with the case's folder and variables instead.")
     ] = False,
+    python: Annotated[str | None, Parameter(help="The Python that runs a pytest suite.")] = None,
     options: RunFlags = None,
     no_prefect: Annotated[bool, Parameter(show=False)] = False,
 ) -> int:
@@ -46,7 +48,8 @@ def debug(
     options = options or RunOptions()
     if given := [name for name in _NOT_HERE if getattr(options, name)]:
         raise InputError(f"--{given[0].replace('_', '-')} does not work with debug. Leave it out.")
-    prepared = prepare_case(suite, case, options, _Progress(), notify)
+    target = tool_suite(suite, case, tool_args, python) or suite
+    prepared = prepare_case(target, case, options, _Progress(), notify)
     if not prepared.is_ready:
         _say_why_not(prepared)
         return prepared.record.exit_code or 1

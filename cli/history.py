@@ -4,8 +4,8 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -16,22 +16,20 @@ from rich.text import Text
 
 from npuflow.devices.discovery import find_cards
 from npuflow.history.database import HistoryError
-from npuflow.history.overview import CaseHistory, Overview, ids_named, overview_of
+from npuflow.history.overview import CaseHistory, Overview
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History, recorded_suites
-from npuflow.history.suite_identity import suite_key
-from npuflow.history.timing_import import read_import
+from npuflow.history.suite_history import SuiteHistory, import_timings
 from npuflow.reports.atomic import write_atomically
 from npuflow.reports.text import counted, duration, one_line, size
 from npuflow.runner.git_state import GitState
 from npuflow.runner.options import PlanOptions
+from npuflow.runner.suite_lookup import recorded_suite
 from npuflow.scheduling.workload import Estimate
-from npuflow.sources.registry import find_source, sources
-from npuflow.sources.source import one_entry_suite
 from npuflow.suites.case import STAGES
 from npuflow.suites.errors import InputError, MachineError
-from npuflow.suites.messages import did_you_mean, quoted_list
+from npuflow.suites.messages import quoted_list
 from npuflow.suites.suite import Suite
 
 
@@ -86,36 +84,23 @@ def history(
         if files:
             _import(opened, files, card_kind, sys.stderr if as_json else sys.stdout)
         if not files or as_json or html:
-            _Shown(opened, card_kind, branch).show(case, as_json, html, top)
+            head = GitState(opened.source_folder or opened.folder, branch).head
+            known = SuiteHistory(
+                opened, card_kind, Viewpoint(head.branch, head.default_branch), _warn
+            )
+            if branch:
+                known.check_branch(branch)
+            _show(known, case, as_json, html, top)
     except HistoryError as error:
         raise MachineError(str(error)) from None
 
 
 def _suite_at(path: Path, arch: str | None, modes: str) -> Suite:
-    """A folder that has no suite with a history may be one that another tool's tests ran from."""
-    of_tools = [
-        one_entry_suite(name, source.entry_model.model_construct(), path.resolve(), (), ())
-        for name, source in sources().items()
-        if source.entry_model
-    ]
-    recorded = next(filter(_kinds_of, of_tools), None)
-    try:
-        source, located = find_source(path)
-    except InputError:
-        if recorded:
-            return recorded
-        raise
-    chosen = arch or modes != "npu"
-    options = PlanOptions(arch=arch, modes=modes) if chosen else None
-    suite = source.open(located, options, will_run=False).suite
-    if chosen and "arch" not in suite.options:
+    options = PlanOptions(arch=arch, modes=modes) if arch or modes != "npu" else None
+    suite = recorded_suite(path, options)
+    if options and "arch" not in suite.options:
         _warn("note: --arch and --modes apply only to a presmoke tree.")
-    return recorded if recorded and not _kinds_of(suite) else suite
-
-
-def _kinds_of(suite: Suite) -> list[str]:
-    key = suite_key(suite.name, suite.path)
-    return [recorded.card_kind for recorded in recorded_suites() if recorded.key == key]
+    return suite
 
 
 def _warn(message: str) -> None:
@@ -123,14 +108,9 @@ def _warn(message: str) -> None:
 
 
 def _import(suite: Suite, files: Sequence[Path], given_kind: str | None, output: TextIO) -> None:
-    store = History(suite_key(suite.name, suite.path), None, _warn)
-    last_kind = next(iter(_kinds_of(suite)), None)
-    # All are read first, so that one bad file imports nothing.
-    for file, imported in [(file, read_import(file, suite)) for file in files]:
-        kind = given_kind or imported.card_kind or last_kind or _kind_of_this_machine(suite)
-        if imported.samples and not store.add_run(imported.run, imported.samples, kind):
-            raise MachineError(f"{file} was not imported.")
-        cases = counted(len(imported.samples), "case")
+    own_kind = partial(_kind_of_this_machine, suite)
+    for file, count, kind in import_timings(suite, files, given_kind, own_kind, _warn):
+        cases = counted(count, "case")
         print(f"{file}: imported {cases}, as timed on {one_line(kind)}.", file=output)
 
 
@@ -144,86 +124,55 @@ def _kind_of_this_machine(suite: Suite) -> str:
         ) from None
 
 
-class _Shown:
-    """A suite's history on one kind of card and one branch."""
-
-    def __init__(self, suite: Suite, kind: str | None, branch: str | None) -> None:
-        kinds = _kinds_of(suite)
-        if kind and kinds and kind not in kinds:
-            raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
-        self._name, self._kind = suite.name, kind or next(iter(kinds), None)
-        self._store = History(suite_key(suite.name, suite.path), self._kind, _warn)
-        head = GitState(suite.source_folder or suite.folder, branch).head
-        self._viewpoint = Viewpoint(head.branch, head.default_branch)
-        overview = self._store.read(lambda table: overview_of(table, self._viewpoint))
-        self._overview = overview or Overview(head.branch, (), ())
-        known = self._overview.branches
-        if overview and branch and branch not in (*known, head.default_branch):
-            others = f"It has run on {quoted_list(known)}." if known else "Leave --branch out."
-            raise InputError(f'The suite has not run on the branch "{branch}". {others}')
-        self._on = f"on {self._kind}" + (f", branch {b}" if (b := self._overview.branch) else "")
-
-    def show(self, case: str | None, as_json: bool, html: Path | None, top: int) -> None:
-        overview = self._overview
-        if case is not None and overview.runs:
-            overview = replace(overview, cases=_cases_named(case, overview.cases))
-        if html:
-            self._write_page(overview, html)
-        if as_json:
-            print(json.dumps({"suite": self._name, "card_kind": self._kind} | overview.document()))
-        elif html:
-            print(f"History: {html}")
-        elif not overview.runs:
-            print(f"{one_line(self._name)} has no history yet. Run it, or --import a timing file.")
-        elif not overview.cases:
-            others = quoted_list(overview.branches)
-            print(one_line(f"{self._name} has no results {self._on}. Try --branch: {others}."))
-        elif case is None:
-            _show_troubles(overview.cases, top)
-            _show_slowest(f"{self._name} {self._on}", overview.cases, top)
-        else:
-            for own in overview.cases:
-                self._show_case(own)
-
-    def _write_page(self, overview: Overview, path: Path) -> None:
-        from npuflow.history.page import history_page  # Jinja is slow to load
-
-        title = one_line(f"{self._name} {self._on}")
-        page = self._store.read(lambda table: history_page(table, overview, self._viewpoint, title))
-        if page is None:
-            raise InputError(f"{one_line(self._name)} has no history yet, so there is no page.")
-        try:
-            write_atomically(path, page)
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Name another file for --html.") from None
-
-    def _show_case(self, case: CaseHistory) -> None:
-        past, runs = case.past, {run.run_id: run for run in self._overview.runs}
-        rows = [
-            (
-                *(_date(s.at_epoch_s), _source_of(runs[s.run_id]), s.outcome),
-                *(*map(_time, s.seconds), _memory(s.memory_bytes)),
-            )
-            for s in self._store.samples(case.name)
-            if s.run_id in runs
-        ]
-        rows.append(("Estimate", "", "", *map(_time, _usual_s(past)), ""))
-        rows.append(("timeout: auto", "", "", *(_time(past.timeout_s(s)) for s in STAGES), ""))
-        header = ("When", "Tested", "Outcome", "Build", "Run", "Verify", "Memory")
-        _show_troubles([case], top=1)
-        _print_table(f"{case.name} on {self._kind}", header, rows)
-        for name, value in past.usual_metrics.items():
-            print(one_line(f"{name} is usually {value:g}"))
+def _show(
+    known: SuiteHistory, case: str | None, as_json: bool, html: Path | None, top: int
+) -> None:
+    overview = known.overview if case is None else known.of_case(case)
+    if html:
+        _write_page(known, overview, html)
+    if as_json:
+        print(json.dumps({"suite": known.name, "card_kind": known.card_kind} | overview.document()))
+    elif html:
+        print(f"History: {html}")
+    elif not overview.runs:
+        print(f"{one_line(known.name)} has no history yet. Run it, or --import a timing file.")
+    elif not overview.cases:
+        others = quoted_list(overview.branches)
+        print(one_line(f"{known.name} has no results {known.scope}. Try --branch: {others}."))
+    elif case is None:
+        _show_troubles(overview.cases, top)
+        _show_slowest(f"{known.name} {known.scope}", overview.cases, top)
+    else:
+        for own in overview.cases:
+            _show_case(known, own)
 
 
-def _cases_named(name: str, cases: Sequence[CaseHistory]) -> list[CaseHistory]:
-    by_name = {case.name: case for case in cases}
-    named = [by_name[case_id] for case_id in ids_named(name, by_name)]
-    if not named:
-        hint = did_you_mean(name, by_name)
-        fix = hint or "Leave it out to see the cases that it has."
-        raise InputError(f'The history has no case "{name}". {fix}')
-    return named
+def _write_page(known: SuiteHistory, overview: Overview, path: Path) -> None:
+    page = known.page(overview, one_line(f"{known.name} {known.scope}"))
+    if page is None:
+        raise InputError(f"{one_line(known.name)} has no history yet, so there is no page.")
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name another file for --html.") from None
+
+
+def _show_case(known: SuiteHistory, case: CaseHistory) -> None:
+    past = case.past
+    rows = [
+        (
+            *(_date(sample.at_epoch_s), _source_of(run), sample.outcome),
+            *(*map(_time, sample.seconds), _memory(sample.memory_bytes)),
+        )
+        for run, sample in known.recent_runs(case.name)
+    ]
+    rows.append(("Estimate", "", "", *map(_time, _usual_s(past)), ""))
+    rows.append(("timeout: auto", "", "", *(_time(past.timeout_s(s)) for s in STAGES), ""))
+    header = ("When", "Tested", "Outcome", "Build", "Run", "Verify", "Memory")
+    _show_troubles([case], top=1)
+    _print_table(f"{case.name} on {known.card_kind}", header, rows)
+    for name, value in past.usual_metrics.items():
+        print(one_line(f"{name} is usually {value:g}"))
 
 
 def _show_suites() -> None:

@@ -58,5 +58,8 @@ def _lines(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         rest = one_line(" ".join([*row["tags"], *[f"({remark})"] * bool(remark)]))
         yield f"{one_line(row['id']):{width}}  {row['cards']!s:>5.5}  {time:>8}  {rest}".rstrip()
     known = [row["expected_s"] for row in rows if row["expected_s"] and not row["skip"]]
-    work = f", of which {len(known):,} are known to take {duration(sum(known))} together"
+    unknown = sum(row["expected_s"] is None and not row["skip"] for row in rows)
+    work = f", with {duration(sum(known))} of work" + f" and {unknown:,} not yet timed" * bool(
+        unknown
+    )
     yield counted(len(rows), "case") + work * bool(known)

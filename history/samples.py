@@ -1,11 +1,10 @@
 """What one run showed of one case, and what the history concludes from several such samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
 from npuflow.records.events import Status
-from npuflow.records.record import Record
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 
@@ -61,9 +60,3 @@ def telling(samples: Sequence[Sample]) -> list[Sample]:
         for run_id in [s.run_id for s in samples if s.seconds[stage] is not None][-RECENT:]
     }
     return [s for s in samples[:-LATELY] if s.run_id in passes] + list(samples[-LATELY:])
-
-
-def samples_of(record: Record) -> Iterable[tuple[str, Sample]]:
-    from npuflow.history import runs
-
-    return runs.samples_of(record)

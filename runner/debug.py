@@ -31,6 +31,7 @@ from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
 from npuflow.suites.messages import Notify, quoted_list
 from npuflow.suites.selection import is_named, without_outside_edges
+from npuflow.suites.suite import Suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ class Prepared:
 
 
 def prepare_case(
-    path: Path, name: str, options: RunOptions, listener: Listener, notify: Notify
+    target: Path | Suite, name: str, options: RunOptions, listener: Listener, notify: Notify
 ) -> Prepared:
     """An ordinary run of all that comes before the case's own run, without Prefect or history."""
     found: list[Case] = []
@@ -80,7 +81,7 @@ def prepare_case(
     changes = {"exact_filter": [name], "no_history": True, "results": results}
     try:
         run = run_suite(
-            path, options.model_copy(update=changes), FlowLink(), listener, notify, adjust=adjust
+            target, options.model_copy(update=changes), FlowLink(), listener, notify, adjust=adjust
         )
     except NoSuchCaseError as error:
         raise NoSuchCaseError(str(error).replace("--exact-filter ", "")) from None
@@ -113,21 +114,27 @@ def run_on_terminal(
         log = log_name(case.id, stage, 1)
         started = StageStarted(at_s=0.0, case=case.id, stage=stage, attempt=1, log=log)
         request = context.request(case, started, placement)
+        request.work_dir.parent.mkdir(exist_ok=True)  # a run that built nothing leaves none
         request.make_work_dir(empty=False)
         env = {**setup.environ, **request.env, "PWD": str(case.cwd)}
         if case.entry:
             env |= setup.executors[case.entry].variables(case, placement)
         where = f"on card {env['NPUFLOW_CARD']}" if cards else "with no card"
         notify(f'"{case.id}" is {where}, in {case.cwd}. Its work folder is {request.work_dir}.')
+        checks = [step.command for step in case.verify] if stage is Stage.RUN else []
         if shell:
             for command in commands:
                 notify(f"Its command is: {command}")
+            for command in checks:
+                notify(f"Its verify stage is: {command}")
             notify("Leave this shell with `exit` to give the card back.")
             return _call([os.environ.get("SHELL") or "bash"], case.cwd, env, fds)
         for command in commands:
             notify(f"Running: {command}")
             if rc := _call([*shell_of(setup.suite), command], case.cwd, env, fds):
                 return rc
+        if checks and not wrapper:
+            notify("The verify stage was left out. Add --shell to run that too.")
     return 0
 
 

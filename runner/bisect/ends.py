@@ -4,7 +4,8 @@ from npuflow.history.database import HistoryError
 from npuflow.history.overview import ids_named
 from npuflow.history.runs import Viewpoint
 from npuflow.history.samples import Past
-from npuflow.history.store import History, recorded_suites
+from npuflow.history.store import History
+from npuflow.history.suite_history import recorded_kinds
 from npuflow.history.suite_identity import suite_key
 from npuflow.runner.bisect.bisection import Range
 from npuflow.runner.bisect.commits import first_parents, resolve
@@ -60,7 +61,7 @@ def _past(target: Target, case: str, options: RunOptions, warn: Notify) -> Past:
     key = suite_key(target.name, target.path)
     head = GitState(target.top, options.branch).head
     try:
-        kinds = [suite.card_kind for suite in recorded_suites() if suite.key == key]
+        kinds = recorded_kinds(target.name, target.path)
     except HistoryError as error:
         warn(str(error))
         return Past()

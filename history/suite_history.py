@@ -1,0 +1,85 @@
+"""One suite's history, as a person asks for it: find it, add timing files to it, and read it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from npuflow.history.overview import Overview, ids_named, overview_of
+from npuflow.history.runs import Run, Viewpoint
+from npuflow.history.samples import Sample
+from npuflow.history.store import History, recorded_suites
+from npuflow.history.suite_identity import suite_key
+from npuflow.history.timing_import import read_import
+from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.messages import Notify, did_you_mean, quoted_list
+from npuflow.suites.suite import Suite
+
+
+def recorded_kinds(name: str, path: Path) -> list[str]:
+    """The kinds of card on which this suite has a history, the latest first."""
+    key = suite_key(name, path)
+    return [recorded.card_kind for recorded in recorded_suites() if recorded.key == key]
+
+
+def import_timings(
+    suite: Suite,
+    files: Sequence[Path],
+    card_kind: str | None,
+    kind_of_this_machine: Callable[[], str],
+    warn: Notify,
+) -> Iterator[tuple[Path, int, str]]:
+    """Yields each file once it is stored, with its number of cases and its kind of card."""
+    store = History(suite_key(suite.name, suite.path), None, warn)
+    last_kind = next(iter(recorded_kinds(suite.name, suite.path)), None)
+    # All are read first, so that one bad file imports nothing.
+    for file, imported in [(file, read_import(file, suite)) for file in files]:
+        kind = card_kind or imported.card_kind or last_kind or kind_of_this_machine()
+        if imported.samples and not store.add_run(imported.run, imported.samples, kind):
+            raise MachineError(f"{file} was not imported.")
+        yield file, len(imported.samples), kind
+
+
+class SuiteHistory:
+    """On one kind of card, by default the latest, and as seen from one branch."""
+
+    def __init__(self, suite: Suite, kind: str | None, viewpoint: Viewpoint, warn: Notify) -> None:
+        kinds = recorded_kinds(suite.name, suite.path)
+        if kind and kinds and kind not in kinds:
+            raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
+        self.name, self.card_kind = suite.name, kind or next(iter(kinds), None)
+        self._store = History(suite_key(suite.name, suite.path), self.card_kind, warn)
+        self._viewpoint = viewpoint
+        overview = self._store.read(lambda table: overview_of(table, viewpoint))
+        self.overview = overview or Overview(viewpoint.branch, (), ())
+
+    @property
+    def scope(self) -> str:
+        """Such as "on host, branch main"."""
+        branch = self.overview.branch
+        return f"on {self.card_kind}" + (f", branch {branch}" if branch else "")
+
+    def check_branch(self, branch: str) -> None:
+        known = self.overview.branches
+        if self.overview.runs and branch not in (*known, self._viewpoint.default_branch):
+            others = f"It has run on {quoted_list(known)}." if known else "Leave --branch out."
+            raise InputError(f'The suite has not run on the branch "{branch}". {others}')
+
+    def of_case(self, name: str) -> Overview:
+        """The name of a matrix or an entry stands for all of its cases."""
+        by_name = {case.name: case for case in self.overview.cases}
+        named = [by_name[case_id] for case_id in ids_named(name, by_name)]
+        if self.overview.runs and not named:
+            fix = did_you_mean(name, by_name) or "Leave it out to see the cases that it has."
+            raise InputError(f'The history has no case "{name}". {fix}')
+        return replace(self.overview, cases=named)
+
+    def recent_runs(self, case_id: str) -> list[tuple[Run, Sample]]:
+        """On any branch, oldest first."""
+        runs = {run.run_id: run for run in self.overview.runs}
+        return [(runs[s.run_id], s) for s in self._store.samples(case_id) if s.run_id in runs]
+
+    def page(self, overview: Overview, title: str) -> str | None:
+        """None if the suite has no history."""
+        from npuflow.history.page import history_page  # Jinja is slow to load
+
+        return self._store.read(lambda table: history_page(table, overview, self._viewpoint, title))
