@@ -11,6 +11,7 @@ from npuflow.reports import results
 from npuflow.suites.case import Stage
 
 _DEFAULT_RESULTS = "npuflow-results"
+_ONLY_FOR_A_RUN = ("--no-prefect", "--split-files", "--no-build")
 
 
 def repeat_command(record: Record, case: CaseRecord) -> str:
@@ -36,7 +37,9 @@ def next_steps(record: Record, case: CaseRecord) -> dict[str, str]:
     stage, good = results.last_stage(case), case.case.last_good
     if stage and stage.failed and stage.stage is not Stage.BUILD:
         crashed = stage.stage is Stage.RUN and results.stage_rc(stage) > 128
-        steps["debug"] = _for_case(record, "debug", case, *["--wrapper", "gdb --args"] * crashed)
+        # Only a shell lets the user run the case and then its check.
+        how = ["--wrapper", "gdb --args"] * crashed + ["--shell"] * (stage.stage is Stage.VERIFY)
+        steps["debug"] = _for_case(record, "debug", case, *how)
     # If it passed at this very commit, no commit broke it.
     if good and (case.case.failing_since or record.start.commit) != good:
         steps["bisect"] = _for_case(record, "bisect", case)
@@ -71,14 +74,21 @@ def _with_flags(start: RunStarted, flags: str, case: CaseRecord | None = None) -
 
 
 def _for_case(record: Record, verb: str, case: CaseRecord, *more: str) -> str:
-    """Only `npuflow run` names a suite that these commands can take."""
     command, variables = _command(record.start, case)
-    if command[1:2] != ("run",):
+    words = [word for word in command if word not in _ONLY_FOR_A_RUN]
+    if words[1:3] == ["pytest", "--cwd"]:
+        del words[2]
+        if "--isolate" in words:
+            del words[(at := words.index("--isolate")) : at + 2]
+        # It also says that pytest's tests are meant, in a folder that has a suite file.
+        words += ["--python", "python"] * ("--python" not in words)
+    elif words[1:2] not in (["run"], ["ctest"]):
         return ""
-    program, _, suite, *flags = (word for word in command if word != "--no-prefect")
-    name = _name(case)
-    words = [*flags, *more, "--", name] if name.startswith("-") else [name, *flags, *more]
-    return variables + _joined([program, verb, suite, *words])
+    program, _, suite, *flags = words
+    name, end = _name(case), record.start.repeat_end
+    if name.startswith("-"):
+        return variables + _joined([program, verb, suite, *flags, *more, "--", name, *end[1:]])
+    return variables + _joined([program, verb, suite, name, *flags, *more, *end])
 
 
 def _joined(words: Iterable[str]) -> str:
