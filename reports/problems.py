@@ -14,6 +14,7 @@ from npuflow.reports.text import counted, one_line
 
 # Addresses, times and process ids differ between two sightings of one error.
 _INCIDENTAL = re.compile(r"0x[\da-f]{6,}|\d+:\d\d:\d\d[.,\d]*|==\d+==|(?<=[A-Z])\(\d+,[^)]*\)")
+_NUMBER = re.compile(r"(?<![\w:])-?\d[\d.]*(e[-+]?\d+)?")
 
 
 class Problem(NamedTuple):
@@ -44,17 +45,19 @@ def problems_of(record: Record) -> list[Problem]:
     by_case: dict[str, Problem] = {}
     for case in sorted(record.failures, key=lambda case: not results.is_new(case)):
         evidence = _evidence(record, case)
-        problem = Problem([], one_line(evidence.rpartition("\n")[2]), [])
-        by_case[case.case.id] = problem = by_cause.setdefault(_cause(case, evidence), problem)
+        causes = _causes(case, evidence)
+        known = next((by_cause[cause] for cause in causes if cause in by_cause), None)
+        problem = known or Problem([], one_line(evidence.rpartition("\n")[2]), [])
+        by_cause |= {cause: problem for cause in causes if cause not in by_cause}
+        by_case[case.case.id] = problem
         problem.cases.append(case)
     for case in record.cases.values():
         if case.ended and case.ended.outcome is Outcome.BLOCKED:
             cause = by_case.get(record.cause_of(case).case.id)
             if cause:
                 cause.blocked.append(case)
-    return sorted(
-        by_cause.values(), key=lambda own: (not results.is_new(own.cases[0]), -len(own.cases))
-    )
+    problems = {id(problem): problem for problem in by_case.values()}.values()
+    return sorted(problems, key=lambda own: (not results.is_new(own.cases[0]), -len(own.cases)))
 
 
 def _evidence(record: Record, case: CaseRecord) -> str:
@@ -67,13 +70,16 @@ def _evidence(record: Record, case: CaseRecord) -> str:
     return first_error(log, stage) or last_output(log, stage, lines=3)
 
 
-def _cause(case: CaseRecord, evidence: str) -> Hashable:
+def _causes(case: CaseRecord, evidence: str) -> list[Hashable]:
     """With no evidence, nothing says that two cases share a cause, unless they are copies."""
     stage, planned = results.last_stage(case), case.case
     ending = stage and (stage.stage, stage.reason, results.stage_rc(stage))
     if not evidence:
-        return ending, planned.repeat_of or planned.name, planned.variant
+        return [(ending, planned.repeat_of or planned.name, planned.variant)]
     for own in (file_name(planned.id), planned.name):
         if own in evidence:
             evidence = re.sub(rf"(?<!\w){re.escape(own)}(?!\w)", "", evidence)
-    return ending, _INCIDENTAL.sub("", evidence)
+    evidence = _INCIDENTAL.sub("", evidence)
+    # One wrong kernel gives each shape of its matrix the same complaint, with other numbers.
+    matrix, is_member, _ = planned.name.partition("[")
+    return [(ending, evidence), *[(matrix, ending, _NUMBER.sub("", evidence))] * bool(is_member)]
