@@ -37,7 +37,8 @@ def read_baseline(path: Path) -> dict[str, dict[str, dict[str, float]]]:
     fix = "Repair it, or remove it and run `npuflow baseline` again."
     try:
         document = json.loads(path.read_bytes())
-        if isinstance(document, dict) and document.get("version", 1) != BASELINE_VERSION:
+        version = document.get("version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > BASELINE_VERSION:
             raise InputError(f"{path}: this npuflow reads only version 1. Upgrade npuflow.")
         return _File.model_validate(document).card_kinds
     except FileNotFoundError:

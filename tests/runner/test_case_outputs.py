@@ -6,6 +6,8 @@ import pytest
 from commands import npuflow, results_of, write_suite
 
 from npuflow.records.journal import read_record
+from npuflow.runner.baseline import read_baseline
+from npuflow.suites.errors import InputError
 
 PASS = '<testcase name="a"/>'
 FAIL = '<testcase name="b"><failure message="wrong sum"/></testcase>'
@@ -115,3 +117,12 @@ def test_a_declared_metric_that_is_missing_fails_and_a_broken_baseline_is_refuse
     (tmp_path / "npuflow-baseline.json").write_text("<<<<<<< HEAD")
     done = npuflow(*arguments, "--no-prefect")
     assert done.returncode == 2 and "npuflow-baseline.json: is not JSON" in done.stderr
+
+
+def test_only_a_later_version_of_the_baseline_asks_for_an_upgrade(tmp_path):
+    path = tmp_path / "npuflow-baseline.json"
+    path.write_text('{"version": "1", "card_kinds": {"host": {"a": {"t": "1.5"}}}}')
+    assert read_baseline(path) == {"host": {"a": {"t": 1.5}}}
+    path.write_text('{"version": 2, "other": {}}')
+    with pytest.raises(InputError, match="Upgrade npuflow"):
+        read_baseline(path)
