@@ -178,7 +178,8 @@ class Bisection:
             if verdicts[at] is Verdict.BAD and self._range.good_is_recorded:
                 return Answer(
                     f"{fact} It passed there before, so the cause is outside these commits. Look "
-                    "at the driver, the toolkit, the card and the files that git does not track."
+                    "at the driver, the toolkit, the card, the files that git does not track, and "
+                    "any package that is installed from your checkout."
                 )
             should = "fails" if at else "passes"
             raise InputError(f"{fact} Name a commit where the case {should}, with --{wanted}.")

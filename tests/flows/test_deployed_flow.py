@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from bad_nights import until
-from commands import eventually, write_suite
+from commands import eventually, npuflow, write_suite
 from git_repos import clone_of, commit_suite, git
 
 pytestmark = pytest.mark.slow
@@ -108,3 +108,23 @@ def test_a_failed_prepare_shows_its_error(server, tmp_path):
     run = server.call("GET", f"/flow_runs/{run['id']}")
     assert run["state_type"] == "FAILED" and run["name"].startswith(f"{tmp_path.name} 2")
     assert "\nCMake Error at top:3\n" in server.logs(run)
+
+
+def test_a_night_of_a_ref_posts_the_commit_that_broke_an_affected_case(server, tmp_path):
+    def cases(command):
+        return [{"name": "add", "run": command}, {"name": "mul", "run": "true"}]
+
+    good = commit_suite(tmp_path / "remote", cases("true"))
+    clone = clone_of(tmp_path / "remote", tmp_path / "clone")
+    assert npuflow("run", clone, "--no-prefect", cwd=tmp_path).returncode == 0
+    bad = commit_suite(tmp_path / "remote", cases("false"))
+    given = {"suite": str(clone), "ref": "origin/main", "changed_since": good, "cards": "b"}
+    with deployed(server, tmp_path, None, **given, bisect_for="10m") as (run, engine):
+        assert engine.wait() == 0
+    assert server.call("GET", f"/flow_runs/{run['id']}")["state_type"] == "FAILED"
+    query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}}
+    posted = server.call("POST", "/artifacts/filter", query)
+    texts = {artifact["key"].rpartition("-")[2]: artifact["data"] for artifact in posted}
+    assert f"last good commit {good[:12]}" in texts["summary"]
+    assert f"**add**: The first bad commit is `{bad[:12]}`" in texts["bisect"]
+    assert git(clone, "rev-parse", "HEAD") == good
