@@ -1,7 +1,7 @@
 """The results of earlier runs, by suite and kind of card. A fault only warns."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
@@ -85,12 +85,6 @@ class History:
             for kind, own in by_kind.items()
         ]
         return any(stored)
-
-    def add_samples(self, samples: Iterable[tuple[str, Sample]], card_kind: str) -> bool:
-        """The samples of one run, of which nothing else is known."""
-        new = dict(samples)
-        first = next(iter(new.values()), None)
-        return bool(first and self.add_run(Run(first.run_id, first.at_epoch_s), new, card_kind))
 
     def add_run(self, run: Run, samples: Mapping[str, Sample], card_kind: str) -> bool:
         def write(db: Connection) -> bool:

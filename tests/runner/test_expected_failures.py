@@ -5,6 +5,7 @@ import time
 from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import results_of
 
+from npuflow.history.runs import Run
 from npuflow.history.samples import Sample
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
@@ -65,7 +66,7 @@ def test_a_learned_limit_ends_a_hang_which_stays_out_of_the_history(tmp_path):
     history = History(suite_key(tmp_path.name, tmp_path / "npuflow.yaml"), "host", print)
     for night in range(3):
         sample = Sample(str(night), time.time(), "passed", (None, 0.01, None))
-        history.add_samples([("hangs", sample)], "host")
+        history.add_run(Run(sample.run_id, sample.at_epoch_s), {"hangs": sample}, "host")
     before = history.past()["hangs"]
     finish(*args, exit_code=1)
     detail = results_of(tmp_path)["hangs"]["detail"]

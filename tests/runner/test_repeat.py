@@ -37,6 +37,7 @@ def test_any_failure_is_red_and_is_not_retried(tmp_path):
     assert done.returncode == 1
     assert [result["status"] for result in results_of(tmp_path).values()].count("FAIL") == 1
     assert len((tmp_path / "calls").read_text()) == 6
+    assert "Failure rate of a: 1 of 6 (17%)\n  card 0: 1 of 6 (17%)" in done.stdout
 
 
 def test_until_fail_stops_at_the_first_failure_and_keeps_its_files(tmp_path):
