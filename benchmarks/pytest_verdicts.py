@@ -35,7 +35,7 @@ pytest.main(["--continue-on-collection-errors", *sys.argv[1:]], [Recorder()])
 
 
 def verdicts_in(file: Path, command: list[str], environ: dict[str, str]) -> dict[str, str]:
-    done = subprocess.run(command, env=environ, capture_output=True, text=True)
+    done = subprocess.run(command, env=environ, capture_output=True, errors="replace")
     if not file.exists():
         raise SystemExit(f"{done.stdout}{done.stderr}{command[0]} gave no results.")
     found = json.loads(file.read_text())

@@ -27,6 +27,7 @@ class Assignment:
         self._pool = pool
         self.backlog = Backlog([case for case in cases if case.steps(stage)], self._unit_of)
         self.running = 0
+        self._collects_all = False
         self._files: defaultdict[str | None, set[str]] = defaultdict(set)
         for case in cases:
             self._files[case.sequence].add(tests[case.test_id].path)
@@ -50,7 +51,7 @@ class Assignment:
                 break
         else:
             files = None if self._unit_of(case) is None else self._files_of([case])
-            worker = self._pool.start(setting, request.placement, files)
+            worker = self._start(request, files)
         await self._pool.end_idle(lambda other: self._is_done(other, request))
         return worker
 
@@ -70,7 +71,20 @@ class Assignment:
         if not any(spare.files is None or spare.files & files for spare in spares):
             for spare in spares:
                 self._pool.end_soon(spare)
-            self._pool.start(setting, request.placement, files).is_busy = False
+            self._start(request, files).is_busy = False
+
+    async def widen(self, worker: Worker, request: StageRequest) -> Worker:
+        """Replace a worker that found other tests in its few files than the whole suite has there.
+
+        A plugin that keeps one part of all the tests does that.
+        """
+        self._collects_all = True
+        await self._pool.end(worker)
+        return self._start(request, None)
+
+    def _start(self, request: StageRequest, files: frozenset[str] | None) -> Worker:
+        files = None if self._collects_all else files
+        return self._pool.start(self.setting(request), request.placement, files)
 
     def _fits(self, worker: Worker, case: Case) -> bool:
         unit, last = self._unit_of(case), worker.last

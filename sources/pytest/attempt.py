@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from npuflow.processes.markers import OutputCheck
@@ -34,6 +33,8 @@ class Verdict:
     """Whether it met an exception other than a failed assertion."""
     ruined_worker: bool = False
     teardown_error: str = ""
+    ended_shared_fixture: bool = False
+    """Whether its teardown ended a fixture that other tests had used too."""
     marker: str = ""
     stop: str = ""
     """Why a plugin wants the session to stop."""
@@ -43,6 +44,11 @@ class Verdict:
     @property
     def has_failed(self) -> bool:
         return self.ending in (Ending.FAILED, Ending.TIMED_OUT)
+
+    @property
+    def shared_error(self) -> str:
+        """An error that may come from what earlier tests did, so that no second try meets it."""
+        return self.teardown_error if self.ended_shared_fixture and self.has_failed else ""
 
 
 INTERRUPTED = Verdict(Ending.INTERRUPTED, "interrupted")
@@ -105,14 +111,13 @@ class Attempt:
             raised=bool(reply.get("raised") or marker),
             ruined_worker=reply.get("is_poisoned", False),
             teardown_error=reply.get("teardown_error", ""),
+            ended_shared_fixture=reply.get("ended_shared_fixture", False),
             marker=marker,
             stop=reply.get("stop") or "",
         )
 
     def result(self, verdict: Verdict) -> StageResult:
         """This ends the attempt."""
-        with suppress(OSError):
-            self.request.work_dir.rmdir()
         if self._log:
             self._log.close()
             if self._log.error:

@@ -53,9 +53,10 @@ class CaseMaker:
     def cases(self, tests: Sequence[Test]) -> Iterator[tuple[Test, Case]]:
         seen: Counter[str] = Counter()
         for test in tests:
-            seen[test.node_id] += 1
-            number = f" ({seen[test.node_id]})" if seen[test.node_id] > 1 else ""
-            yield test, self._entry.case(test.node_id + number, **self._fields(test))
+            name = _escaped(test.node_id)
+            seen[name] += 1
+            number = f" ({seen[name]})" if seen[name] > 1 else ""
+            yield test, self._entry.case(name + number, **self._fields(test))
 
     def in_sequences(self, pairs: Sequence[tuple[Test, Case]]) -> list[Case]:
         """A sequence is what one worker runs in order, so its tests must agree on their cards."""
@@ -81,11 +82,12 @@ class CaseMaker:
 
     def _sequence_of(self, test: Test) -> str:
         own = f"xdist_group {test.group}" if test.group else self._relative(test.path)
-        return self._entry.case_name(own)
+        return self._entry.case_name(_escaped(own))
 
     def _fields(self, test: Test) -> dict[str, Any]:
         file, separator, inner = test.node_id.partition("::")
         command = f"{self._pytest} {shlex.quote(self._relative(test.path) + separator + inner)}"
+        command = _escaped(command)
         fields: dict[str, Any] = {
             "run": (Step("run", command),),
             "sequence": self._sequence_of(test),
@@ -96,7 +98,7 @@ class CaseMaker:
             fields["run_timeout"] = DEFAULT_TIMEOUT_S
         if test.is_collected and not self._entry.template.family:
             # So the name of a file that could not be collected selects its tests once it is fixed.
-            fields["family"] = sys.intern(self._entry.case_name(file))
+            fields["family"] = sys.intern(self._entry.case_name(_escaped(file)))
         if test.skip:
             fields["skip"] = test.skip
         elif test.error:
@@ -110,6 +112,13 @@ class CaseMaker:
             if "timeout" in fields:
                 fields |= {"run_timeout": fields.pop("timeout"), "keeps_timeout": True}
         return fields
+
+
+def _escaped(text: str) -> str:
+    """pytest lets an id have any character if it is told to, and a file's name any byte."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _read_mark(node_id: str, needs: Mapping[str, Any]) -> _Mark:

@@ -16,6 +16,8 @@ class Test:
     """The arguments of its npuflow marks."""
     group: str | None = None
     """Its xdist_group."""
+    copy: int = 0
+    """How many tests before it have the same path and node id."""
     skip: str = ""
     error: str = ""
     output: str = ""
@@ -25,8 +27,8 @@ class Test:
         return not (self.skip or self.error)
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.path, self.node_id
+    def key(self) -> tuple[str, str, int]:
+        return self.path, self.node_id, self.copy
 
     @property
     def function(self) -> tuple[str, str]:
@@ -43,6 +45,7 @@ class SessionOptions:
     splits_files: bool = False
     max_failures: int = 0
     junit: str | None = None
+    cache: str | None = None
     coverage: bool = False
     is_shuffled: bool = False
 

@@ -12,13 +12,17 @@ from npuflow.sources.pytest.assignment import Assignment
 from npuflow.sources.pytest.attempt import INTERRUPTED, Attempt, Verdict
 from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
 from npuflow.sources.pytest.collected import Collected
+from npuflow.sources.pytest.last_failed import update_last_failed
 from npuflow.sources.pytest.pool import Pool, SessionEnd, Worker
 from npuflow.sources.pytest.rechecks import Rechecks
 from npuflow.sources.pytest.session_ends import SessionEnds
+from npuflow.sources.pytest.work_folders import WorkFolders
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.entry import Entry
 from npuflow.suites.messages import quoted_list
+
+_SKIPPED_BY_PYTEST = (Outcome.SKIPPED, Outcome.XFAILED)
 
 
 class PytestExecutor(Executor):
@@ -28,6 +32,8 @@ class PytestExecutor(Executor):
         self._entry = entry
         self._host = host
         self._rechecks = Rechecks()
+        self._folders = WorkFolders()
+        self._has_failed: dict[str, bool] = {}
         self._failures = 0
         self._can_precompile = True
         self._is_stopping = False
@@ -55,12 +61,15 @@ class PytestExecutor(Executor):
     def case_ended(self, case: Case, outcome: Outcome) -> None:
         for stage in (self._builds, self._runs):
             stage.backlog.remove(case)
-        if self._runs.is_over:
-            self._ends.blame_run()
-        if outcome.status == "FAIL":
+        node_id, has_failed = self.collected.tests[case.test_id].node_id, outcome.status == "FAIL"
+        if has_failed or outcome.status == "PASS" or outcome in _SKIPPED_BY_PYTEST:
+            self._has_failed[node_id] = has_failed or self._has_failed.get(node_id, False)
+        if has_failed:
             self._failures += 1
             if self._failures == self.collected.options.max_failures:
                 self._run.stop(Stop(f"pytest's --maxfail={self._failures} was reached", 1))
+        if self._runs.is_over:
+            self._ends.blame_run(has_failures=bool(self._failures))
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -71,8 +80,11 @@ class PytestExecutor(Executor):
     async def close(self) -> None:
         self._is_stopping = True
         await self.pool.end_idle()
+        self._folders.remove_empty()
 
     def reports_written(self, results: Path) -> None:
+        if cache := self.collected.options.cache:
+            update_last_failed(Path(cache), self._has_failed)
         if junit := self.collected.options.junit:
             Path(junit).parent.mkdir(parents=True, exist_ok=True)
             with suppress(shutil.SameFileError):
@@ -86,7 +98,7 @@ class PytestExecutor(Executor):
         attempt = Attempt(request, self.collected.tests[case.test_id], markers)
         stage.backlog.remove(case)
         try:
-            request.make_work_dir(empty=suite.strict and request.stage is case.stages[0])
+            self._folders.make(request, empty=suite.strict and request.stage is case.stages[0])
             verdict = await (self._precompile(attempt) if is_build else self._test(attempt))
             if stage.running == 1 and not stage.backlog and not self._is_stopping:
                 await self.pool.end_idle(lambda worker: worker.setting.precompiles == is_build)
@@ -95,6 +107,7 @@ class PytestExecutor(Executor):
             fault = f"cannot use {error.filename or 'a file'}: {error.strerror}"
             verdict = replace(INTERRUPTED, machine_fault=fault)
         stage.running -= 1
+        self._folders.give_back(request.work_dir)
         if stop := verdict.stop and f"pytest stopped its session: {verdict.stop}":
             self._run.fail(stop)
         done(attempt.result(verdict))
@@ -136,19 +149,21 @@ class PytestExecutor(Executor):
         worker = await self._runs.take(request)
         if not self._is_stopping:
             self._runs.start_spare(request, len(self._host.cards))
+        follows_error = worker.has_just_raised
         verdict = await self._run_in(worker, self._runs, attempt)
-        if verdict.has_failed and verdict.has_run and self._is_suspect(worker, attempt, verdict):
-            worker, verdict = await self._recheck(worker, attempt, verdict)
+        if not verdict.has_run and worker.files is not None and worker.process.greeting:
+            attempt.say("npuflow: trying a process that collects the whole suite.")
+            worker = await self._runs.widen(worker, request)
+            verdict = await self._run_in(worker, self._runs, attempt)
+        # The worker's failures include this one. With the worker lost, an import is due anyway.
+        if verdict.has_failed and verdict.has_run and len(worker.failures) > 1:
+            is_assertion = not (verdict.raised or follows_error)
+            message = verdict.message
+            if verdict.ruined_worker or self._rechecks.is_due(message, test.function, is_assertion):
+                worker, verdict = await self._recheck(worker, attempt, verdict)
         self._ends.note(verdict)
         await self._runs.put_back(worker, is_ruined=verdict.ruined_worker)
-        return verdict
-
-    def _is_suspect(self, worker: Worker, attempt: Attempt, verdict: Verdict) -> bool:
-        # The worker's failures include this one. With the worker lost, an import is due anyway.
-        return len(worker.failures) > 1 and (
-            verdict.ruined_worker
-            or self._rechecks.is_due(verdict.message, attempt.test.function, not verdict.raised)
-        )
+        return replace(verdict, outcome=Outcome.FAILED) if verdict.shared_error else verdict
 
     async def _recheck(
         self, worker: Worker, attempt: Attempt, first: Verdict
@@ -163,6 +178,7 @@ class PytestExecutor(Executor):
         second = await self._run_in(fresh, self._runs, attempt)
         if second.ending is Ending.PASSED:
             self._rechecks.found_victim(first.message)
+            self._ends.doubt(first.shared_error)
             second = replace(second, message=f"passed in a fresh process; it failed after {before}")
             attempt.say(f"npuflow: {second.message}.")
         elif second.ending is Ending.SKIPPED:
@@ -189,6 +205,7 @@ class PytestExecutor(Executor):
             worker.last, worker.limit_s, worker.expects = request.case, limit_s, upcoming
             if verdict.has_failed or (verdict.outcome is Outcome.XFAILED and verdict.raised):
                 worker.failures[request.case.test_id] = request.case.name
+                worker.has_just_raised = verdict.raised
         if self._is_stopping and process.finished and not process.timed_out:
             return replace(INTERRUPTED, start_s=verdict.start_s, duration_s=verdict.duration_s)
         return verdict

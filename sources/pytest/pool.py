@@ -48,6 +48,8 @@ class Worker:
     """The test for which it has kept its fixtures."""
     failures: dict[str | None, str] = field(default_factory=dict)
     """By test id, the cases that have failed in it, any of which may have damaged it."""
+    has_just_raised: bool = False
+    """Whether the latest of those met an exception other than a failed assertion."""
     ending: "asyncio.Task[SessionEnd] | None" = None
 
 

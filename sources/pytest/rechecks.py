@@ -9,14 +9,15 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 
-# How many rechecks are free: for one kind of failure, and for all kinds together.
-_ASSERTIONS = (2, 8)
-_ERRORS = (8, 32)
+# How many rechecks are free: for failures that are new, and for those that repeat an earlier one.
+_ASSERTIONS = (8, 2)
+_ERRORS = (32, 8)
 
 
 class Rechecks:
     def __init__(self) -> None:
-        self._seen: Counter[Hashable] = Counter()
+        self._counts: Counter[Hashable] = Counter()
+        self._seen: set[Hashable] = set()
         self._symptoms: set[str] = set()
 
     def is_due(self, message: str, function: Hashable, is_assertion: bool) -> bool:
@@ -24,17 +25,19 @@ class Rechecks:
         if kind in self._symptoms:
             return True
         # A device's error reads the same in the guilty tests as in their victims.
-        key = kind if is_assertion else (kind, function)
-        for_kind, for_all = _ASSERTIONS if is_assertion else _ERRORS
-        return self._counts(key, for_kind) and self._counts(is_assertion, for_all)
+        signs = {kind, function} if is_assertion else {(kind, function)}
+        is_new = self._seen.isdisjoint(signs)
+        self._seen |= signs
+        for_new, for_repeats = _ASSERTIONS if is_assertion else _ERRORS
+        return self._count((is_assertion, is_new), for_new if is_new else for_repeats)
 
     def found_victim(self, message: str) -> None:
         self._symptoms.add(_kind(message))
 
-    def _counts(self, key: Hashable, free: int) -> bool:
+    def _count(self, key: Hashable, free: int) -> bool:
         """True for the first `free` calls, and then each time that their number has doubled."""
-        self._seen[key] += 1
-        return self._seen[key] <= free or self._seen[key].bit_count() == 1
+        self._counts[key] += 1
+        return self._counts[key] <= free or self._counts[key].bit_count() == 1
 
 
 def _kind(message: str) -> str:

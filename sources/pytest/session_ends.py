@@ -17,6 +17,7 @@ class SessionEnds:
         self._unblamed: dict[str, tuple[str, bytes]] = {}
         """By message, the teardown errors that came between two tests, or after the last."""
         self._blamed: set[str] = set()
+        self._doubted: set[str] = set()
 
     def add(self, worker: Worker, end: SessionEnd) -> None:
         assert worker.last
@@ -31,6 +32,11 @@ class SessionEnds:
         if verdict.teardown_error and verdict.has_failed:
             self._blamed.add(verdict.teardown_error)
 
+    def doubt(self, error: str) -> None:
+        """The teardown error of a test that then passed alone. It may come from earlier damage."""
+        if error:
+            self._doubted.add(error)
+
     def blame(self, attempt: Attempt, verdict: Verdict) -> Verdict:
         """As in plain pytest, the errors of the last teardown fall to the last test."""
         for error, (after, output) in self._take_unblamed().items():
@@ -43,8 +49,11 @@ class SessionEnds:
             )
         return verdict
 
-    def blame_run(self) -> None:
+    def blame_run(self, *, has_failures: bool) -> None:
         """For when no test is left to take the blame."""
+        doubted, self._doubted = self._doubted, set()
+        for error in () if has_failures else sorted(doubted):
+            self._run.fail(f"the teardown of a pytest fixture failed: {error}")
         for error in self._take_unblamed():
             self._run.fail(f"the teardown of a pytest fixture failed: {error}; see {self._log}")
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Tuple
 
 import pytest
 
 from .link import Link
 from .verdict import failure_message, skip_reason
+
+Key = Tuple[str, str, int]
 
 _NOT_TAGS = ("filterwarnings", "npuflow", "parametrize", "skipif", "usefixtures")
 
@@ -55,12 +57,27 @@ class Collection:
             entry["output"] = report.capstdout + report.capstderr + report.longreprtext
         self.uncollected.append(entry)
 
-    def describe(self, items: list[pytest.Item]) -> list[dict[str, Any]]:
-        return self.uncollected + [_described(item) for item in items] if self._is_listing else []
+    def describe(self, items: dict[Key, pytest.Item]) -> list[dict[str, Any]]:
+        if not self._is_listing:
+            return []
+        return self.uncollected + [_described(key, item) for key, item in items.items()]
 
 
-def _described(item: pytest.Item) -> dict[str, Any]:
-    test: dict[str, Any] = {"node_id": item.nodeid, "path": str(item.path)}
+def by_key(items: list[pytest.Item]) -> dict[Key, pytest.Item]:
+    """Two tests may have one id, as the parameters 1, 1 and 10 have in pytest 7."""
+    keyed: dict[Key, pytest.Item] = {}
+    for item in items:
+        key = str(item.path), item.nodeid, 0
+        while key in keyed:
+            key = key[0], key[1], key[2] + 1
+        keyed[key] = item
+    return keyed
+
+
+def _described(key: Key, item: pytest.Item) -> dict[str, Any]:
+    test: dict[str, Any] = {"path": key[0], "node_id": key[1]}
+    if key[2]:
+        test["copy"] = key[2]
     for mark in reversed(list(item.iter_markers())):  # the nearest comes last, and wins
         if mark.name == "npuflow":
             needs = test.setdefault("needs", {})

@@ -28,6 +28,8 @@ class Link:
         self._socket.connect(f"/proc/self/fd/{folder_fd}/{name}")  # its own path may be too long
         os.close(folder_fd)
         self._requests = io.BufferedReader(io.FileIO(self._socket.fileno(), closefd=False))
+        # Not the socket's own method, which a suite may replace to keep its tests off the network.
+        self._replies = io.BufferedWriter(io.FileIO(self._socket.fileno(), "w", closefd=False))
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._pid = getpid()
 
@@ -45,7 +47,8 @@ class Link:
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
-        self._socket.sendall(self._encode(message).encode() + b"\n")
+        self._replies.write(self._encode(message).encode() + b"\n")
+        self._replies.flush()
 
     def receive(self) -> dict[str, Any]:
         """Empty once the runner has no more requests."""

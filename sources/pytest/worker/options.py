@@ -11,11 +11,14 @@ from typing import Any, Generator, Sequence
 import pytest
 
 _MARK = "npuflow(timeout, isolate, cards, locks, retries, tags): what the test needs of npuflow."
+_STEPWISE = "--stepwise needs one order for all tests. Use -x, and then npuflow's --rerun-failed."
 _REFUSED = {
     "usepdb": "--pdb needs a terminal. Run the test with `npuflow debug`, or with pytest itself.",
     "trace": "--trace needs a terminal. Run the test with `npuflow debug`, or with pytest itself.",
     "collectonly": "--collect-only runs no test. Use --plan, or `npuflow list`.",
     "setuponly": "--setup-only runs no test. Give it to pytest itself.",
+    "stepwise": _STEPWISE,
+    "stepwise_skip": _STEPWISE,
     "setupplan": "--setup-plan runs no test. Give it to pytest itself.",
 }
 _WHOLE_FILES = ("loadfile", "loadscope")
@@ -88,7 +91,9 @@ class SessionOptions:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """What these store at the end would change what `--lf` collects in the next worker."""
-        for name in ("lfplugin", "nfplugin", "stepwiseplugin"):
+        if cache := getattr(session.config, "cache", None):
+            self.found["cache"] = str(cache._cachedir)
+        for name in ("lfplugin", "nfplugin"):
             if plugin := session.config.pluginmanager.get_plugin(name):
                 session.config.pluginmanager.unregister(plugin)
 

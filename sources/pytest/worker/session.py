@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from . import device
-from .collection import Collection
+from .collection import Collection, Key, by_key
 from .link import Link
 from .options import CoverageReport, SessionOptions
 from .verdict import Verdict, first_line
@@ -51,7 +51,7 @@ class _TestLoop:
         self._options = options
         self._collection = collection
         self._verdict = verdict
-        self._items: dict[tuple[str, ...], pytest.Item] = {}
+        self._items: dict[Key, pytest.Item] = {}
         self._variables: dict[str, str] = {}
         self._environ = dict(os.environ)
         self._is_poisoned = False
@@ -63,9 +63,9 @@ class _TestLoop:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._items = {(str(item.path), item.nodeid): item for item in session.items}
+        self._items = by_key(session.items)
         changed = {k: os.environ.get(k) for k, v in self._environ.items() if os.getenv(k) != v}
-        tests = self._collection.describe(session.items)
+        tests = self._collection.describe(self._items)
         self._link.send({"tests": tests, "options": self._options.found, "changed": changed})
         while request := self._link.receive():
             upcoming = self._items.get(tuple(request["next"]))
@@ -80,19 +80,22 @@ class _TestLoop:
     def _run(
         self, session: pytest.Session, request: dict[str, Any], upcoming: pytest.Item | None
     ) -> dict[str, Any]:
-        path, node_id = request["test"]
-        item = self._items.get((path, node_id))
+        path, node_id, copy = request["test"]
+        item = self._items.get((path, node_id, copy))
         if item is None:
             return {**self._why_missing(path, node_id), "is_missing": True}
         self._set_variables(request["env"])
         self._verdict.begin()
         item._report_sections.clear()
         doctest_globals = dict(item.dtest.globs) if hasattr(item, "dtest") else {}
+        failures = session.testsfailed
         try:
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
         except BaseException as error:  # such as pytest.exit(), which may stop at any point
             self._verdict.fail(f"it ended pytest's session: {self._logged(error)}")
             self._is_poisoned = True
+        if session.testsfailed > failures:  # a plugin may run it twice, and count both
+            self._verdict.fail("pytest counted a failure in one of its runs")
         if doctest_globals:  # a run empties them, and the test may be asked for again
             item.dtest.globs.update(doctest_globals)  # type: ignore[attr-defined]
         result = self._verdict.result
@@ -100,7 +103,7 @@ class _TestLoop:
             with suppress(Exception):  # a teardown that raised did not get as far as this
                 self.pytest_runtest_teardown()
         stop = session.shouldfail or session.shouldstop
-        return {**result, "is_poisoned": self._is_poisoned, "stop": stop and str(stop)}
+        return {**result, "is_poisoned": self._is_poisoned, "stop": stop and first_line(str(stop))}
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_teardown(self) -> None:

@@ -28,7 +28,8 @@ def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:_MESSAGE_CHARS]
+    line = text.strip().partition("\n")[0][:_MESSAGE_CHARS]
+    return line.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be stored
 
 
 class Verdict:
@@ -113,6 +114,10 @@ class Verdict:
         yield
         if call.excinfo and not isinstance(call.excinfo.value, _OWN_CHECKS):
             self.result["raised"] = True
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        if fixturedef.scope != "function":
+            self.result["ended_shared_fixture"] = True
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         warning = warning_message

@@ -131,6 +131,13 @@ def test_rechecks_stay_few_when_every_failure_is_another():
         assert sum(due) <= most
 
 
+def test_many_failures_of_one_kind_leave_rechecks_for_a_new_kind():
+    for function_of in (lambda n: "test_wrong", lambda n: f"test_{n}"):
+        rechecks = Rechecks()
+        assert sum(rechecks.is_due(f"{n} == 0", function_of(n), True) for n in range(5000)) < 20
+        assert rechecks.is_due("the output is empty", "test_victim", True)
+
+
 def test_a_row_of_guilty_tests_does_not_hide_a_victim_with_the_same_error():
     rechecks, error = Rechecks(), "RuntimeError: device lost"
     assert not all(rechecks.is_due(error, "test_guilty", False) for _ in range(20))
@@ -162,6 +169,32 @@ def test_a_session_fixture_that_fails_in_another_worker_fails_one_test_for_good(
     (name,) = run.failed
     assert run.rc == 1
     assert "the cluster would not stop" in run.results[name]["reason"]
+
+
+LEAKY = """
+    import pytest
+
+    @pytest.fixture(scope="module")
+    def memory():
+        yield
+        raise MemoryError("a buffer leaked")
+
+    def test_leaks(memory): pass
+    @pytest.mark.xfail
+    def test_expected(): {}
+    def test_last(): pass
+"""
+
+
+def test_a_retry_does_not_hide_the_teardown_error_of_a_shared_fixture(project):
+    run = project({"test_a.py": LEAKY.format("assert False")}).pytest("--retries", "1")
+    assert (run.rc, run.failed) == (1, {"test_last"})
+
+
+def test_a_fresh_process_does_not_hide_the_only_error_of_a_run(project):
+    run = project({"test_a.py": LEAKY.format("raise OSError")}).pytest()
+    assert (run.rc, run.failed) == (1, set())
+    assert "the teardown of a pytest fixture failed: MemoryError: a buffer leaked" in run.output
 
 
 def test_a_plugin_that_fails_the_session_makes_the_run_red(project):

@@ -85,6 +85,14 @@ def test_x_stops_the_run_at_the_first_failure(project):
     assert (run.rc, outcomes) == (1, ["passed", "failed", "not_run"])
 
 
+def test_lf_runs_what_failed_in_the_run_before(project):
+    suite = project({"test_a.py": "def test_a(): pass\ndef test_b(): open('fixed').close()"})
+    assert suite.pytest().failed == {"test_b"}
+    suite.write({"fixed": ""})
+    assert suite.pytest("--", "--lf").statuses == {"test_b": "PASS"}
+    assert (suite.folder / ".pytest_cache/v/cache/lastfailed").read_text() == "{}"
+
+
 def test_arguments_may_be_one_line_as_in_a_shell():
     assert PytestEntry(args='tests/ -m "not slow"').args == ("tests/", "-m", "not slow")
     assert PytestEntry(args=["my tests/", "-k", ""]).args == ("my tests/", "-k", "")

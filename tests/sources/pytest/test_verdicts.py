@@ -166,6 +166,39 @@ def test_a_broken_file_is_in_every_selection_and_its_tests_are_rerun_once_it_is_
     assert suite.pytest("--rerun-failed").statuses == {"test_b": "PASS"}
 
 
+def test_odd_ids_and_messages_and_plugins_change_no_verdict(project):
+    conftest = """
+        from _pytest.runner import pytest_runtest_protocol as run
+
+        def pytest_collection_modifyitems(items):
+            items[1]._nodeid = items[0].nodeid
+
+        def pytest_runtest_protocol(item):
+            if item.name == "test_runs_twice":
+                run(item, item)
+    """
+    tests = r"""
+        import socket, pytest
+
+        def test_twin(): assert False
+        def test_other_twin(): pass
+        @pytest.mark.parametrize("text", ["a\nb", "\0", "核"])
+        def test_id(text): pass
+        def test_message(): raise OSError("\udc80")
+        def test_blocks_the_network(): socket.socket.sendall = None
+    """
+    twice = "runs = []\ndef test_runs_twice():\n    runs.append(1)\n    assert len(runs) > 1"
+    ini = "[pytest]\ndisable_test_id_escaping_and_forfeit_all_rights_to_community_support = true"
+    files = {"conftest.py": conftest, "test_a.py": tests, "pytest.ini": ini}
+    run = project(files | {"test_b.py": twice, "test_c\udcff.py": "def test_file(): pass"})
+    run = run.pytest(cards="0,1")
+    passed = ("test_twin (2)", r"test_id[a\nb]", r"test_id[\x00]", "test_id[核]", "test_file")
+    assert run.statuses == {
+        **dict.fromkeys(("test_twin", "test_message", "test_runs_twice"), "FAIL"),
+        **dict.fromkeys((*passed, "test_blocks_the_network"), "PASS"),
+    }
+
+
 def test_the_example_passes_and_lists_its_marks_as_tags(project):
     suite = project({})
     run = suite.pytest("--cwd", EXAMPLE, "--", "-p", "no:cacheprovider", cards="0,1")
@@ -183,6 +216,7 @@ def test_the_example_passes_and_lists_its_marks_as_tags(project):
         ("def test_a(): pass", ["--", "-k", "other"], "pytest collected no tests"),
         ("def test_a(): pass", ["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         ("def test_a(): pass", ["--", "--pdb"], "--pdb needs a terminal"),
+        ("def test_a(): pass", ["--", "--sw"], "--stepwise needs one order"),
         ("def test_a(): pass", ["--python", "no-python"], "Name the Python of your tests"),
         ("def test_a(): pass", ["--python", "./bare"], "has no pytest. Install pytest 7"),
         (

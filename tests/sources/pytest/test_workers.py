@@ -33,6 +33,13 @@ def test_isolation_gives_fresh_processes(project, isolate, processes):
     assert len(run.notes("collect")) == 2 + processes - 1
 
 
+def test_isolation_works_with_a_plugin_that_keeps_a_part_of_the_whole_suite(project):
+    conftest = "def pytest_collection_modifyitems(items): del items[0]"
+    suite = project({"conftest.py": conftest, "test_a.py": TWO_TESTS, "test_b.py": TWO_TESTS})
+    run = suite.pytest("--isolate", "file")
+    assert (run.rc, len(run.notes("test"))) == (0, 3)
+
+
 def test_a_spare_imports_while_the_test_before_it_runs(project):
     tests = """
         import time
