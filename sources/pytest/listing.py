@@ -12,7 +12,7 @@ from npuflow.sources.pytest.cases import CaseMaker
 from npuflow.sources.pytest.collected import SessionOptions, Test
 from npuflow.sources.pytest.executor import PytestExecutor
 from npuflow.sources.pytest.pool import Setting, Worker, python_of
-from npuflow.sources.pytest.process import START_LIMIT_S
+from npuflow.sources.pytest.process import SCRIPT, START_LIMIT_S
 from npuflow.sources.source import Host, Listing
 from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.entry import Entry
@@ -143,14 +143,14 @@ class _Lister:
         assert process.finished
         if process.finished.shortage:
             raise MachineError(f"{self._place}pytest could not start: {process.finished.shortage}.")
+        key = '"python" in the entry' if self._entry.prefix else "--python"
+        python, fix = python_of(self._entry.settings), f"Name the Python of your tests with {key}."
         if process.finished.error:
-            key = '"python" in the entry' if self._entry.prefix else "--python"
-            raise InputError(
-                f"{self._place}{python_of(self._entry.settings)} {process.finished.error}. "
-                f"Name the Python of your tests with {key}."
-            )
+            raise InputError(f"{self._place}{python} {process.finished.error}. {fix}")
         how = f"stuck for {START_LIMIT_S:g} s" if process.timed_out else process.how_it_ended
         output = await self._last_words(worker)
+        if f'File "{SCRIPT}"' in output and "SyntaxError" in output and "Traceback" not in output:
+            raise InputError(f"{self._place}{python} is older than Python 3.8. {fix}")
         raise InputError(f"{self._place}pytest ended before it ran a test ({how}):\n{output}")
 
     async def _last_words(self, worker: Worker) -> str:

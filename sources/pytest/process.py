@@ -26,7 +26,7 @@ Message = dict[str, Any]
 Sink = Callable[[bytes], None]
 
 START_LIMIT_S = 1800.0
-_SCRIPT = Path(__file__).with_name("worker") / "__main__.py"
+SCRIPT = Path(__file__).with_name("worker") / "__main__.py"
 _DUMP_SIGNAL = signal.SIGRTMAX - 1  # tests have their own uses for SIGUSR1 and SIGABRT
 _DUMP_S = 2.0
 _EXIT_S = 10.0  # for Python to exit after pytest has ended; a stray thread could hold it for ever
@@ -72,7 +72,7 @@ class WorkerProcess:
         self._listener = _listen(address)
         self._loop.add_reader(self._listener, self._accept)
         shown = shlex.join((launch.python, "-m", "pytest", *launch.settings["arguments"]))
-        argv = (launch.python, str(_SCRIPT), str(settings))
+        argv = (launch.python, str(SCRIPT), str(settings))
         command = Command(shown, launch.cwd, output, append=True, env=launch.env, argv=argv)
         self._running = placement.supervisor.start(command, self._exited)
 

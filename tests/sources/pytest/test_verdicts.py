@@ -171,7 +171,7 @@ def test_odd_ids_and_messages_and_plugins_change_no_verdict(project):
         from _pytest.runner import pytest_runtest_protocol as run
 
         def pytest_collection_modifyitems(items):
-            items[1]._nodeid = items[0].nodeid
+            items[1] = items[1].from_parent(items[1].parent, name="test_twin", callobj=items[1].obj)
 
         def pytest_runtest_protocol(item):
             if item.name == "test_runs_twice":
