@@ -208,7 +208,9 @@ class BuildSequence:
     def _report_failures(self) -> None:
         """A failure that no case will show must not pass in silence."""
         failures = self._builder.failures
-        told = {failures[n].target for n in self._told(self._waiting.values()) if n in failures}
+        if failures.keys() <= self._reported:
+            return
+        told = set(self._builder.targets.with_dependencies(self._told(self._waiting.values())))
         for name, failure in failures.items():
             if name in self._reported or failure.target in told:
                 continue

@@ -116,8 +116,11 @@ class Catalog:
         return [n for f in test.values("FIXTURES_REQUIRED") for n in self._fixtures[role, f]]
 
     def _listed(self, name: str, test: Test) -> Listed:
-        needs = self.targets.needed_by(test)
-        builds = bool(_BUILD_COMMAND.search(" ".join(test.command)))
+        needs, command = self.targets.needed_by(test), " ".join(test.command)
+        if builds := bool(_BUILD_COMMAND.search(command)):
+            # It builds the targets that it calls by name, and may well expect them to fail.
+            named = re.split(r"""[\s=;&|'"]+""", command)
+            needs = Needs(tuple(target for target in needs.targets if target not in named))
         # A test that is meant to fail could pass just because a file is not built yet.
         if builds or test.properties.get("WILL_FAIL"):
             needs = replace(needs, whole_build=True)

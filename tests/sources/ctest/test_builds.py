@@ -37,6 +37,9 @@ add_executable(unused EXCLUDE_FROM_ALL second.c)
 add_custom_target(data ALL COMMAND touch data.txt)
 add_test(NAME script COMMAND test -e data.txt)
 add_test(NAME builds COMMAND ${CMAKE_COMMAND} --build . --target second --config Release)
+add_executable(rejected EXCLUDE_FROM_ALL broken.c)
+add_test(NAME rejects COMMAND ${CMAKE_COMMAND} --build . --target rejected --config Release)
+set_tests_properties(rejects PROPERTIES WILL_FAIL ON)
 """,
         request.param,
         first=f"touch {build}/first-ran",
@@ -63,12 +66,18 @@ def test_a_compile_error_fails_the_tests_that_need_it_with_its_message(fresh):
         assert ran.statuses[name] == "FAIL"
         assert f'"{target}" did not build: broken.c:1: error: no such kernel' in build.detail
         assert "no such kernel" in ran.log(name)
+    assert "note: The target" not in ran.said
 
 
 def test_a_test_whose_targets_cannot_be_told_runs_once_after_the_whole_build(fresh):
     _, ran = fresh
     for name in ("script", "builds"):
         assert (ran.statuses[name], len(ran.runs(name))) == ("PASS", 1)
+
+
+def test_a_test_may_expect_its_own_build_to_fail(fresh):
+    _, ran = fresh
+    assert ran.statuses["rejects"] == "PASS"
 
 
 def test_a_file_that_is_not_built_yet_changes_no_verdict(fresh):
