@@ -48,7 +48,8 @@ class Verdict:
     @property
     def shared_error(self) -> str:
         """An error that may come from what earlier tests did, so that no second try meets it."""
-        return self.teardown_error if self.ended_shared_fixture and self.has_failed else ""
+        is_shared = self.ended_shared_fixture and self.has_failed and not self.ruined_worker
+        return self.teardown_error if is_shared else ""
 
 
 INTERRUPTED = Verdict(Ending.INTERRUPTED, "interrupted")

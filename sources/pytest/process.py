@@ -31,6 +31,7 @@ _DUMP_SIGNAL = signal.SIGRTMAX - 1  # tests have their own uses for SIGUSR1 and 
 _DUMP_S = 2.0
 _EXIT_S = 10.0  # for Python to exit after pytest has ended; a stray thread could hold it for ever
 _CHUNK_BYTES = 2**16
+_MOST_COPIED_BYTES = 2**24  # or the output of a whole night would stay in the scratch folder
 # In a stack dump, some forty of these would hide the few lines that are the test's.
 _PYTESTS_FRAME = re.compile(
     rb'(?m)^  File "(?:.*/(?:_pytest|pluggy|pytest/worker)/|<frozen ).*", line \d+ in .*\n'
@@ -99,6 +100,8 @@ class WorkerProcess:
                 self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = await self.reply(limit_s, sink)
         await self.copy_output(sink)
+        if self._copied > _MOST_COPIED_BYTES:
+            self._forget_output()
         return reply
 
     async def reply(self, limit_s: float | None, sink: Sink | None) -> Message | None:

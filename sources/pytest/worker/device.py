@@ -11,7 +11,8 @@ def synchronize() -> None:
     for name in _RUNTIMES:
         package, _, attribute = name.partition(".")
         runtime = getattr(sys.modules.get(package), attribute, None)
-        if runtime is None or not runtime.is_initialized():
+        # A suite that runs without the framework may have put a bare stand-in there.
+        if runtime is None or not getattr(runtime, "is_initialized", bool)():
             continue
         runtime.synchronize()
         if "," in os.environ.get("NPUFLOW_CARD", ""):

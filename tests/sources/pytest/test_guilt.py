@@ -32,11 +32,12 @@ TORCH = """
 @pytest.fixture(scope="module")
 def run(project):
     tests = """
-        import ctypes, os, subprocess, time
+        import ctypes, os, subprocess, sys, time, types
         import pytest, torch
         from notes import note
 
         state = []
+        sys.modules["torch_npu"] = types.SimpleNamespace(npu=object())
 
         @pytest.fixture
         def chatty():
