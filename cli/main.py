@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from npuflow.cli.streams import wrap_standard_streams
 from npuflow.processes.encoding import restart_if_ascii
@@ -61,6 +61,8 @@ def _complaint(error: CycloptsError) -> str:
     """The options are checked by pydantic, whose own report names fields and not flags."""
     from pydantic import ValidationError
 
+    if isinstance(error, UnknownOptionError) and sys.argv[1] in ("pytest", "ctest"):
+        return f"{error} Put the arguments of {sys.argv[1]} itself after --."
     if not isinstance(cause := error.__cause__, ValidationError):
         return str(error)
     lines = []

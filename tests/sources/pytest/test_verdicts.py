@@ -216,6 +216,7 @@ def test_the_example_passes_and_lists_its_marks_as_tags(project):
         ("def test_a(): pass", ["--", "-k", "other"], "pytest collected no tests"),
         ("def test_a(): pass", ["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         ("def test_a(): pass", ["--", "--pdb"], "--pdb needs a terminal"),
+        ("def test_a(): pass", ["-m", "slow"], "Put the arguments of pytest itself after --."),
         ("def test_a(): pass", ["--", "--sw"], "--stepwise needs one order"),
         ("def test_a(): pass", ["--python", "no-python"], "Name the Python of your tests"),
         ("def test_a(): pass", ["--python", "./bare"], "has no pytest. Install pytest 7"),
