@@ -90,6 +90,7 @@ def race(
             commands[WITH_SERVER] = [*npuflow, "--", *arguments]
         # The first process to collect compiles the tests, for all that follow.
         first = commands[NO_PREFECT] if workload.has_history else [*pytest, "--collect-only"]
+        environ = {**environ, "PYTHONDONTWRITEBYTECODE": ""}
         runners.timed(first, folder, environ)
         laps: dict[str, list[runners.Timed]] = {name: [] for name in commands}
         for _ in range(rounds):
