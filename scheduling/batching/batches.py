@@ -20,13 +20,14 @@ from npuflow.scheduling.batching.task_costs import (
 )
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.timeline import Timeline
-from npuflow.scheduling.workload import Batch, Plan, Pools, Workload
+from npuflow.scheduling.workload import Batch, Estimate, Plan, Pools, Workload
 
 NODE_CAP = 10_000
 """Prefect's UI draws no graph of this many tasks."""
 
 _SHORT_STAGE_S = 4 * TASK_CPU_S
 """A case is short if its stages take less than this on average."""
+_UNTIMED_TEST = Estimate(0.005, 0.005, 0.005)
 _NEGLIGIBLE_CPU_S = 5.0
 """Short cases whose tasks cost less than this all together are left alone."""
 
@@ -38,6 +39,7 @@ _TIE = 1.01
 
 def batched(workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bool]) -> Plan:
     """The plan with batches, if any are worth making. It is never longer than `plan`."""
+    workload = _with_quick_tests(workload)
     short = short_cases(workload, may_batch)
     if _are_costly(workload, short):
         lined, timeline = lined_up(workload, pools, plan, short)
@@ -50,8 +52,17 @@ def batched(workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bo
 
 def may_need_batches(workload: Workload, may_batch: Sequence[bool]) -> bool:
     """If not, `batched` changes nothing."""
-    short = short_cases(workload, may_batch)
+    short = short_cases(_with_quick_tests(workload), may_batch)
     return _are_costly(workload, short) or task_count(workload, ()) >= NODE_CAP
+
+
+def _with_quick_tests(workload: Workload) -> Workload:
+    """Most tests that share a process take milliseconds, so an untimed one counts as short."""
+    seconds = list(workload.seconds)
+    for case in workload.sequences:
+        if not any(seconds[case]):
+            seconds[case] = _UNTIMED_TEST.of_stages(workload.has_stage[case])
+    return workload.with_seconds(seconds)
 
 
 def _are_costly(workload: Workload, short: Sequence[bool]) -> bool:

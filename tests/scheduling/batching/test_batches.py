@@ -141,6 +141,13 @@ def test_sarkar_makes_single_tasks_of_a_chain_that_packing_cannot_touch():
     assert task_count(workload, batches) < 20
 
 
+def test_untimed_cases_share_tasks_only_if_they_are_tests_of_files():
+    commands = uniform(1000, 0)
+    tests = replace(commands, sequences={case: f"file {case // 50}" for case in range(1000)})
+    assert not in_suite_order(commands).batches
+    assert task_count(tests, in_suite_order(tests).batches) < 100
+
+
 def test_short_cases_far_apart_in_time_do_not_share_a_task():
     seconds = dict.fromkeys(range(101), (0.02, 0.02, 0.02)) | {50: (600, 1, 1)}
     batches = in_suite_order(workload_of(seconds), Pools(jobs=1, cards=1)).batches
