@@ -81,7 +81,10 @@ def test_inner_tests_are_shown_everywhere(inner):
 def test_a_number_that_is_worse_than_its_baseline_twice_fails_its_case(tmp_path):
     def case(name, rule="lower"):
         take = f"head -1 {name} > $NPUFLOW_METRICS; sed -i 1d {name}"
-        return {"name": name, "run": take, "metrics": {"t": {"better": rule, "tolerance": "5%"}}}
+        rules = {"t": {"better": rule, "tolerance": "5%"}}
+        # Three failures in a row on a card would have their cases run again, to test the card.
+        cards = int(name in ("same", "slower", "noisy"))
+        return {"name": name, "run": take, "metrics": rules, "cards": cards}
 
     def run(**values):
         for name, texts in values.items():
