@@ -14,7 +14,7 @@ from npuflow.reports.text import counted, one_line
 
 # Addresses, times and process ids differ between two sightings of one error.
 _INCIDENTAL = re.compile(r"0x[\da-f]{6,}|\d+:\d\d:\d\d[.,\d]*|==\d+==|(?<=[A-Z])\(\d+,[^)]*\)")
-_NUMBER = re.compile(r"(?<![\w:])-?\d[\d.]*(e[-+]?\d+)?")
+_NUMBER = re.compile(r"(?<![\w:])-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 class Problem(NamedTuple):

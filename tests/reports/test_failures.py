@@ -68,10 +68,10 @@ def test_failures_are_grouped_only_on_evidence(tmp_path, first, second, problems
 
 def test_the_shapes_of_one_matrix_may_fail_with_other_numbers(tmp_path):
     outputs = {
-        "add[n=1]": "3 of 51 differ: got -0.5",
-        "add[n=2]": "256 of 4352 differ: got 2.3e-06",
+        "add[n=1]": "3 of 51 differ: got -0.5.",
+        "add[n=2]": "256 of 4352 differ: got 2.3e-06.",
         "add[n=3]": "out of memory",
-        "mul[n=1]": "7 of 9 differ: got 1.5",
+        "mul[n=1]": "7 of 9 differ: got 1.5.",
     }
     problems = explain(failing(tmp_path, outputs).record()).problems
     assert [len(problem.cases) for problem in problems] == [2, 1, 1]
