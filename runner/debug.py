@@ -26,7 +26,7 @@ from npuflow.runner.setup import RunSetup
 from npuflow.runner.stage import RunContext
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import shell_of
-from npuflow.sources.shell_syntax import wrapped
+from npuflow.sources.shell_syntax import simple_commands, wrapped
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
 from npuflow.suites.messages import Notify, quoted_list
@@ -124,9 +124,9 @@ def run_on_terminal(
         checks = [step.command for step in case.verify] if stage is Stage.RUN else []
         if shell:
             for command in commands:
-                notify(f"Its command is: {command}")
+                notify(f"Its command is: {_to_paste(command)}")
             for command in checks:
-                notify(f"Its verify stage is: {command}")
+                notify(f"Its verify stage is: {_to_paste(command)}")
             notify("Leave this shell with `exit` to give the card back.")
             return _call([os.environ.get("SHELL") or "bash"], case.cwd, env, fds)
         for command in commands:
@@ -136,6 +136,12 @@ def run_on_terminal(
         if checks and not wrapper:
             notify("The verify stage was left out. Add --shell to run that too.")
     return 0
+
+
+def _to_paste(command: str) -> str:
+    """A `cd` must not outlast its command, since the next one starts in the case's folder."""
+    programs = (simple.program for simple in simple_commands(command))
+    return f"({command})" if any(word and word[1] == "cd" for word in programs) else command
 
 
 def _call(argv: Sequence[str], cwd: Path, env: Mapping[str, str], fds: Sequence[int]) -> int:

@@ -76,6 +76,8 @@ def test_gdb_finds_the_crash_on_a_terminal(suite):
 def test_a_shell_has_the_cases_variables_and_keeps_its_card_from_other_runs(suite, tmp_path):
     terminal = OnTerminal("debug", ".", "softmax[n=128]", "--shell", "--cards", "1")
     terminal.answer("Leave this shell", 'echo "<$n $NPUFLOW_CARD $(ls $NPUFLOW_WORK_DIR)>"\n')
+    assert '(cd "$NPUFLOW_WORK_DIR" && ./softmax "$n")' in terminal.seen
+    assert "Its verify stage is: touch verified" in terminal.seen
     rival = tmp_path / "rival"
     arguments = write_suite(rival, [{"name": "a", "run": "touch ran"}])
     with background(*arguments, "--no-prefect", "--cards", "1") as other:
