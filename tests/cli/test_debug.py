@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from commands import NPUFLOW, background, eventually, npuflow, write_suite
 
+pytestmark = pytest.mark.slow
+
 CRASH = "void softmax(int *rows) { *rows = 1; }\nint main(void) { softmax(0); }\n"
 CASES = [
     {"name": "data", "run": "echo ran > data"},
@@ -57,7 +59,6 @@ class OnTerminal:
             os.close(self._fd)
 
 
-@pytest.mark.slow
 def test_gdb_finds_the_crash_on_a_terminal(suite):
     terminal = OnTerminal("debug", ".", "softmax[n=64]", "--wrapper", "gdb -q -nx --args")
     terminal.answer("(gdb) ", "\x03")
@@ -72,7 +73,6 @@ def test_gdb_finds_the_crash_on_a_terminal(suite):
     assert not any(Path(os.environ["NPUFLOW_HOME"]).glob("history*"))
 
 
-@pytest.mark.slow
 def test_a_shell_has_the_cases_variables_and_keeps_its_card_from_other_runs(suite, tmp_path):
     terminal = OnTerminal("debug", ".", "softmax[n=128]", "--shell", "--cards", "1")
     terminal.answer("Leave this shell", 'echo "<$n $NPUFLOW_CARD $(ls $NPUFLOW_WORK_DIR)>"\n')

@@ -1,6 +1,9 @@
 from itertools import takewhile
 
+import pytest
 from commands import background, write_suite
+
+pytestmark = pytest.mark.slow
 
 
 def test_output_is_printed_while_its_command_runs_with_its_case_on_each_line(tmp_path):

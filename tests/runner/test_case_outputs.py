@@ -9,6 +9,8 @@ from npuflow.records.journal import read_record
 from npuflow.runner.baseline import read_baseline
 from npuflow.suites.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 PASS = '<testcase name="a"/>'
 FAIL = '<testcase name="b"><failure message="wrong sum"/></testcase>'
 SKIP = '<testcase name="c"><skipped/></testcase>'

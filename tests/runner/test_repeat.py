@@ -3,6 +3,10 @@ import json
 import pytest
 from commands import npuflow, results_of, write_suite
 
+from npuflow.records.journal import read_record
+
+pytestmark = pytest.mark.slow
+
 # A repeat that saw another's output would fail, as would one that did not see the build's.
 FRESH = 'cd "$NPUFLOW_WORK_DIR"; test -e kernel; test ! -e output; touch output'
 
@@ -70,6 +74,14 @@ def test_repeating_one_case_does_not_hide_the_other_failures_from_rerun_failed(t
     assert names("--exact-filter", "a") == ["a"]
     assert names("--rerun-failed") == ["a", "b"]
     assert names("--rerun-failed") == ["b"]
-    assert names("--max-failures", "1", "--cards", "0") == ["a", "b", "c"]
-    latest = max(tmp_path.glob("npuflow-results/*/journal.jsonl"), key=lambda p: p.stat().st_mtime)
-    assert json.loads(latest.read_text().partition("\n")[0])["order"][0] == "b"
+
+
+def test_with_max_failures_a_recent_failure_goes_first(tmp_path):
+    cases = [{"name": "first", "run": "true"}, {"name": "second", "run": "false"}]
+
+    def order(*flags):
+        run(tmp_path, cases, "--cards", "0", *flags)
+        return list(read_record(tmp_path / "out").start.order)
+
+    assert order() == ["first", "second"]
+    assert order("--max-failures", "1") == ["second", "first"]

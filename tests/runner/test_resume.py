@@ -3,8 +3,11 @@
 import json
 from collections import Counter
 
+import pytest
 from bad_nights import arguments, case, finish, names_run, outcomes, ran, report_of
 from commands import background, eventually, results_of
+
+pytestmark = pytest.mark.slow
 
 
 def hangs_once(name, **keys):

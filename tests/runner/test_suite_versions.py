@@ -1,6 +1,9 @@
 """The four defaults that `version: 2` changes, and the old meaning without it."""
 
+import pytest
 from commands import npuflow, results_of, write_suite
+
+pytestmark = pytest.mark.slow
 
 ONCE = 'cd "$NPUFLOW_WORK_DIR"; test -e kernel.o || { touch kernel.o; exit 1; }'
 CASES = [
