@@ -81,7 +81,11 @@ class RealServer:
                 stdout=log,
                 stderr=log,
             )
-        eventually(self._is_up, timeout=180)
+        try:
+            eventually(self._is_up, timeout=600)
+        except BaseException:
+            self.kill()
+            raise
         return self
 
     def kill(self):
