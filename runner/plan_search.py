@@ -37,7 +37,7 @@ async def _search(planner: Planner) -> Prediction | None:
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
-            process_group=0,  # Ctrl-C reaches us alone
+            start_new_session=True,  # Ctrl-C reaches us alone, and it takes none of our CPU share
         )
     except OSError:
         return None
