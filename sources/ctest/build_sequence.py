@@ -1,7 +1,8 @@
 """The sequence of builds that goes on while the first tests already run.
 
 Cases are held until their targets are built, so most build stages take no time. A few cases of each
-build are released when it starts. Their stages last as long as it does, and show it in the record.
+build are released when it starts. Their stages last until their targets are built, and so show the
+build in the record.
 """
 
 import asyncio
@@ -10,13 +11,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from npuflow.records.events import Ending, StepResult, Stop
 from npuflow.reports.logs import first_error, log_excerpt
 from npuflow.sources.ctest.builder import Builder, Failure
 from npuflow.sources.ctest.project import Project
 from npuflow.sources.ctest.targets import Needs
-from npuflow.sources.ctest.tools import Call
 from npuflow.sources.executor import RunControl, StageRequest, StageResult
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError, NpuflowError
@@ -40,16 +42,23 @@ class BuildSequence:
         """The build stages that have started and not ended."""
         self._ending = 0
         self._to_show: list[str] = []
+        self._showing: set[str] = set()
+        self._most_shown = max(1, builder.jobs - 1)  # one worker stays free for the short stages
+        self._done_early: set[str] = set()
+        """The targets that are complete although their build goes on."""
+        self._first_done_s = math.inf
         self._unexpanded: set[str] = set()
         self._linked: dict[str, None] = {}
-        self._calls: dict[str, Call] = {}
+        self._logs: dict[str, Path] = {}
         self._unclaimed_s: dict[str, float] = {}
         """Each target's part of the build time, until a case's stage has reported it."""
         self._reported: set[str] = set()
         self._testing: set[str] = set()
         self._arrived = 0
         """How many tests became ready since the last build ended."""
-        self._idle_since_s = 0.0
+        self._idle_since_s = time.monotonic()
+        self._idle_s = 0.0
+        """For how long no test was ready or running, since the last build ended."""
         self._wanted = asyncio.Event()
         self._is_stopped = False
 
@@ -66,7 +75,8 @@ class BuildSequence:
             self._wanted.set()
             return list(self._waiting)
         # The first build stage to start shows that what the entry needs has passed.
-        first = self._shown(self._next_targets()) or list(self._waiting)[:1]
+        first = self._shown(self._next_targets())[: self._most_shown] or list(self._waiting)[:1]
+        self._showing.update(first)
         return [name for name in self._waiting if name not in first]
 
     async def drive(self) -> None:
@@ -108,9 +118,13 @@ class BuildSequence:
         self._run.stop(Stop(str(error).rstrip("."), error.exit_code))
 
     def _test_ended(self, case: Case) -> None:
+        self._count_idle_time()
         self._testing.discard(case.id)
-        if not self._testing:
-            self._idle_since_s = time.monotonic()
+        self._showing.discard(case.id)
+
+    def _count_idle_time(self) -> None:
+        since_s, self._idle_since_s = self._idle_since_s, time.monotonic()
+        self._idle_s += 0 if self._testing else self._idle_since_s - since_s
 
     def _needs(self, case: Case) -> Needs:
         return self._catalog[case].needs
@@ -150,25 +164,23 @@ class BuildSequence:
         )
 
     def _shown(self, targets: Sequence[str]) -> list[str]:
-        """A case for each build worker, among those that wait for just this build."""
+        """One case for each set of targets, among those that wait for just this build."""
         built = self._builder.tried.union(targets)
         ready = (case for case in self._waiting.values() if self._is_built(case, built))
         firsts: dict[Needs, str] = {}
         for case in ready:
             firsts.setdefault(self._needs(case), case.id)
-        return list(firsts.values())[: self._builder.jobs]
+        return list(firsts.values())
 
     async def _build(self, targets: list[str]) -> None:
         builder, started_s = self._builder, time.monotonic()
         self._to_show = self._shown(targets)
         self._loop.call_soon(self._show)
-        call = await builder.build(targets)
+        self._done_early, self._first_done_s = set(), math.inf
+        call = await builder.build(targets, partial(self._programs_linked, started_s))
         self._adapt(started_s)
-        if call:
-            worker_s = (time.monotonic() - started_s) * min(builder.jobs, len(targets))
-            steps = self._steps(targets)
-            self._unclaimed_s |= {n: worker_s * self._steps([n]) / steps for n in targets}
-            self._calls |= dict.fromkeys(targets, call)
+        if call and targets:
+            self._share_time(set(targets), started_s, min(builder.jobs, len(targets)), call.log)
         if listed := self._unexpanded.intersection(targets) - builder.failures.keys():
             await self._list_tests_of(listed)
         self._report_failures()
@@ -180,14 +192,45 @@ class BuildSequence:
         while builder.is_whole and self._retries:
             self._run.release(self._retries.pop(0))
 
+    def _programs_linked(self, started_s: float, names: Sequence[str], log: Path) -> None:
+        """Their tests need not wait for the rest of the build."""
+        builder = self._builder
+        done = self._done_early.union(builder.targets.with_dependencies(names, builder.tried))
+        if done == self._done_early:
+            return
+        self._share_time(done, started_s, min(builder.jobs, self._steps(done)), log)
+        self._done_early = done
+        self._first_done_s = min(self._first_done_s, time.monotonic())
+        built = builder.tried | done
+        for case in [c for c in self._waiting.values() if self._is_built(c, built)]:
+            needs = self._needs(case)
+            has_failed = not builder.failures.keys().isdisjoint(needs.targets)
+            if not (case.placeholder or needs.whole_build or has_failed):
+                del self._waiting[case.id]
+                self._let_go(case)
+
+    def _share_time(self, done: set[str], started_s: float, workers: int, log: Path) -> None:
+        """Give the targets that were just completed their part of the build's time so far."""
+        step_s = (time.monotonic() - started_s) * workers / self._steps(done)
+        for name in done - self._done_early:
+            self._unclaimed_s[name] = step_s * self._steps([name])
+            self._logs[name] = log
+
     def _adapt(self, started_s: float) -> None:
-        """Small builds pay only while testing and building take about as long as each other."""
-        now_s, arrived, self._arrived = time.monotonic(), self._arrived, 0
-        if not arrived:
+        """Small builds pay only while testing and building take about as long as each other.
+
+        They pay less if the build tool links its first programs early, which not all do.
+        """
+        self._count_idle_time()
+        took_s = time.monotonic() - started_s
+        arrived, idle_s, self._arrived, self._idle_s = self._arrived, self._idle_s, 0, 0.0
+        if not arrived or self._size < self._usual_size:
             self._size = max(self._size, self._usual_size)
-        elif not self._testing and self._idle_since_s - started_s < (now_s - started_s) / 4:
+        elif idle_s > 0.75 * took_s:
             self._size *= 3
-        elif len(self._testing) > arrived / 2:
+        elif self._first_done_s - started_s < 0.6 * took_s:
+            self._size = max(self._size, min(2 * self._size, 3 * self._usual_size))
+        elif len(self._testing) >= arrived:
             self._size *= 2
 
     async def _list_tests_of(self, targets: set[str]) -> None:
@@ -224,6 +267,7 @@ class BuildSequence:
         self._reported.update(failures)
 
     def _let_go(self, case: Case) -> None:
+        self._showing.discard(case.id)
         if case.id in self._stages:
             self._end_soon(case.id)
         else:
@@ -231,9 +275,10 @@ class BuildSequence:
 
     def _show(self) -> None:
         """The long stages wait for the short ones, from which they would take every worker."""
-        if not self._ending:
-            while self._to_show:
-                self._run.release(self._to_show.pop(0))
+        while not self._ending and self._to_show and len(self._showing) < self._most_shown:
+            if (name := self._to_show.pop(0)) in self._waiting and name not in self._showing:
+                self._showing.add(name)
+                self._run.release(name)
 
     def _end_soon(self, name: str) -> None:
         self._ending += 1
@@ -249,6 +294,7 @@ class BuildSequence:
                 self._expand(request.case)
             else:
                 if result.ending is Ending.PASSED:
+                    self._count_idle_time()
                     self._testing.add(name)
                     self._arrived += 1
                 done(result)
@@ -295,15 +341,15 @@ class BuildSequence:
         spent_s = sum(map(self._unclaimed_s.pop, claimed))
         step = replace(step, start_s=now_s - spent_s, duration_s=spent_s)
         if not failure:
-            call = self._calls[claimed[0]] if claimed else None
-            return StageResult(Ending.PASSED, (step,), logged=_copy_log(call, request))
+            logged = bool(claimed) and _copy_log(self._logs[claimed[0]], request)
+            return StageResult(Ending.PASSED, (step,), logged=logged)
         finished = failure.call.finished
         return StageResult(
             Ending.TIMED_OUT if finished.timed_out else Ending.FAILED,
             (replace(step, rc=finished.rc, timed_out=finished.timed_out),),
             reason="timeout" if finished.timed_out else "nonzero rc",
             detail=f'the target "{failure.target}" did not build: {_cause(failure)}',
-            logged=_copy_log(failure.call, request),
+            logged=_copy_log(failure.call.log, request),
         )
 
 
@@ -314,12 +360,11 @@ def _cause(failure: Failure) -> str:
     return first_error(call.log) or log_excerpt(call.log, lines=1)
 
 
-def _copy_log(call: Call | None, request: StageRequest) -> bool:
+def _copy_log(log: Path, request: StageRequest) -> bool:
     """Many cases may get a copy, so a long log is cut to its first error and its end."""
     with suppress(OSError):
-        if call and call.log.stat().st_size <= _WHOLE_LOG_BYTES:
-            return bool(request.log.write_bytes(call.log.read_bytes()))
-        if call:
-            excerpt = log_excerpt(call.log, lines=400, limit_bytes=_WHOLE_LOG_BYTES)
-            return bool(request.log.write_text(f"{excerpt}\n", encoding="utf-8"))
+        if log.stat().st_size <= _WHOLE_LOG_BYTES:
+            return bool(request.log.write_bytes(log.read_bytes()))
+        excerpt = log_excerpt(log, lines=400, limit_bytes=_WHOLE_LOG_BYTES)
+        return bool(request.log.write_text(f"{excerpt}\n", encoding="utf-8"))
     return False

@@ -30,6 +30,14 @@ class BuildTool:
         """The command that builds them side by side, and goes on after an error."""
         raise NotImplementedError
 
+    def progress_file(self, log: Path) -> Path:
+        """Where a build with this log adds a line for what it has made."""
+        return log
+
+    def linked(self, progress: str, targets: Targets) -> list[str]:
+        """The programs that these lines show to be complete, with all their steps."""
+        raise NotImplementedError
+
     async def default_targets(self, targets: Targets) -> set[str]:
         """Those that a plain build makes. The file API does not say."""
         raise NotImplementedError
@@ -54,6 +62,13 @@ class Ninja(BuildTool):
     def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
         goals = ["all"] * with_all + [target.name for target in targets]
         return [self._program, "-f", self._manifest, "-j", str(jobs), "-k", "0", *goals]
+
+    def progress_file(self, log: Path) -> Path:
+        return self.tree / ".ninja_log"  # unlike the output, it has only the steps that passed
+
+    def linked(self, progress: str, targets: Targets) -> list[str]:
+        files = re.findall(r"(?m)^\d+\t\d+\t\d+\t(.*)\t", progress)
+        return list(filter(None, (targets.programs.get(str(self.tree / file)) for file in files)))
 
     async def default_targets(self, targets: Targets) -> set[str]:
         command = [self._program, "-f", self._manifest, "-t", "graph", "all"]
@@ -100,6 +115,10 @@ class Make(BuildTool):
             for target in targets
         ]
         return [self._program, "-f", self._RULES, "-j", str(jobs), "-k", *goals]
+
+    def linked(self, progress: str, targets: Targets) -> list[str]:
+        names = set(re.findall(r"(?m)Built target (\S+)$", progress))
+        return sorted(names.intersection(targets.programs.values()))
 
     async def default_targets(self, targets: Targets) -> set[str]:
         text = (self.tree / self._RULES).read_text(encoding="utf-8", errors="surrogateescape")

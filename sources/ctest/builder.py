@@ -4,8 +4,8 @@ import asyncio
 import fcntl
 import os
 import re
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import groupby
@@ -18,8 +18,12 @@ from npuflow.suites.errors import InputError
 
 _LOCK_FILE = "CMakeFiles/npuflow.lock"
 _LOCK_POLL_S = 0.05
+_PROGRESS_POLL_S = 0.02
 _LINK = re.compile(r': && (?:(?! && ).)* -o (?:"([^"]+)"|(\S+))')
 _HARMLESS_STEP = re.compile(r"^:$|^cd |TEST_TARGET=|_discovery\.cmake")
+
+OnLinked = Callable[[Sequence[str], Path], None]
+"""Hears of programs that are complete while their build goes on, and of that build's log."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,13 +112,15 @@ class Builder:
     def pending(self, names: Iterable[str]) -> list[str]:
         return self.targets.with_dependencies(names, self.tried)
 
-    async def build(self, names: Iterable[str]) -> Call | None:
+    async def build(self, names: Iterable[str], on_linked: OnLinked | None = None) -> Call | None:
         """Build `first` and `names`. Return the first build that this took, if it took any."""
         pending = self.pending((*self.first, *names))
         graph = {n: set(self.targets[n].dependencies) - self.tried for n in pending}
         ordered = list(TopologicalSorter(graph).static_order())
         is_whole = self.default <= self.tried.union(pending)
         with_all = is_whole and not (self.tried or self.is_whole)
+        if not self.tried.issuperset(self.first):
+            on_linked = None
         async with self.exclusive():
             first_call = None
             groups = [ordered]
@@ -122,7 +128,7 @@ class Builder:
                 group = [name for name in groups.pop() if not self._is_blocked(name)]
                 if not (group or with_all):
                     continue
-                call = await self._call(group, with_all)
+                call = await self._call(group, with_all, on_linked)
                 first_call = first_call or call
                 if call.finished.rc and len(group) == 1 and not with_all:
                     self.failures[group[0]] = Failure(group[0], call)
@@ -162,13 +168,34 @@ class Builder:
             self.failures[name] = failure
         return failure is not None
 
-    async def _call(self, names: Sequence[str], with_all: bool) -> Call:
+    async def _call(self, names: Sequence[str], with_all: bool, on_linked: OnLinked | None) -> Call:
         goals = [self.targets[n] for n in names if not (with_all and n in self.default)]
         command = self.tool.build(goals, self.jobs, with_all=with_all)
-        call = await self._tools.call(command, self.tool.tree, timeout_s=self._timeout_s)
+        log = self._tools.new_path()
+        progress = self.tool.progress_file(log)
+        offset = progress.stat().st_size if progress.exists() else 0
+        watcher = on_linked and asyncio.create_task(self._watch(log, offset, on_linked))
+        try:
+            call = await self._tools.call(
+                command, self.tool.tree, timeout_s=self._timeout_s, log=log
+            )
+        finally:
+            if watcher:
+                watcher.cancel()
         if call.finished.stopped:
             raise asyncio.CancelledError
         return call
+
+    async def _watch(self, log: Path, offset: int, on_linked: OnLinked) -> None:
+        """A line that is missed, as when Ninja shortens its log, only delays a test."""
+        while True:
+            await asyncio.sleep(_PROGRESS_POLL_S)
+            with suppress(OSError), self.tool.progress_file(log).open("rb") as file:
+                file.seek(offset)
+                lines = b"".join(file.read().rpartition(b"\n")[:2])
+                offset += len(lines)
+                if lines and (names := self.tool.linked(os.fsdecode(lines), self.targets)):
+                    on_linked(names, log)
 
     def _split(self, names: list[str]) -> list[list[str]]:
         """Smaller builds that tell which of `names` failed. What did compile is not built again."""
@@ -186,7 +213,7 @@ def _exists(path: str) -> bool:
 
 def _remove(paths: Iterable[str]) -> set[tuple[str, int]]:
     """Return the name and size of each file, by which a copy of it is known."""
-    removed = set()
+    removed: set[tuple[str, int]] = set()
     for path in map(Path, paths):
         # A library with a version is a link to the real file.
         files = [file for file in (path.resolve(), path) if file.is_file()]

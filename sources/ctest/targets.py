@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ class Targets(dict[str, Target]):
             seen.update(new)
         return found
 
-    @property
+    @cached_property
     def programs(self) -> dict[str, str]:
         """The executables' targets, by path."""
         return {p: name for p, name in self._by_artifact.items() if self[name].kind == "EXECUTABLE"}

@@ -37,8 +37,9 @@ class Tools:
         env: Mapping[str, str] = {},
         timeout_s: float | None = None,
         stdout: Path | None = None,
+        log: Path | None = None,
     ) -> Call:
-        shell, log = shlex.join(argv), self.new_path()
+        shell, log = shlex.join(argv), log or self.new_path()
         if stdout:
             argv = ("/bin/sh", "-c", 'exec "$@" > "$0"', str(stdout), *argv)
         finished = await self._supervisor.run(

@@ -100,6 +100,14 @@ def test_the_record_has_the_time_of_the_builds(fresh):
     assert "first" in (ran.folder / build.log).read_text()
 
 
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_a_test_starts_once_its_program_is_linked_while_that_build_goes_on(tree, generator):
+    slow = f"#build {waits_for(tree.build / 'quick-ran')}"
+    tree.configure("program(slow)\nprogram(quick)", generator, slow=slow, quick="touch quick-ran")
+    ran = tree.run("--schedule", "default", "--", *GENERATORS[generator])
+    assert ran.statuses == {"slow": "PASS", "quick": "PASS"}
+
+
 def test_an_early_failure_is_tried_again_after_the_whole_build_and_keeps_both_attempts(tree):
     tree.configure(
         "program(reader)\nadd_custom_target(data ALL COMMAND touch data.txt)",
