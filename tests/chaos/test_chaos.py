@@ -46,7 +46,7 @@ def test_a_few_rounds_pass():
 @pytest.mark.parametrize(
     ("fault", "seed", "finding"),
     [
-        (NO_SWEEP, 32, "overlap"),
+        (NO_SWEEP, 2553, "overlap"),
         (EVERY_EXIT_IS_0, 48, "false green"),
         (RESUME_FORGETS, 7, "lost result"),
     ],
