@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
+from npuflow.deployments import engine
 from npuflow.deployments.worker_flows import stop_flows
 from npuflow.flows import FLOW_NAME
 from npuflow.processes.channel import Channel
@@ -25,7 +26,7 @@ class _StraightToEngine(ProcessJobConfiguration):
     """With no command, an extra process first imports the flow to prepare a workspace."""
 
     def prepare_for_flow_run(self, *args: Any, **kwargs: Any) -> None:
-        self.command = self.command or shlex.join([sys.executable, "-P", "-m", "prefect.engine"])
+        self.command = self.command or shlex.join([sys.executable, "-P", "-m", engine.__name__])
         super().prepare_for_flow_run(*args, **kwargs)
 
 
