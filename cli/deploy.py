@@ -29,17 +29,12 @@ def deploy(
     import_prefect(notify)
     from npuflow.deployments.registration import connected
     from npuflow.deployments.standard import standard_deployments
-    from npuflow.flows import FLOW_NAME
-    from npuflow.server.api import current_api
-    from npuflow.server.dead_runs import end_dead_runs
 
     standard = standard_deployments(
         suite, options or RunOptions(), deploying or DeployOptions(), notify
     )
     with connected() as client:
         registered = standard.register(client)
-        with current_api() as api:
-            end_dead_runs(api, FLOW_NAME)
         has_worker = any(
             worker["status"] == "ONLINE"
             for worker in client.request(

@@ -148,7 +148,13 @@ def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> De
         fields["concurrency_limit"] = 1
         fields["concurrency_options"] = {"collision_strategy": "CANCEL_NEW"}
     if existing:
-        fields |= {"paused": existing.paused, "job_variables": existing.job_variables}
+        limit, options = existing.global_concurrency_limit, existing.concurrency_options
+        fields |= {
+            "paused": existing.paused,
+            "job_variables": existing.job_variables,
+            "concurrency_limit": limit and limit.limit,
+            "concurrency_options": options and options.model_dump(mode="json"),
+        }
         if existing.work_pool_name == deployment.pool:
             fields["work_queue_name"] = existing.work_queue_name
     registered = client.request("POST", "/deployments/", json=fields).json()

@@ -20,12 +20,15 @@ from npuflow.deployments.registration import (
     register_limits,
 )
 from npuflow.devices.card import Card
+from npuflow.flows import FLOW_NAME
 from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
 from npuflow.reports.markdown import escaped
 from npuflow.reports.text import one_line
 from npuflow.runner.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
+from npuflow.server.api import current_api
+from npuflow.server.dead_runs import end_dead_runs
 from npuflow.suites.cron import checked_cron
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
@@ -56,6 +59,8 @@ class DeploymentSet:
         """Changes nothing if any of the names is another suite's."""
         for deployment in self.deployments.values():
             check_ownership(client, deployment)
+        with current_api() as api:  # a dead night would have the next one cancelled
+            end_dead_runs(api, FLOW_NAME)
         create_pool(client, self.pool)
         register_limits(client, self.cards, self.slots)
         return {kind: register_deployment(client, each) for kind, each in self.deployments.items()}

@@ -15,6 +15,7 @@ from npuflow.flows.runner_process import refused
 from npuflow.reports.text import one_line
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
+from npuflow.server.private_api import outlive_deployment_lease
 from npuflow.suites.errors import InputError, NpuflowError
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.options import SELECTION, Options, Role
@@ -107,6 +108,7 @@ def flat_parameters(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], _
 
     def decorate(body: Callable[[_P], State[Any]]) -> _Flow:
         def call(given: dict[str, Any]) -> State[Any]:
+            outlive_deployment_lease()
             try:
                 return body(model.read(given))
             except NpuflowError as error:

@@ -76,9 +76,6 @@ def stay_in_this_process(api: Api, flow_run: UUID, state: dict[str, Any]) -> Non
     """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""
     details = state["state_details"]
     if state["type"] == "PAUSED" and details.get("pause_reschedule"):
-        from npuflow.server.private_api import outlive_deployment_lease
-
-        outlive_deployment_lease()
         ours = {"type": "PAUSED", "state_details": {"pause_timeout": details["pause_timeout"]}}
     elif state["type"] == "SCHEDULED":
         ours = {"type": "RUNNING"}

@@ -33,6 +33,10 @@ _TICK = timedelta(microseconds=1)
 logging.getLogger("prefect.task_runs").addFilter(
     lambda record: not str(record.msg).startswith("Task run failed with state")
 )
+# The engine ends a cancelled flow's log with the last state that it knew.
+logging.getLogger("prefect.flow_runs").addFilter(
+    lambda record: not str(record.msg).startswith("Finished in state Running")
+)
 
 
 class TaskFacts(Protocol):
@@ -121,7 +125,7 @@ def ignore_suspension() -> None:
 
 
 def outlive_deployment_lease() -> None:
-    """That Pause also takes back a nightly's lease, for which the engine would end the flow."""
+    """A nightly loses its lease in a pause or an outage, for which the engine would end it."""
     _leases._handle_lease_renewal_failure = lambda *_, **__: None
 
 

@@ -32,9 +32,10 @@ def test_deploy_can_be_repeated_and_leaves_another_suite_alone(server, tmp_path)
 
     path = f"/deployments/{nightly['id']}/schedules/{schedule['id']}"
     server.call("PATCH", path, {"active": False})
+    server.call("PATCH", f"/deployments/{nightly['id']}", {"concurrency_limit": 2})
     assert npuflow("deploy", tmp_path / "ops", *flags, "--cron", "0 3 * * *").returncode == 0
     again = read("twice-nightly")
-    assert again["id"] == nightly["id"]
+    assert (again["id"], again["global_concurrency_limit"]["limit"]) == (nightly["id"], 2)
     assert [(s["schedule"]["cron"], s["active"]) for s in again["schedules"]] == [
         ("0 3 * * *", False)
     ]

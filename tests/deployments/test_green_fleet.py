@@ -1,13 +1,17 @@
-"""The shortest way through docs/several-hosts.md: two workers, no git, and every case passes."""
+"""The shortest way to a fleet: two workers, no git, and every case passes."""
 
 import json
 import os
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
+
+pytestmark = pytest.mark.slow
 
 PREFECT = Path(NPUFLOW).with_name("prefect")
 NAMES = ["c0", "c1", "c2", "c3"]
@@ -38,13 +42,24 @@ def joined(folder):
         worker.wait()
 
 
+def dead_run(server):
+    """The path of a Running flow run whose process id has since gone to another program."""
+    run = {"flow_id": server.call("POST", "/flows/", {"name": "npuflow"})["id"]}
+    run = server.call("POST", "/flow_runs/", run | {"state": {"type": "RUNNING"}})
+    path = f"/flow_runs/{run['id']}"
+    server.call("PATCH", path, {"infrastructure_pid": f"{socket.gethostname()}:{os.getpid()}"})
+    return path
+
+
 def test_watch_exits_0_for_a_fleet_that_passes_and_the_report_has_both_hosts(server, tmp_path):
     east, west = tmp_path / "east", tmp_path / "west"
     with ExitStack() as stack:
         for host in (east, west):
             stack.enter_context(joined(host))
+        dead = dead_run(server)
         done = npuflow("fleet", "deploy", east, "--name", "green", "--pool", "npuflow-east")
         assert done.returncode == 0, done.stderr
+        assert server.call("GET", dead)["state_type"] == "CRASHED"
         pools = ("/work_pools/npuflow-east", "/work_pools/npuflow-west")
         eventually(lambda: all(server.call("GET", pool)["status"] == "READY" for pool in pools))
 

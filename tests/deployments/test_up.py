@@ -243,6 +243,7 @@ def test_cancel_stops_the_commands_frees_the_card_and_writes_the_reports(up):
     assert not command.is_running()
     assert up.busy_slots() == 0
     assert [result["outcome"] for result in up.report(run)["results"]] == ["not_run"]
+    assert "in state Running" not in up.logs(run)
 
 
 def test_cancel_stops_a_prepare_command_too(up):
@@ -264,7 +265,7 @@ def test_pre_merge_overtakes_a_nightly_which_then_carries_on_and_no_night_overla
     assert up.ended(up.submit("nightly"))["type"] == "CANCELLED"
 
     pre_merge = up.submit("pre-merge", filter="urgent", ref="main")
-    eventually(lambda: '"queued"' in (up.results(pre_merge) / "journal.jsonl").read_text())
+    eventually(lambda: "Waiting for card 0, held by " in up.logs(pre_merge))
     (up.folder / "go").touch()
     assert up.ended(pre_merge)["type"] == up.ended(nightly)["type"] == "COMPLETED"
     assert order.read_text().split() == ["night", "urgent", "night", "night"]

@@ -19,6 +19,14 @@ SURFACE = Path(__file__).parents[1] / "compatibility" / "e136a37" / "surface.jso
 PAUSE_BUTTON = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
 JUNIT = "<testsuite><testcase name='inner_fp16'><failure message='off'/></testcase></testsuite>"
 
+# A lease is renewed every few minutes, so a nightly would take that long to find its own gone.
+ENGINE = """
+from prefect.concurrency import _leases
+from npuflow.deployments import engine
+_leases._RENEWAL_FRACTION, _leases._RENEWAL_MAX_ATTEMPTS = 0.001, 1
+engine.main()
+"""
+
 
 @contextmanager
 def deployed(server, tmp_path, name, **parameters):
@@ -28,13 +36,18 @@ def deployed(server, tmp_path, name, **parameters):
         "name": tmp_path.name,
         "entrypoint": ENTRYPOINT,
         "pull_steps": [],
+        "concurrency_limit": 1,
         "parameters": json.loads(SURFACE.read_text())["parameters"][ENTRYPOINT],
     }
     path = f"/deployments/{server.call('POST', '/deployments/', deployment)['id']}"
-    run = {"name": name, "parameters": parameters, "state": {"type": "PENDING"}}
+    run = {"name": name, "parameters": parameters}
     run = server.call("POST", f"{path}/create_flow_run", run)
+    pending = server.call(
+        "POST", f"/flow_runs/{run['id']}/set_state", {"state": {"type": "PENDING"}}
+    )
+    assert pending["state"]["state_details"]["deployment_concurrency_lease_id"]
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "prefect.engine"],
+        [sys.executable, "-P", "-c", ENGINE],
         env=os.environ | {"PREFECT__FLOW_RUN_ID": run["id"]},
         cwd=tmp_path,
     ) as engine:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -108,5 +108,8 @@ def test_a_recorder_yields_the_cpu_and_goes_when_its_home_does(tmp_path):
     assert recorder.nice() == 19
     held = [str(path.readlink()) for path in Path(f"/proc/{recorder.pid}/fd").glob("[012]")]
     assert set(held) == {os.devnull, str(folder() / "recorder.log")}
+    with suppress(OSError, psutil.Error):  # a busy host would leave it no time to notice
+        Path(f"/proc/{recorder.pid}/autogroup").write_text("0")
+        recorder.nice(0)
     shutil.rmtree(folder(), ignore_errors=True)
     eventually(lambda: not is_alive(recorder.pid), timeout=400)

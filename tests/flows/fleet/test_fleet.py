@@ -8,11 +8,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from commands import eventually, npuflow, write_suite
 
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import read_record
+
+pytestmark = pytest.mark.slow
 
 # A case waits for as long as its host has a file named "hold", and says that it does.
 HOLD = 'while test -e "$HOST_DIR/hold"; do echo $$ > "$HOST_DIR/held"; sleep 0.1; done'

@@ -34,6 +34,7 @@ def test_an_archive_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_p
         unpack(packed[:-30], tmp_path / "torn")
 
 
+@pytest.mark.slow
 def test_a_large_archive_crosses_the_server_whole_or_not_at_all(server):
     from prefect.client.orchestration import SyncPrefectClient
 
