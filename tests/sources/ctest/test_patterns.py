@@ -2,6 +2,8 @@ import json
 import subprocess
 from random import Random
 
+import pytest
+
 from npuflow.sources.ctest.patterns import Search
 
 PIECES = (*"aab.*+?|()^$-]", "[ab]", "[^a]", "[]a]", "[a-c]", "[b-]", "[", r"\.", r"\d", "(a|b)")
@@ -14,6 +16,7 @@ def found(pattern, *pieces):
     return search.found
 
 
+@pytest.mark.slow
 def test_generated_patterns_match_as_in_cmake(tmp_path):
     rng = Random(2)
     texts = ["", *("".join(rng.choices("aabcd.-]\n", k=1 + n % 5)) for n in range(19))]
@@ -25,17 +28,13 @@ def test_generated_patterns_match_as_in_cmake(tmp_path):
             for n, text in enumerate(texts)
         )
     )
-    # A pattern that is not valid ends the script, so each is read in a folder of its own.
-    (tmp_path / "CTestTestfile.cmake").write_text(
-        "".join(
-            f'set(pattern [==[{pattern}]==])\nmessage("next")\ninclude("{script}")\n'
-            for pattern in patterns
-        )
-    )
-    said = subprocess.run(["ctest", "-N"], cwd=tmp_path, capture_output=True, text=True).stderr
-    answers = [[int(n) for n in part.split("\n") if n.isdecimal()] for part in said.split("next\n")]
+    answers = []
+    for pattern in patterns:  # one that is not valid ends the script, and so matches nothing
+        command = ["cmake", f"-Dpattern={pattern}", "-P", script]
+        said = subprocess.run(command, capture_output=True, text=True).stderr
+        answers.append([int(n) for n in said.split("\n") if n.isdecimal()])
 
-    assert dict(zip(patterns, answers[1:], strict=True)) == {
+    assert dict(zip(patterns, answers, strict=True)) == {
         pattern: [n for n, text in enumerate(texts) if found(pattern, text.encode())]
         for pattern in patterns
     }
