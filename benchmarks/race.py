@@ -1,6 +1,7 @@
 """Race npuflow, with Prefect and without, against CTest, Ninja and pytest-xdist.
 
     python benchmarks/race.py [--rounds 3] [--scale 5] [--only "eight cards"] [--out .bench]
+    python benchmarks/race.py --project DIR [-D NAME=VALUE]...
 
 The runners of a workload take turns, so its ratios come from one run. Use an idle machine. The
 folder gets race.json and race.svg. They keep the workloads of earlier calls that this one left out.
@@ -40,11 +41,11 @@ def races(scale: float) -> dict[str, Race]:
         name: partial(stage_race.race, shape, scale) for name, shape in workloads.SHAPES.items()
     }
     tests = {
-        f"pytest, {name}": partial(pytest_race.race, pytest_race.WORKLOADS[name], 1.0)
-        for name in ("tiny", "uneven", "networkx")
+        f"pytest, {name}": partial(pytest_race.race, workload)
+        for name, workload in pytest_race.WORKLOADS.items()
     }
     builds = {
-        f"CMake, {name}": partial(cmake_race.race, workload, 1.0)
+        f"CMake, {name}": partial(cmake_race.race, workload)
         for name, workload in cmake_race.WORKLOADS.items()
     }
     return staged | tests | builds
@@ -69,10 +70,17 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the stages' sleeps")
     parser.add_argument("--only", action="append", choices=races(1.0))
     parser.add_argument("--out", type=Path, default=Path(".bench"))
+    parser.add_argument("--project", type=Path, help="race on this CMake project instead")
+    parser.add_argument("-D", action="append", default=[], help="a variable for its CMake cache")
     args = parser.parse_args()
     if missing := [tool for tool in ("cc", "cmake", "ctest", "ninja") if not shutil.which(tool)]:
         raise SystemExit(f"{' and '.join(missing)} not found. Install cmake, ninja and a compiler.")
 
+    every = races(args.scale)
+    chosen = {name: every[name] for name in args.only or every}
+    if args.project:
+        project = cmake_race.project(args.project, args.D)
+        chosen = {f"CMake, {args.project.resolve().name}": partial(cmake_race.race, project)}
     args.out.mkdir(parents=True, exist_ok=True)
     saved = args.out / "race.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
@@ -81,8 +89,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         environ = runners.scratch_home(Path(scratch))
         with runners.running_server() as api:
-            for name in args.only or races(args.scale):
-                laps = races(args.scale)[name](args.rounds, environ | api)
+            for name, race in chosen.items():
+                laps = race(args.rounds, environ | api)
                 is_scaled = name in workloads.SHAPES and args.scale != 1
                 label = f"{name}, {args.scale:g} times as long" if is_scaled else name
                 results[label] = {runner: list(map(asdict, own)) for runner, own in laps.items()}
