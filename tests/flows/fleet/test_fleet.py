@@ -124,7 +124,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
 
         assert (state["type"], state["message"]) == (
             "FAILED",
-            "8 passed, 1 failed, 0 skipped. Failed: bad",
+            f"8 passed, 1 failed, 0 skipped. Failed: bad. Results: {latest_results(home)}",
         )
         shards = shards_of(server, run)
         assert {name: shard["state_type"] for name, shard in shards.items()} == {
