@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import httpx
 from prefect import State
+from prefect.runtime import flow_run
 from pydantic import Field, ValidationError, WithJsonSchema
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
@@ -15,6 +18,8 @@ from npuflow.flows.runner_process import refused
 from npuflow.reports.text import one_line
 from npuflow.runner.options import RunOptions
 from npuflow.runner.retention import DEFAULT_KEEP
+from npuflow.server.api import current_api
+from npuflow.server.dead_runs import process_label
 from npuflow.server.private_api import outlive_deployment_lease
 from npuflow.suites.errors import InputError, NpuflowError
 from npuflow.suites.messages import did_you_mean
@@ -109,6 +114,8 @@ def flat_parameters(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], _
     def decorate(body: Callable[[_P], State[Any]]) -> _Flow:
         def call(given: dict[str, Any]) -> State[Any]:
             outlive_deployment_lease()
+            with suppress(httpx.HTTPError), current_api() as api:
+                api.patch(f"/flow_runs/{flow_run.id}/labels", json=process_label())
             try:
                 return body(model.read(given))
             except NpuflowError as error:

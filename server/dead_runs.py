@@ -1,6 +1,8 @@
 """End the flow runs whose process on this host is gone, though the server never heard of it."""
 
+import os
 import socket
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -9,6 +11,8 @@ import psutil
 from npuflow.server.api import Api
 from npuflow.server.limits import free_stranded_limits
 
+PROCESS_LABEL = "npuflow.process"
+
 _UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "PAUSED", "CANCELLING"]}}}
 _CRASHED = {
     "type": "CRASHED",
@@ -16,10 +20,15 @@ _CRASHED = {
 }
 
 
+def process_label() -> dict[str, str]:
+    """For this process's flow run. Prefect itself notes only a process id, and not its host."""
+    return {PROCESS_LABEL: f"{_host()} {os.getpid()}@{_began(os.getpid())}"}
+
+
 def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> None:
     """They end Crashed, and their limits are freed. Raises `httpx.HTTPError`.
 
-    `gone_worker` names a worker that is not running, so nothing will start the runs that it took.
+    `gone_worker` names a worker that is not running, so all the runs that it took are dead.
     """
     query = {"flows": {"name": {"any_": [flow_name]}}, "flow_runs": _UNFINISHED}
     runs = api.post("/flow_runs/filter", json=query).json()
@@ -34,20 +43,28 @@ def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> N
 
 
 def _is_dead(run: dict[str, Any], gone_worker: str | None) -> bool:
-    if not run["infrastructure_pid"]:
-        worker = (run["labels"] or {}).get("prefect.worker.name")
-        return run["state_type"] == "PENDING" and gone_worker is not None and worker == gone_worker
-    host, _, pid = run["infrastructure_pid"].rpartition(":")
-    if host != socket.gethostname() or not pid.isdecimal():
+    labels = run["labels"] or {}
+    if gone_worker and labels.get("prefect.worker.name") == gone_worker:
+        return True
+    host, _, process = str(labels.get(PROCESS_LABEL, "")).rpartition(" ")
+    pid, _, began = process.partition("@")
+    # A run that is being retried still has the label of its last process.
+    if run["state_type"] == "PENDING" or host != _host() or not pid.isdecimal():
         return False
     try:
-        # After a reboot, another process may have that id.
-        own = psutil.Process(int(pid)).environ().get("PREFECT__FLOW_RUN_ID", "")
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.AccessDenied:
-        return False
-    return bool(own.replace("-", "") != run["id"].replace("-", ""))
+        return _began(int(pid)) != began  # after a reboot, another process may have that id
+    except OSError:
+        return not psutil.pid_exists(int(pid))  # another user's may be hidden
+
+
+def _host() -> str:
+    """Containers may share a host's name, and still have process ids of their own."""
+    return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
+
+
+def _began(pid: int) -> str:
+    """In ticks since the boot, which no change of the clock moves."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
 
 
 def _free_deployment(api: Api, deployment: str) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
+
+from npuflow.server.dead_runs import PROCESS_LABEL, process_label
 
 pytestmark = pytest.mark.slow
 
@@ -42,13 +43,11 @@ def joined(folder):
         worker.wait()
 
 
-def dead_run(server):
-    """The path of a Running flow run whose process id has since gone to another program."""
-    run = {"flow_id": server.call("POST", "/flows/", {"name": "npuflow"})["id"]}
+def running(server, label):
+    """The path of a new flow run that is Running."""
+    run = {"flow_id": server.call("POST", "/flows/", {"name": "npuflow"})["id"], "labels": label}
     run = server.call("POST", "/flow_runs/", run | {"state": {"type": "RUNNING"}})
-    path = f"/flow_runs/{run['id']}"
-    server.call("PATCH", path, {"infrastructure_pid": f"{socket.gethostname()}:{os.getpid()}"})
-    return path
+    return f"/flow_runs/{run['id']}"
 
 
 def test_watch_exits_0_for_a_fleet_that_passes_and_the_report_has_both_hosts(server, tmp_path):
@@ -56,10 +55,13 @@ def test_watch_exits_0_for_a_fleet_that_passes_and_the_report_has_both_hosts(ser
     with ExitStack() as stack:
         for host in (east, west):
             stack.enter_context(joined(host))
-        dead = dead_run(server)
+        ours = process_label()[PROCESS_LABEL]
+        labels = (ours, f"{ours}0", f"other-{ours}0")  # alive, its id reused, on another host
+        runs = [running(server, {PROCESS_LABEL: label}) for label in labels]
         done = npuflow("fleet", "deploy", east, "--name", "green", "--pool", "npuflow-east")
         assert done.returncode == 0, done.stderr
-        assert server.call("GET", dead)["state_type"] == "CRASHED"
+        states = [server.call("GET", run)["state_type"] for run in runs]
+        assert states == ["RUNNING", "CRASHED", "RUNNING"]
         pools = ("/work_pools/npuflow-east", "/work_pools/npuflow-west")
         eventually(lambda: all(server.call("GET", pool)["status"] == "READY" for pool in pools))
 

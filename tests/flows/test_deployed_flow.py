@@ -121,6 +121,7 @@ def test_a_failed_prepare_shows_its_error(server, tmp_path):
     run = server.call("GET", f"/flow_runs/{run['id']}")
     assert run["state_type"] == "FAILED" and run["name"].startswith(f"{tmp_path.name} 2")
     assert "\nCMake Error at top:3\n" in server.logs(run)
+    assert f" {engine.pid}@" in run["labels"]["npuflow.process"]
 
 
 def test_a_night_of_a_ref_posts_the_commit_that_broke_an_affected_case(server, tmp_path):
