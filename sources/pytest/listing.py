@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from npuflow.processes.shortages import shortage
 from npuflow.reports.text import printable
 from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.cases import CaseMaker
@@ -107,8 +108,12 @@ class _Lister:
         if width:
             most = len(host.cards) // width if host.will_run else 1
             placements = await host.lock_cards(self._executor, width, most)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._collector(each)) for each in placements]
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._collector(each)) for each in placements]
+        except* OSError as errors:
+            why = shortage(errors.exceptions[0]) or errors.exceptions[0]
+            raise MachineError(f"{self._place}pytest could not start: {why}.") from None
         workers = [task.result() for task in tasks]
         for worker, placement in zip(workers, placements, strict=True):
             await self._refuse_if_not_ready(worker)

@@ -19,6 +19,7 @@ from typing import Any
 
 from npuflow.processes.clock import TICK_S, Clock
 from npuflow.processes.commands import Command, Finished
+from npuflow.processes.shortages import shortage
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import exit_detail
 
@@ -62,6 +63,7 @@ class WorkerProcess:
         self._news: asyncio.Future[None] | None = None
         self._socket: socket.socket | None = None
         self._pid = 0
+        self._shortage = ""
         self._captures = array("i")
         self._copied = 0
 
@@ -165,8 +167,15 @@ class WorkerProcess:
             self._news.set_result(None)
 
     def _accept(self) -> None:
-        with suppress(BlockingIOError):
+        try:
             self._socket = self._listener.accept()[0]
+        except BlockingIOError:
+            pass
+        except OSError as error:  # no descriptor is left, so we can never hear it
+            self._shortage = shortage(error) or str(error)
+            self._loop.remove_reader(self._listener)
+            self._running.stop()
+        else:
             peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             self._pid = struct.unpack("3i", peer)[0]
             self._loop.remove_reader(self._listener)
@@ -207,7 +216,7 @@ class WorkerProcess:
             self._loop.remove_reader(each)
             each.close()
         self._socket, self._pid = None, 0
-        self.finished = finished
+        self.finished = finished._replace(shortage=finished.shortage or self._shortage)
         self._wake()
 
 

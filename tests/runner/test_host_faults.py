@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 import time
 from functools import partial
 
@@ -31,6 +32,17 @@ def test_more_jobs_than_the_limit_on_open_files_allows_become_fewer(tmp_path):
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (128, 128))
     done = finish(*arguments(tmp_path, cases), "--jobs", 70, exit_code=0, preexec_fn=limit)
     assert "--jobs is lowered from 70 to 8, to stay within `ulimit -n`" in done.stderr
+
+
+def test_pytest_workers_that_find_no_descriptor_left_are_exit_3_and_no_hang(tmp_path):
+    """Each limit strikes at another step of their start."""
+    (tmp_path / "test_one.py").write_text("def test_one(): pass\n")
+    entry = {"name": "py", "pytest": {"args": ["test_one.py"], "python": sys.executable}}
+    run, said = arguments(tmp_path, [entry], cards="0,1,2"), ""
+    for files in range(29, 38, 2):
+        limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (files, files))
+        said += finish(*run, exit_code=3, preexec_fn=limit).stderr
+    assert "pytest could not start: the limit on open files is too low" in said
 
 
 # A real limit on processes does not bind root, and counts all that its user runs besides.
