@@ -48,6 +48,7 @@ def test_the_table_of_options_is_that_of_their_definitions():
     assert rows == defined
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [*COMMANDS, "fleet join", "fleet deploy"])
 def test_the_manual_names_every_command_and_flag(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "250")

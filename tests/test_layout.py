@@ -23,6 +23,7 @@ def imports(layer):
                 yield from ((path.name, f"{node.module}.{a.name}".split(".")) for a in node.names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_what_lies_below_it(layer):
     above = LAYERS[: LAYERS.index(layer)]

@@ -9,6 +9,8 @@ from commands import npuflow
 
 from npuflow.sources.registry import load_suite
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/kernels"
 NAMES = {case.name for case in load_suite(EXAMPLE).cases}
 

@@ -30,6 +30,7 @@ def stored(suite):
     return History(suite_key("kernels", suite / "npuflow.yaml"), "host", pytest.fail)
 
 
+@pytest.mark.slow
 def test_imported_cases_are_listed_slowest_first_and_names_stay_text(suite):
     done = npuflow("history", suite, "--import", suite / "night.tsv")
     assert "imported 2 cases, as timed on host" in done.stdout

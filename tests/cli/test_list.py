@@ -3,6 +3,8 @@ import json
 import pytest
 from commands import npuflow, results_of, write_suite
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     {"name": "lib", "build": "true"},
     {"name": "allreduce", "run": "true", "tags": ["comm"], "cards": 4, "needs": "lib"},

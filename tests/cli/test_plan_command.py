@@ -4,6 +4,8 @@ import os
 import pytest
 from commands import npuflow
 
+pytestmark = pytest.mark.slow
+
 SECONDS = {
     "app": (2, 1, 1),
     "[bold]lib #1": (6, 1, 1),

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from commands import NPUFLOW, background, eventually, npuflow, results_of, write_suite
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, cases, *flags, **keys):
     return npuflow(*write_suite(folder, cases, **keys), "--no-prefect", *flags)

@@ -12,6 +12,8 @@ from npuflow.records.journal import read_record
 from npuflow.runner.options import RunOptions
 from npuflow.sources.presmoke.source import CASES
 
+pytestmark = pytest.mark.slow
+
 
 def run_shard(suite, shard, results, *more, **options):
     return npuflow(

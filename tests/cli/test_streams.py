@@ -4,7 +4,10 @@ import os
 import select
 import subprocess
 
+import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
+
+pytestmark = pytest.mark.slow
 
 
 def test_all_output_reaches_a_slow_reader_of_a_pipe_that_does_not_block(tmp_path):

@@ -15,6 +15,7 @@ def each(part):
     return [item for surface in SURFACES for item in surface[part].items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"), each("flags"), ids=[name for name, _ in each("flags")]
 )

@@ -48,6 +48,7 @@ def test_a_suite_file_defines_the_same_cases(stored):
     )
 
 
+@pytest.mark.slow
 def test_a_suite_file_gives_the_same_verdicts(stored):
     done = npuflow("run", stored, "--no-prefect", "--cards", "0,1", "--results", stored / "new")
     assert done.returncode == 1
@@ -69,6 +70,7 @@ def test_a_journal_keeps_who_used_a_card_and_what_blocked_a_case(stored):
     assert record.cause_of(record.cases["blocked"]).case.id == "broken"
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes(stored):
     before = read_record(stored / "interrupted")
     done = npuflow("run", stored, "--no-prefect", "--resume", "--results", stored / "interrupted")
@@ -78,17 +80,20 @@ def test_an_interrupted_run_resumes(stored):
     assert after.cases["library"].stages == before.cases["library"].stages
 
 
+@pytest.mark.slow
 def test_the_failures_of_a_run_can_be_run_again(stored):
     npuflow("run", stored, "--no-prefect", "--rerun-failed", "--results", stored / "finished")
     assert set(verdicts(report_in(stored / "finished"))) == {"broken", "blocked"}
 
 
+@pytest.mark.slow
 def test_shards_merge(stored):
     done = npuflow("merge", stored / "shard-1", stored / "shard-2", "--results", stored / "all")
     assert done.returncode == 1, done.stderr
     assert verdicts(report_in(stored / "all")) == verdicts(report_in(stored / "finished"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.json", "timings.tsv", "."])
 def test_a_run_still_gives_its_timings(stored, name):
     timings = stored / "finished" / name

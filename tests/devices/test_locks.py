@@ -107,6 +107,7 @@ def test_flows_with_different_slots_alternate_and_never_share(host):
     assert held.count({2}) == 60
 
 
+@pytest.mark.slow
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 2)), min_size=2, max_size=3))
 def test_any_flows_exclude_each_other_and_none_starves(flows):

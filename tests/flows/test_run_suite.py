@@ -7,6 +7,8 @@ import sys
 import pytest
 from commands import eventually, write_suite
 
+pytestmark = pytest.mark.slow
+
 USERS_FLOW = """
 import json
 from prefect import flow, tags
@@ -28,7 +30,6 @@ with tags("release"):
 """
 
 
-@pytest.mark.slow
 def test_a_suite_is_a_subflow_that_fails_when_the_suite_does(server, tmp_path):
     cases = [{"name": "softmax", "run": "true"}, {"name": "matmul", "run": "false"}]
     write_suite(tmp_path / "ops", cases)

@@ -132,6 +132,7 @@ def test_old_runs_go_but_not_those_that_say_when_a_case_broke(nights, small_quot
     assert nights.past().estimate.run_s == 7
 
 
+@pytest.mark.slow
 def test_the_file_stops_growing_even_if_every_run_has_new_names(nights, small_quota):
     sizes = []
     for night in range(6 * small_quota):

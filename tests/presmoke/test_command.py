@@ -95,6 +95,7 @@ def test_eight_cards_share_a_tree_and_each_has_its_folder(tmp_path):
     assert checkout.report("full_card2")["summary"]["PASS"] == 7
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_neither_a_card_nor_cann_and_keeps_the_fixed_order(tmp_path):
     lib, package = CUSTOM_OPS["custom_op_static_lib"], CUSTOM_OPS["custom_op"]
     cases = {name: {} for name in ("a", "b", "off", lib, package)}
@@ -248,6 +249,7 @@ def fake_make(folder, script='echo "real make $*"'):
     (folder / "make").chmod(0o755)
 
 
+@pytest.mark.slow
 def test_the_trees_make_comes_first_whatever_cann_or_a_login_does_to_path(tmp_path):
     checkout = Checkout(tmp_path, {"a": {"build": "make -j; bash -lc 'make -j'"}})
     fake_make(checkout.root / WRAPPERS, 'echo "capped at $PRESMOKE_MAKE_JOBS"')

@@ -36,6 +36,7 @@ def night(tmp_path_factory):
     return checkout
 
 
+@pytest.mark.slow
 def test_every_file_is_in_its_place(night):
     top = "status.txt FINAL_REPORT.md ALL_CASE_TIMINGS.tsv FAILURES.tsv junit.xml effective_rc.txt"
     each = "meta.txt stdout.log stderr.log results/report.md results/suggestions.md"
@@ -138,6 +139,7 @@ def test_the_same_cases_give_the_same_values_as_in_presmokes_own_files(night, sh
             assert logs[0] == logs[1]
 
 
+@pytest.mark.slow
 def test_odd_names_stay_text_and_their_logs_stay_apart_inside_the_folder(tmp_path):
     long = "/".join(["long" * 30] * 3)
     names = ["a/b", "a__b", "=1+1", "x;y|<b>", f"{long}/1", f"{long}/2", "..a/b.."]

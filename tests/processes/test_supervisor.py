@@ -68,6 +68,7 @@ def test_a_command_that_cannot_start_says_why(tmp_path):
     assert finished.error in (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stray", STRAYS)
 def test_a_stray_child_is_dead_before_its_card_is_free(command, tmp_path, stray):
     finished = run(command(STRAYS[stray], timeout_s=200), then=gone(tmp_path / "pid"))
@@ -117,6 +118,7 @@ while time.monotonic() < until:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changing", ["pids", "sessions"])
 def test_a_child_that_keeps_forking_and_exiting_is_caught(command, tmp_path, changing):
     def nobody_holds_the_file():

@@ -7,6 +7,8 @@ from npuflow.records.events import Notice, Outcome
 from npuflow.records.journal import JOURNAL_NAME, Journal, JournalTail, read_record
 from npuflow.suites.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

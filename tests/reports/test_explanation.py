@@ -158,6 +158,7 @@ def test_a_run_that_follows_its_plan_gets_the_figures_of_the_plan(tmp_path):
         assert ours.idle_s == pytest.approx(planned_card.idle_s)
 
 
+@pytest.mark.slow
 @given(
     size=st.integers(1, 20),
     seed=st.integers(0, 10**6),

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from commands import npuflow, write_suite
 from staged_runs import StagedRun, bad_night, planned
 
@@ -54,12 +55,14 @@ def test_a_large_run_of_added_cases_is_counted_rather_than_listed(tmp_path, caps
     assert lines[-1] == "4000/4000 done  2000 passed  2000 failed  0 skipped"
 
 
+@pytest.mark.slow
 def test_the_views_import_nothing_heavy_before_the_first_case():
     code = "import sys, npuflow.cli.summary, npuflow.reports.writer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"rich", "jinja2", "npuflow.reports.explanation"} & set(modules)
 
 
+@pytest.mark.slow
 def test_github_gets_a_summary_and_annotations_and_no_command_of_a_users(tmp_path):
     name = "a,b::c 100% ##[add-mask]x"
     script = r"printf '::add-mask::x\n ##[group]y\nerror: 5%%\r::stop-commands::z\n'; exit 1"

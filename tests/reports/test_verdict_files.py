@@ -170,6 +170,7 @@ def test_junit_parses_and_stays_small_whatever_a_case_prints(tmp_path):
     assert len(text) < 20_000
 
 
+@pytest.mark.slow
 def test_the_logs_of_many_failures_share_one_allowance(tmp_path):
     names = [f"c{number}" for number in range(600)]
     run = StagedRun(tmp_path, [planned(name, "b") for name in names])

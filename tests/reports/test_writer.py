@@ -111,6 +111,7 @@ def test_a_deep_and_read_only_tree_is_removed_and_no_link_is_followed(tmp_path, 
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "kept"]
 
 
+@pytest.mark.slow
 def test_the_report_command_rebuilds_a_killed_run_with_a_torn_journal(tmp_path):
     run = StagedRun(tmp_path, [planned("a", "b"), planned("b", "b")])
     run.stage("a", "build", 0, 1).ended("a", 1).save()
@@ -123,6 +124,7 @@ def test_the_report_command_rebuilds_a_killed_run_with_a_torn_journal(tmp_path):
     assert Path(json.loads((tmp_path / "report.json").read_text())["results"][0]["log_file"]).root
 
 
+@pytest.mark.slow
 def test_the_report_command_names_what_it_misses(tmp_path):
     done = npuflow("report", tmp_path)
     assert done.returncode == 2
@@ -205,6 +207,7 @@ def test_names_stay_text_in_the_picture(tmp_path):
     assert name in [element.text for element in picture.iter("{http://www.w3.org/2000/svg}title")]
 
 
+@pytest.mark.slow
 def test_the_summary_and_the_picture_stay_small_for_a_large_bad_run(tmp_path):
     cases = random_cases(3000, seed=1, edges=0)
     run = play(StagedRun(tmp_path, cases, cards=tuple("01234567"), jobs=80), seed=1, failing=0.2)

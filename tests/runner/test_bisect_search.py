@@ -131,6 +131,7 @@ def search(last, culprit, skipped, width):
     return bounds(verdicts, last), len(verdicts), rounds
 
 
+@pytest.mark.slow
 def test_wherever_the_culprit_and_one_broken_commit_are_ten_builds_are_enough():
     for culprit in range(1, 64):
         for broken in range(1, 63):

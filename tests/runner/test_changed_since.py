@@ -100,6 +100,7 @@ def test_a_shallow_clone_without_the_base_is_an_error(repo, tmp_path):
         changed_files(repo, "--output=x")
 
 
+@pytest.mark.slow
 def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo):
     arguments = ("run", repo / "tests", "--no-prefect", "--results", repo / "out")
     nothing = npuflow(*arguments, "--changed-since", "main")

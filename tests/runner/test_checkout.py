@@ -33,6 +33,7 @@ def commit_at(clone, tmp_path_factory):
     return commit_at
 
 
+@pytest.mark.slow
 def test_every_kind_of_ref_is_fetched_and_the_clone_stays_as_it_was(remote, clone, commit_at):
     old, before = git(clone, "rev-parse", "HEAD"), git(clone, "branch", "-av")
     new = commit_suite(remote, CASES)

@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from bad_nights import arguments, case, finish, junit_of, names_run, outcomes
 from commands import results_of
 
@@ -9,6 +10,8 @@ from npuflow.history.runs import Run
 from npuflow.history.samples import Sample
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
+
+pytestmark = pytest.mark.slow
 
 
 def second_time(name):

@@ -25,6 +25,7 @@ cp out/report.json .; exit $rc
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_exit_3_and_no_cases_failure_and_the_run_can_be_resumed(tmp_path):
     (tmp_path / "out").mkdir()
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -44,6 +45,7 @@ def test_a_full_disk_is_exit_3_and_no_cases_failure_and_the_run_can_be_resumed(t
     assert names_run(tmp_path) == ["before", "filler", "filler", "later"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("what", "limit"), [("logs/loud.run.log", 2**20), ("journal", 2**13)])
 def test_a_log_or_a_journal_that_cannot_grow_is_exit_3(tmp_path, what, limit):
     cases = [case("loud", f"head -c {2**21 * (what != 'journal')} /dev/zero")]
@@ -68,6 +70,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.slow
 def test_hostile_names_and_output_stay_text_and_inside_the_results(tmp_path):
     suite = tmp_path / "a" / "b" / "suite"
     junk = r"printf '\033[2J\000\377\357\277\277]]>[/bold]\n'"
@@ -97,6 +100,7 @@ def test_names_that_look_alike_get_files_of_their_own():
     assert len(set(map(file_name, names))) == len(names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -111,6 +115,7 @@ def test_a_bad_argument_is_exit_2_with_its_cause_and_runs_nothing(tmp_path, flag
     assert cause in done.stdout + done.stderr and not names_run(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_with_someone_elses_work_in_it_is_not_taken_for_results(tmp_path):
     (tmp_path / "out" / "work").mkdir(parents=True)
     (tmp_path / "out" / "work" / "thesis.tex").touch()

@@ -36,6 +36,7 @@ def test_a_case_that_waits_for_a_name_holds_no_card_and_says_who_has_it(tmp_path
             assert runner.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_name_is_held_during_the_run_stage_only(tmp_path):
     steps = {
         stage: f"touch {stage}; {until(f'{stage}.go')}" for stage in ("build", "run", "verify")
@@ -51,6 +52,7 @@ def test_a_name_is_held_during_the_run_stage_only(tmp_path):
     assert was_free == {"build": True, "run": False, "verify": True}
 
 
+@pytest.mark.slow
 def test_removing_the_lock_folder_frees_no_card_or_name_even_of_a_stopped_run(tmp_path):
     with background(*arguments(tmp_path, [case("c", until("go"), locks=["port"])])) as runner:
         eventually(lambda: names_run(tmp_path))

@@ -1,6 +1,8 @@
 import pytest
 from commands import npuflow, write_suite
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "clean_up",

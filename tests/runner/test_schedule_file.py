@@ -28,6 +28,7 @@ def test_comments_blank_lines_and_line_ends_do_not_matter(tmp_path, content):
     assert read_schedule(path) == ["add", "soft max"]
 
 
+@pytest.mark.slow
 @given(names=st.lists(st.text(min_size=1) | st.text(' #"\\a\ufeff\n', min_size=1)))
 def test_an_exported_file_reads_back_the_same(tmp_path_factory, names):
     path = tmp_path_factory.getbasetemp() / "schedules" / "order.txt"

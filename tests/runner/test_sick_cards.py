@@ -1,9 +1,12 @@
 """The case or the card?"""
 
+import pytest
 from bad_nights import arguments, case, finish, junit_of, outcomes, ran, report_of
 from commands import background, eventually, results_of
 from fake_smi import FakeSmi
 from process_marks import is_alive
+
+pytestmark = pytest.mark.slow
 
 NOT_ON_1 = '[ "$NPUFLOW_CARD" != 1 ]'
 

@@ -20,6 +20,8 @@ from npuflow.sources.shell import ShellExecutor
 from npuflow.suites.case import Case, Stage, Step
 from npuflow.suites.suite import Suite
 
+pytestmark = pytest.mark.slow
+
 STRAY_IS_GONE = "! kill -0 $(cat pid) && rm pid"
 
 

@@ -35,6 +35,7 @@ def taken(card):
     return lock
 
 
+@pytest.mark.slow
 def test_the_variables_list_a_wide_cases_cards_in_ascending_order(tmp_path):
     smi = FakeSmi(tmp_path / "smi", cards=[8, 9, 10, 11])
     shown = "echo $NPUFLOW_CARD $ASCEND_RT_VISIBLE_DEVICES $ASCEND_DEVICE_ID > $NPUFLOW_CASE"
@@ -94,6 +95,7 @@ def test_every_card_of_a_wide_case_stays_locked_while_it_outlives_all_of_npuflow
     eventually(lambda: not any(holders(f"host-{card}") for card in range(3)))
 
 
+@pytest.mark.slow
 def test_a_wide_failure_condemns_only_the_card_whose_probe_fails_and_too_few_is_exit_3(tmp_path):
     probe = 'echo "$NPUFLOW_CARD" >> probed; [ "$NPUFLOW_CARD" != 1 ]'
     cases = [case("wide", "false", cards=3), case("two", cards=2, after=["wide"])]

@@ -58,6 +58,7 @@ def optimum(workload, pools):
     return best(zeros, zeros, tuple((0,) * w for w in widths.values()), frozenset(), 0)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(workloads(max_cases=4), pools(widest=2))
 def test_the_bound_never_exceeds_the_optimum(workload, pools):

@@ -1,6 +1,7 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -99,6 +100,7 @@ def suites(draw):
     return Workload.of(sorted(cases, key=lambda c: c.name), {}), pools, plan
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(suites(), st.randoms(use_true_random=True))
 def test_any_suite_ends_within_the_rules_whatever_fails_in_whatever_order(suite, random):

@@ -192,6 +192,7 @@ def test_a_hang_gets_one_free_try_on_another_card():
     assert len(night.runs[0]) == len(set(night.runs[0])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probe", [None, finds()])
 @pytest.mark.parametrize("cards", [1, 2, 8])
 def test_a_commit_that_breaks_every_case_quarantines_no_card_and_adds_few_runs(cards, probe):
@@ -310,6 +311,7 @@ def suites(draw):
     return cases
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     cases=suites(),

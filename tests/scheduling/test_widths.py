@@ -323,6 +323,7 @@ def check_overlap(running, cases, queue, pools):
     assert cpu <= pools.cpu_slots
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(start, start + 150) for start in (0, 150, 300)])
 def test_no_card_is_overbooked_and_no_case_is_left_waiting_whatever_happens(seeds):
     for seed in seeds:

@@ -170,6 +170,7 @@ def test_an_order_with_no_priority_for_runs_is_kept():
     assert replace(result, batches=()) == plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chained", [False, True])
 def test_an_untimed_suite_is_batched_just_under_the_node_cap(chained):
     workload = uniform(3500, 0, needs={b: [a] for a, b in pairwise(range(3500)) if chained})

@@ -39,6 +39,7 @@ def heaviest_merged(graph, groups):
     return max((sum(graph.nodes[node]["work"] for node in group) for group in merged), default=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", Mode)
 def test_a_pass_matches_the_reference_unless_that_breaks_the_weight_limit(vectors, mode):
     for name, results in vectors["results"].items():
@@ -69,6 +70,7 @@ def test_group_sizes_match_the_reference(vectors):
         assert group_sizes(count, low, high) == [size for size, n in runs for _ in range(n)]
 
 
+@pytest.mark.slow
 def test_the_driver_matches_the_reference_vertex_for_vertex(vectors):
     for name, results in vectors["multilevel"].items():
         for key, expected in results.items():
@@ -79,6 +81,7 @@ def test_the_driver_matches_the_reference_vertex_for_vertex(vectors):
             )
 
 
+@pytest.mark.slow
 def test_the_driver_matches_the_reference_on_a_large_graph(shared_data):
     benchmark = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "coarsening.py"))
     large = json.loads((shared_data / "sarkar" / "large_results.json").read_text())

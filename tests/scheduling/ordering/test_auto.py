@@ -45,6 +45,7 @@ def test_every_order_of_a_plan_holds_each_case_once(workload, pools):
         assert sorted(order) == list(range(len(workload)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pools", [Pools(jobs=12, cards=3), Pools(jobs=6, cards=4)])
 def test_auto_ends_near_the_bound_and_stays_there_when_estimates_are_wrong(pools):
     workload = nightly(seed=pools.jobs)

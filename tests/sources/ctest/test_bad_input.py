@@ -25,6 +25,7 @@ def test_a_folder_that_is_not_configured_is_told_apart(tmp_path, file, message):
         tree_suite(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "args", "variables", "message"),
     [

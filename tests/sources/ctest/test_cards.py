@@ -49,6 +49,7 @@ test(unknown RESOURCE_GROUPS widgets:1)
     return tree, tree.run("--cards", "4,5", "--", "--resource-spec-file", "spec.json")
 
 
+@pytest.mark.slow
 def test_tests_take_what_they_declare_and_the_others_take_no_card(declared):
     _, ran = declared
     assert cards_of(ran).items() >= {"plain": 0, "share": 0.3, "pair": 2, "chip": 1}.items()
@@ -78,11 +79,13 @@ def test_too_few_resources_fail_a_test_without_running_it(declared):
     assert "wants 3 cards, and this run has 2" in ran.log("too_many")
 
 
+@pytest.mark.slow
 def test_max_cards_skips_a_test_that_is_too_wide(tree):
     tree.only_tests(f"{TESTS}test(plain)\ntest(wide RESOURCE_GROUPS 3,npus:1)")
     assert tree.run("--max-cards", "2").statuses == {"plain": "PASS", "wide": "SKIP"}
 
 
+@pytest.mark.slow
 def test_without_declarations_each_test_takes_a_card_unless_overridden(tree):
     tree.only_tests(f"{TESTS}test(kernel)\ntest(lint LABELS cpu)")
     entry = {"name": "t", "ctest": {"dir": "build"}, "overrides": [{"tag": "cpu", "cards": 0}]}
@@ -91,6 +94,7 @@ def test_without_declarations_each_test_takes_a_card_unless_overridden(tree):
     assert cards_of(tree.run(command=("run", suite))) == {"t/kernel": 1, "t/lint": 0}
 
 
+@pytest.mark.slow
 def test_a_generated_specification_gives_shares_from_the_first_run(tree):
     tree.only_tests(f"""{TESTS}
 add_test(count cp template.json spec.json)
