@@ -76,9 +76,9 @@ class Round:
                 self._await_rival()
             if stranger.poll() is not None:
                 self.problems.append("stranger: a process that npuflow did not start was ended")
-            for process in self._processes_here():
+            for process, words in self._processes_here().items():
                 if process.pid != stranger.pid:
-                    self.problems.append(f"orphan: {process.info['cmdline']}")
+                    self.problems.append(f"orphan: {words}")
             if self.plan.prefect:
                 self._check_limits()
 
@@ -245,8 +245,12 @@ class Round:
 
     def _processes_here(self):
         """Every command works in the round's folder, which is this script's own."""
-        everyone = psutil.process_iter(["cwd", "cmdline"])
-        return [process for process in everyone if process.info["cwd"] == str(self.folder)]
+        found = {}
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):  # another's folder may be too deep to name
+                if (process := psutil.Process(pid)).cwd() == str(self.folder):
+                    found[process] = process.cmdline()
+        return found
 
     def _clear_up(self):
         _signal(self._processes_here(), signal.SIGKILL)
