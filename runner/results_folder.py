@@ -2,8 +2,9 @@
 
 import errno
 import json
+import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from os.path import lexists
@@ -90,10 +91,14 @@ def _refuse_foreign_files(folder: Path) -> None:
             )
 
 
-def remove_empty_work_dirs(folder: Path) -> None:
-    for path in (*(folder / WORK).glob("*"), folder / WORK):
-        with suppress(OSError):
-            path.rmdir()
+@contextmanager
+def removing_empty_work_dirs(folder: Path) -> Iterator[None]:
+    """Another process removes them during the block. Some disks take a millisecond for each."""
+    command = ["find", WORK, "-maxdepth", "1", "-type", "d", "-empty", "-delete"]
+    with ExitStack() as running:
+        with suppress(OSError):  # they do no harm if they stay
+            running.enter_context(subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL))
+        yield
 
 
 def earlier_results(given: Path | None, suite_path: Path) -> Iterator[Path]:

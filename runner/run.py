@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from npuflow.runner.plan import plan_cases
 from npuflow.runner.recorder import Listener
 from npuflow.runner.repeat import for_repeats, with_repeats
 from npuflow.runner.resources import Resources
-from npuflow.runner.results_folder import remove_empty_work_dirs, results_folder, set_aside
+from npuflow.runner.results_folder import removing_empty_work_dirs, results_folder, set_aside
 from npuflow.runner.resume import check_unchanged, earlier_run, failures_of, rest_of, with_kept
 from npuflow.runner.setup import RunSetup, fitted, set_up
 from npuflow.runner.shards import after_earlier, share_of
@@ -126,13 +126,12 @@ class _Run:
             self._has_journal = True
             began_s = None if self._resumed else self._began_s
             record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
-            explanation = write_reports(record)
+            with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):
+                explanation = write_reports(record)
             for executor in () if options.dry_run else setup.executors.values():
                 executor.reports_written(self._folder)
         if planned.history and not options.dry_run:
             planned.history.add(record)
-        if not record.stop:
-            remove_empty_work_dirs(self._folder)
         return RunResult(record, explanation)
 
     def _listed(self, setup: RunSetup, earlier: Record | None) -> RunSetup:
