@@ -14,7 +14,7 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 def _environment(home):
     """No test sees the user's history, locks or Prefect server, nor the CI job that runs it."""
-    foreign = ("PREFECT_", "NPUFLOW_", "GITHUB_", "CI_")
+    foreign = ("PREFECT_", "NPUFLOW_", "GITHUB_", "CI_", "PYTEST_ADDOPTS")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
         "NPUFLOW_HOME": str(home / "npuflow"),
         "NPUFLOW_LOCK_DIR": str(home / "locks"),
