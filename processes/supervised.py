@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from npuflow.processes.clock import Clock
 from npuflow.processes.descendants import Process, pass_on_mark, signal_groups
-from npuflow.processes.encoding import encoded
+from npuflow.processes.encoding import encoded, encoded_variables
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.messages import Finished, Start
 from npuflow.processes.output import Log
@@ -25,7 +25,7 @@ _ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 class Supervised:
     def __init__(
-        self, request: Start, fds: list[int], environ: Mapping[str, str], clock: Clock
+        self, request: Start, fds: list[int], environ: Mapping[bytes, bytes], clock: Clock
     ) -> None:
         """`fds` are kept open until `finish`."""
         self.id = request.id
@@ -59,10 +59,11 @@ class Supervised:
         self._raw = Log(request.raw_output, False, sys.maxsize) if request.raw_output else None
         self._check = OutputCheck(request.fatal_markers, request.skip_markers)
 
-    def _spawn(self, request: Start, environ: Mapping[str, str]) -> None:
+    def _spawn(self, request: Start, environ: Mapping[bytes, bytes]) -> None:
         os.chdir(encoded(request.cwd))
-        env = {**environ, **request.env, "PWD": request.cwd, **pass_on_mark(self.id)}
-        os.putenv("PATH", env.get("PATH", os.defpath))  # which is where posix_spawnp looks
+        own = {**request.env, "PWD": request.cwd, **pass_on_mark(self.id)}
+        env = {**environ, **encoded_variables(own)}
+        os.putenv("PATH", env.get(b"PATH", os.defpath))  # which is where posix_spawnp looks
         self.pipe, write_end = os.pipe()
         try:
             check_open_files(write_end, missing=request.fds - len(self._fds))
@@ -73,7 +74,7 @@ class Supervised:
             self.pid = os.posix_spawnp(
                 argv[0] if request.argv else "/bin/sh",
                 argv,
-                {encoded(name): encoded(value) for name, value in env.items()},
+                env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],
                 setsid=True,
                 setsigdef=_ALL_SIGNALS,

@@ -27,6 +27,7 @@ from npuflow.processes.descendants import (
     mark_of,
     signal_groups,
 )
+from npuflow.processes.encoding import encoded_variables
 from npuflow.processes.messages import (
     Ended,
     Leaving,
@@ -52,6 +53,7 @@ class _Supervisor:
     def __init__(self, channel: Channel[Reply, Request], setup: Setup) -> None:
         self._channel = channel
         self._setup = setup
+        self._environ = encoded_variables(setup.environ)  # once, and not between every two runs
         self._commands: dict[int, Supervised] = {}
         self._owners: dict[tuple[int, bytes], int] = {}
         self._descendants = Descendants()
@@ -127,7 +129,7 @@ class _Supervisor:
 
     def _start(self, request: Start) -> None:
         fds = self._channel.take_fds(request.fds)
-        command = Supervised(request, fds, self._setup.environ, self._clock)
+        command = Supervised(request, fds, self._environ, self._clock)
         if self._commands:
             command.had_neighbours = next(iter(self._commands.values())).had_neighbours = True
         else:
