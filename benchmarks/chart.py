@@ -26,6 +26,7 @@ def draw(results: Mapping[str, Laps]) -> str:
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="22" font-weight="bold">Wall time over that of the fastest peer</text>',
+        f'<text x="{_WIDTH - 12}" y="44" text-anchor="end">Bars are cut off at {_MOST:g}.</text>',
         f'<path d="M{even} {_TOP - 20}V{bottom}" stroke="#222"/>',
         f'<text x="{even - 8}" y="{_TOP - 10}" text-anchor="end">npuflow ends sooner</text>',
         f'<text x="{even + 8}" y="{_TOP - 10}">the peer ends sooner</text>',
@@ -34,7 +35,7 @@ def draw(results: Mapping[str, Laps]) -> str:
         x = 12 + 190 * number
         parts.append(f'<rect x="{x}" y="33" width="12" height="12" fill="{colour}"/>')
         parts.append(f'<text x="{x + 18}" y="44">{runner}</text>')
-    for number, (workload, laps) in enumerate(results.items()):
+    for number, (workload, laps) in enumerate(sorted(results.items())):
         parts += _row(workload, laps, _TOP + _ROW * number)
     return "\n".join([*parts, "</svg>\n"])
 
