@@ -22,6 +22,7 @@ def _environment(home):
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
         "DO_NOT_TRACK": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # our own plugins would triple each pytest's start
     }
 
 

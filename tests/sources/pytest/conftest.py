@@ -82,7 +82,7 @@ class Project:
 def project(tmp_path_factory, own_environment):
     def make(files):
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        env = {**own_environment, "PATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env = {**own_environment, "PATH": path}
         made = Project(tmp_path_factory.mktemp("project"), env)
         made.write({"pytest.ini": "[pytest]\n", "notes.py": NOTES, **files})
         return made
