@@ -42,9 +42,11 @@ class Outcome(StrEnum):
 
     @property
     def status(self) -> Status:
-        if self in (Outcome.PASSED, Outcome.FLAKY, Outcome.LEAKY):
-            return "PASS"
-        return "FAIL" if self in (Outcome.FAILED, Outcome.TIMED_OUT, Outcome.XPASSED) else "SKIP"
+        return "PASS" if self in _PASSING else "FAIL" if self in _FAILING else "SKIP"
+
+
+_PASSING = {Outcome.PASSED, Outcome.FLAKY, Outcome.LEAKY}
+_FAILING = {Outcome.FAILED, Outcome.TIMED_OUT, Outcome.XPASSED}
 
 
 class Ending(StrEnum):
@@ -57,6 +59,9 @@ class Ending(StrEnum):
     """It printed the suite's skip marker, or exited with one of `skip_exit_codes`."""
     INTERRUPTED = "interrupted"
     """The run was stopped or killed."""
+
+
+FAILED_ENDINGS = (Ending.FAILED, Ending.TIMED_OUT)
 
 
 class SlotState(StrEnum):

@@ -2,23 +2,32 @@
 
 import json
 import os
+from contextlib import suppress
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from npuflow.records.events import JOURNAL_VERSION, Event, RunStarted
+from npuflow.records.events import JOURNAL_VERSION, Event, PlannedCase, RunStarted
 from npuflow.records.migration import upgraded_start, with_causes
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError
 
 JOURNAL_NAME = "journal.jsonl"
 
+_CASE_KEYS = {field.name for field in fields(PlannedCase)}
+
 
 @cache
 def _adapter() -> TypeAdapter[Event]:
     return TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+@cache
+def _case_adapter() -> TypeAdapter[PlannedCase]:
+    return TypeAdapter(PlannedCase)
 
 
 class Journal:
@@ -101,8 +110,16 @@ def _parse(path: Path, number: int, line: bytes) -> Event:
         raise InputError(f"{path}:{number}: this line is not an event of a run.") from None
 
 
+def _as_case(decoded: dict[str, Any]) -> PlannedCase | dict[str, Any]:
+    """Convert each case as soon as it is decoded. As dicts, they take three times the memory."""
+    if decoded.keys() == _CASE_KEYS:
+        with suppress(ValidationError):  # it may be of a later version, which is reported as such
+            return _case_adapter().validate_python(decoded)
+    return decoded
+
+
 def _start(line: bytes) -> Event:
-    start = json.loads(line)
+    start = json.loads(line, object_hook=_as_case)
     if (version := start["version"]) > JOURNAL_VERSION:
         raise InputError(
             f"this journal has version {version}, and this npuflow reads up to "

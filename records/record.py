@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
+    FAILED_ENDINGS,
     CardQuarantined,
     CaseEnded,
     CasesAdded,
@@ -70,7 +71,7 @@ class StageRecord:
 
     @property
     def failed(self) -> bool:
-        return self.ending in (Ending.FAILED, Ending.TIMED_OUT)
+        return self.ending in FAILED_ENDINGS
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class CaseRecord:
     case: PlannedCase
     stages: list[StageRecord] = field(default_factory=list)
     """Of every attempt, in order."""
-    blamed_cards: set[str] = field(default_factory=set)
+    blamed_cards: frozenset[str] = frozenset()
     ended: CaseEnded | None = None
 
     @property
@@ -118,7 +119,8 @@ class CaseRecord:
         """A pass is refined here, since a card can be blamed after the case has ended."""
         if self.ended is None:
             return Outcome.NOT_RUN
-        if self.ended.outcome is not Outcome.PASSED:
+        is_plain = not any(stage.failed or stage.leaked for stage in self.stages)
+        if is_plain or self.ended.outcome is not Outcome.PASSED:
             return self.ended.outcome
         if self.own_failures:
             return Outcome.FLAKY
@@ -192,7 +194,7 @@ class Record:
             case CardQuarantined():
                 self.quarantined.setdefault(event.card, event)
                 for victim in event.victims:
-                    self.cases[victim].blamed_cards.add(event.card)
+                    self.cases[victim].blamed_cards |= {event.card}
             case Spilled():
                 self.spills.append(event)
             case Notice():

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import TypeVar
 
-from npuflow.records.events import Ending, InnerTest
+from npuflow.records.events import FAILED_ENDINGS, Ending, InnerTest
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.runner.baseline import REGRESSED, Metrics
 from npuflow.sources import junit
@@ -78,7 +78,7 @@ class CaseOutputs:
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             result = replace(result, tests=tuple(tests), metrics=finite)
 
-        if result.ending in (Ending.FAILED, Ending.TIMED_OUT):
+        if result.ending in FAILED_ENDINGS:
             return result
         if failed := [test.name for test in tests if test.status == "FAIL"]:
             detail = f"{len(failed):,} of its {len(tests):,} tests failed: {quoted_list(failed)}"

@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from npuflow.records.events import CardQuarantined, CaseEnded, Ending, Outcome, StageEnded, Stop
+from npuflow.records.events import (
+    FAILED_ENDINGS,
+    CardQuarantined,
+    CaseEnded,
+    Ending,
+    Outcome,
+    StageEnded,
+    Stop,
+)
 from npuflow.runner.options import RunOptions
 from npuflow.runner.recorder import Recorder
 from npuflow.runner.setup import RunSetup
@@ -15,8 +23,6 @@ from npuflow.suites.errors import MachineError
 
 MAX_INCONCLUSIVE = 3
 """How many failures of one case may be put down to an outside cause. Any further one counts."""
-
-_FAILURES = (Ending.FAILED, Ending.TIMED_OUT)
 
 
 class ResultTracker:
@@ -76,7 +82,7 @@ class ResultTracker:
                 self._end(case, outcome or Outcome.PASSED, event.reason)
             return
         is_expected = xfail and (event.stage is not Stage.BUILD or self._xfail_covers_builds)
-        if event.ending in _FAILURES and not (outcome or event.inconclusive or is_expected):
+        if event.ending in FAILED_ENDINGS and not (outcome or event.inconclusive or is_expected):
             self._last_failure[case] = event
             self.triage.failed(case, event.ending is Ending.TIMED_OUT)
             return

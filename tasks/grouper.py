@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
+    FAILED_ENDINGS,
     CaseEnded,
     CasesAdded,
     Ending,
@@ -149,7 +150,7 @@ class StageGrouper:
         group.ended_at = max(group.ended_at, self._time(event.at_s))
         group.interrupted |= event.ending is Ending.INTERRUPTED
         group.tests += event.tests
-        if event.ending in (Ending.FAILED, Ending.TIMED_OUT):
+        if event.ending in FAILED_ENDINGS:
             log, history = case.stages[-1].log, history_text(self._record.start, case.case)
             failure = Failure(event, self._record.folder / log, self._files / log, history)
             group.failures.append(failure)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.output import Log
-from npuflow.records.events import Ending, Outcome, StepResult
+from npuflow.records.events import FAILED_ENDINGS, Ending, Outcome, StepResult
 from npuflow.sources.executor import StageRequest, StageResult
 from npuflow.sources.pytest.collected import Test
 from npuflow.sources.pytest.process import START_LIMIT_S, WorkerProcess
@@ -43,7 +43,7 @@ class Verdict:
 
     @property
     def has_failed(self) -> bool:
-        return self.ending in (Ending.FAILED, Ending.TIMED_OUT)
+        return self.ending in FAILED_ENDINGS
 
     @property
     def shared_error(self) -> str:

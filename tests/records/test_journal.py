@@ -41,18 +41,16 @@ def test_a_tail_gives_each_event_once_and_only_when_its_line_is_whole(folder):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("changes", "message"),
     [
-        ('"version":2', '"version":99', "version 99.*Upgrade npuflow"),
-        (
-            '"event":"stage_ended"',
-            '"event":"what"',
-            r"journal.jsonl:\d+: this line is not an event",
-        ),
+        ({'"version":2': '"version":99', '["run"]': '["new"]'}, "version 99.*Upgrade npuflow"),
+        ({'["run"]': '["new"]'}, "journal.jsonl:1: this line is not an event"),
+        ({'"stage_ended"': '"what"'}, r"journal.jsonl:\d+: this line is not an event"),
     ],
 )
-def test_a_journal_that_cannot_be_trusted_is_refused_with_the_cause(folder, old, new, message):
+def test_a_journal_that_cannot_be_trusted_is_refused_with_the_cause(folder, changes, message):
     path = folder / JOURNAL_NAME
-    path.write_text(path.read_text().replace(old, new))
+    for old, new in changes.items():
+        path.write_text(path.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         read_record(folder)
