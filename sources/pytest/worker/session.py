@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import faulthandler
 import json
 import os
@@ -80,10 +81,12 @@ class _TestLoop:
     def _run(
         self, session: pytest.Session, request: dict[str, Any], upcoming: pytest.Item | None
     ) -> dict[str, Any]:
-        path, node_id, copy = request["test"]
-        item = self._items.get((path, node_id, copy))
+        path, node_id, _ = request["test"]
+        item = self._items.get(tuple(request["test"]))
         if item is None:
             return {**self._why_missing(path, node_id), "is_missing": True}
+        if upcoming is item:  # pytest would skip the test's own teardown, and so its next set-up
+            upcoming = copy.copy(item)
         self._set_variables(request["env"])
         self._verdict.begin()
         item._report_sections.clear()

@@ -186,7 +186,13 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_where_it_was(project):
 
 def test_a_test_and_a_doctest_can_be_repeated_in_one_worker(project):
     tests = '''
-        import notes
+        import notes, pytest
+
+        @pytest.fixture(scope="module")
+        def model(): notes.note("model")
+
+        @pytest.fixture
+        def buffer(model): return ["once"]
 
         def double(n):
             """
@@ -195,9 +201,12 @@ def test_a_test_and_a_doctest_can_be_repeated_in_one_worker(project):
             """
             return 2 * n
 
-        def test_it(): print("once")
+        def test_it(buffer): print(buffer.pop())
     '''
-    run = project({"test_a.py": tests}).pytest("--repeat", "3", "--", "--doctest-modules")
-    assert list(run.statuses.values()) == ["PASS"] * 6
-    assert len(run.notes("import")) == 1
+    arguments = ("--repeat", "3", "--", "--doctest-modules")
+    suite = project({"test_a.py": tests})
+    run = suite.pytest(*arguments, "-k", "test_it")
+    assert list(run.statuses.values()) == ["PASS"] * 3
+    assert len(run.notes("import")) == len(run.notes("model")) == 1
     assert run.log("test_it #3").count("once") == 1
+    assert list(suite.pytest(*arguments, "-k", "double").statuses.values()) == ["PASS"] * 3
