@@ -113,7 +113,8 @@ def _likely_failures(cases: Sequence[Case], past: Mapping[str, Past]) -> set[int
 
 def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics:
     ruled = {case.original_id: case.metrics for case in cases if case.metrics}
-    if not ruled or not setup.card_kind:
+    # The tests that take a placeholder's place may have rules too.
+    if not (ruled or any(case.placeholder for case in cases)) or not setup.card_kind:
         return {}
     path = baseline_path(setup.suite.path)
     pinned = read_baseline(path).get(setup.card_kind, {})

@@ -29,6 +29,11 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
     for case in suite.cases:
         if path_hit := next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None):
             reasons[case.id] = f"{shown(path_hit)} changed"
+    # An override may give paths to tests that are not listed yet.
+    varied = {e.name for e in suite.entries if any("paths" in o.changes for o in e.overrides)}
+    for case in suite.cases:
+        if case.placeholder and case.entry in varied:
+            reasons.setdefault(case.id, "its tests, and so their paths, are not known yet")
     for name, cause in list(blocked(reasons, dependents_in(suite.cases).__getitem__)):
         reasons[name] = f"it needs {cause}, which is affected"
     always = {

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from git_repos import commit_all
 
 pytestmark = pytest.mark.slow
 
@@ -165,3 +166,19 @@ def test_the_example_passes(tree):
     ran = tree.run(command=("run", tree.source))
     assert ran.code == 0, ran.said
     assert set(ran.statuses.values()) == {"PASS"}
+
+
+def test_the_paths_and_metric_rules_of_overrides_reach_discovered_tests(tree):
+    slow = """test "$1" = --gtest_list_tests || echo '{"us": 20}' > $NPUFLOW_METRICS"""
+    discovering(tree).write(alpha=f"{slow}\n{program('A', 'one')}")
+    metrics = {"us": {"better": "lower", "tolerance": "5%"}}
+    rule = {"match": "A.*", "paths": "alpha.c", "metrics": metrics}
+    entry = {"name": "c", "ctest": {"dir": "../build"}, "paths": "cc", "overrides": [rule]}
+    baseline = {"version": 1, "card_kinds": {"host": {"c/A.one": {"us": 10}}}}
+    files = {
+        "npuflow.yaml": json.dumps({"ignore_paths": "**", "cases": [entry]}),
+        "npuflow-baseline.json": json.dumps(baseline),
+    }
+    commit_all(tree.source, [("main", files, ())])
+    ran = tree.run("--changed-since", "main", command=("run", tree.source))
+    assert ran.results["c/A.one"]["reason"] == "worse than its baseline"
