@@ -131,8 +131,9 @@ def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     wrong = _to_rerun(earlier)
     # A file that could not be collected was one case, and is now the family of its tests.
     again = [case.id for case in setup.cases if case.id in wrong or case.family in wrong]
-    if not wrong <= selected.keys():  # the others may be tests that must be discovered anew
-        again += (case.id for case in setup.cases if case.placeholder)
+    # The others may be tests that must be discovered anew, or whose file is broken now.
+    if not wrong <= selected.keys():
+        again += (case.id for case in setup.cases if case.placeholder or case.always_selected)
     if not again:
         raise InputError(f"{earlier.folder}: no selected case failed there, so nothing is rerun.")
     chosen = with_all_they_need(again, selected)

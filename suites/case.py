@@ -120,8 +120,8 @@ class Case:
     build_uses_card: bool = False
     """Whether the last step of its build needs the card, and so is moved to its run stage."""
     always_selected: bool = False
-    """Whether only `--exact-filter` and `--exclude` can leave it out. It is for a file whose tests
-    could not be listed, since any of them might fit the selection."""
+    """Whether it is left out only by `--exclude`, or by names that are all found elsewhere. It is
+    for a file whose tests could not be listed, since any of them might fit the selection."""
     placeholder: bool = False
     """Whether it stands for tests that can be listed only once something is built."""
 

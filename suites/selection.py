@@ -39,7 +39,7 @@ def select(
     notices += _unknown_tags(suite, tag)
     chosen = passing_filters(suite.cases, parts, names, unwanted, tag)
     if names and set(names) <= {name for case in chosen for name in _exact_names(case)}:
-        # Every name is found, so no other placeholder need be built to look for it.
+        # Every name is found, so no placeholder or broken file can hide one of them.
         chosen = [case for case in chosen if not set(names).isdisjoint(_exact_names(case))]
     if not chosen:
         why = _why_empty(suite, parts, names, notices)
@@ -84,7 +84,7 @@ def passing_filters(
         if case.placeholder
         or (
             (not parts or case.always_selected or any(part in case.name for part in parts))
-            and (not wanted or not wanted.isdisjoint(_exact_names(case)))
+            and (not wanted or case.always_selected or not wanted.isdisjoint(_exact_names(case)))
             and not (unwanted and any(term in case.name for term in unwanted if term))
             and (not has_tags or case.always_selected or has_tags(case.tags))
         )

@@ -29,6 +29,7 @@ from npuflow.runner.repeat import with_repeats
 from npuflow.runner.run import run_suite
 from npuflow.runner.setup import RunSetup
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
+from npuflow.suites.selection import is_named
 
 FINDING = "finding.json"
 RESULTS = "results"
@@ -74,7 +75,12 @@ def _try(trial: Trial) -> Finding:
     def repeated(setup: RunSetup) -> RunSetup:
         """One build serves every run. The runs take turns, since they may share files."""
         asked.update(setup.asked)
-        if not any(c.id in asked and (c.run or c.verify or c.placeholder) for c in setup.cases):
+        # A file that cannot be collected hides the case, as a failed build does.
+        name = trial.options.exact_filter[0]
+        own = [
+            c for c in setup.cases if c.id in asked and (not c.always_selected or is_named(c, name))
+        ]
+        if not any(case.run or case.verify or case.placeholder for case in own):
             return setup
         setup = with_repeats(setup, trial.options.model_copy(update={"repeat": trial.runs}))
         cases, previous = list(setup.cases), dict[str, str]()

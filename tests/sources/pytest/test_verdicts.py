@@ -166,6 +166,14 @@ def test_a_broken_file_is_in_every_selection_and_its_tests_are_rerun_once_it_is_
     assert suite.pytest("--rerun-failed").statuses == {"test_b": "PASS"}
 
 
+def test_a_named_or_failed_test_does_not_vanish_when_its_file_breaks(project):
+    suite = project({f"test_{name}.py": f"def test_{name}(): assert False" for name in "ab"})
+    suite.pytest()
+    suite.write({"test_a.py": "def test_a(): pass", "test_b.py": "def ("})
+    names = [f"--exact-filter=test_{name}.py::test_{name}" for name in "ab"]
+    assert suite.pytest("--rerun-failed", *names).failed == {"test_b.py"}
+
+
 def test_odd_ids_and_messages_and_plugins_change_no_verdict(project):
     conftest = """
         from _pytest.runner import pytest_runtest_protocol as run
