@@ -47,6 +47,9 @@ class Command:
     """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
     raw_output: Path | None = None
     """A file that also gets the output, whole and with nothing added."""
+    ends_with_output: bool = False
+    """Whether it lasts until its children have closed its output too. Those that are then left are
+    ended only on a card. Elsewhere they live as long as the supervisor."""
 
 
 @dataclass(slots=True, eq=False)
@@ -208,6 +211,7 @@ class _Connection:
             tuple(command.fatal_markers),
             tuple(command.skip_markers),
             str(command.raw_output or ""),
+            command.ends_with_output,
             len(running.fds),
         )
         self.send(request, running.fds)

@@ -31,6 +31,7 @@ class Start(NamedTuple):
     fatal_markers: Sequence[str]
     skip_markers: Sequence[str]
     raw_output: str
+    ends_with_output: bool
     fds: int
 
 

@@ -35,6 +35,7 @@ class Supervised:
         self.rc: int | None = None
         self.peak_bytes = 0
         self.had_neighbours = False
+        self.ends_with_output = request.ends_with_output
         self.term_at: float | None = None
         """When its remaining processes are, or were, told to end. By `clock`, like `deadline`."""
         self._killed_at: float | None = None
@@ -48,6 +49,8 @@ class Supervised:
         try:
             self._spawn(request, environ)
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and isinstance(error.filename, bytes):
+                error.filename = os.fsdecode(error.filename)
             self.rc, self._error = _CANNOT_START, f"could not start: {error}"
             self._shortage = shortage(error)
 
@@ -108,6 +111,12 @@ class Supervised:
         self.read()
 
     @property
+    def is_running(self) -> bool:
+        return self.term_at is None and (
+            self.rc is None or (self.ends_with_output and not self.at_eof)
+        )
+
+    @property
     def cut_short(self) -> bool:
         return self._timed_out or self._stopped
 
@@ -124,7 +133,7 @@ class Supervised:
         self.deadline = float("inf") if timeout_s is None else self._clock.now() + timeout_s
 
     def stop(self, timed_out: bool) -> None:
-        if self.rc is None and self.term_at is None:
+        if self.is_running:
             self._timed_out, self._stopped = timed_out, not timed_out
             self.term_at = self._clock.now()
 

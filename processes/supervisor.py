@@ -165,7 +165,7 @@ class _Supervisor:
     def _finish(self) -> None:
         everyone = members = None
         for command in list(self._commands.values()):
-            if command.term_at is None and command.rc is None:
+            if command.is_running:
                 continue
             if not command.settling or self._may_have_leaked(command):
                 if everyone is None or members is None:
@@ -193,6 +193,8 @@ class _Supervisor:
             return False
         if self._setup.exclusive or not command.at_eof:
             return True
+        if command.ends_with_output:
+            return False
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(command.pid, 0)
             return True

@@ -31,6 +31,7 @@ class CTestExecutor(Executor):
         self._is_stopping = False
 
     def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+        self._run = run
         if not self._project.builder:
             return ()
         self._builds = BuildSequence(self._project, self._project.builder, run)
@@ -83,6 +84,11 @@ class CTestExecutor(Executor):
         fault = machine_fault(finished, request.log.parents[1])
         if fault or (self._is_stopping and (finished.stopped or finished.rc)):
             verdict = Verdict(Ending.INTERRUPTED, "interrupted", fault)
+        if finished.leaked and listed.test.values("FIXTURES_SETUP"):
+            self._run.notify(
+                f'The set-up fixture "{case.name}" left a process on its card, which was ended. If '
+                "its tests need that process, give the fixture `cards: 0` in an override."
+            )
         # A test that lacks a file may also skip itself.
         again = is_early and not final and verdict.ending not in (Ending.PASSED, Ending.INTERRUPTED)
         if again and self._builds:
@@ -131,6 +137,7 @@ class CTestExecutor(Executor):
             timeout_s=request.timeout_s,
             fatal_markers=project.host.suite.fatal_markers,
             argv=argv_of(test, program, [n for n in listed.unset if n not in request.env]),
+            ends_with_output=True,
         )
         async with AsyncExitStack() as held:
             if listed.builds and project.builder:

@@ -95,6 +95,8 @@ test(shortened "echo go && exec sleep 100" TIMEOUT 100)
 set_tests_properties(shortened PROPERTIES TIMEOUT_AFTER_MATCH "0.2;go")
 test(long_output "yes | head -c 1500000 && echo error && yes | head -c 1500000"
      TIMEOUT 100 FAIL_REGULAR_EXPRESSION "y.error.y")
+test(late_output "(sleep 0.3 && echo error) &" TIMEOUT 100 FAIL_REGULAR_EXPRESSION error)
+test(open_output "while sleep 0.1 && echo\ndo :\ndone &" TIMEOUT 0.2)
 test(no_folder "true" WORKING_DIRECTORY /absent WILL_FAIL ON)
 test(variables "test $CTEST_INTERACTIVE_DEBUG_MODE$CMAKE_CONFIG_TYPE = 1Fast" TIMEOUT 100)
 test(ignored "false")
@@ -165,6 +167,16 @@ def test_each_repeat_has_a_fixture_of_its_own(ordered):
     for number in (1, 2):
         (clean,), (set_up,) = ran.runs(f"clean #{number}"), ran.runs(f"set_up #{number + 1}")
         assert clean.end_s <= set_up.start_s
+
+
+def test_a_set_up_with_no_card_may_leave_a_server_for_its_tests(tree):
+    tree.only_tests("""
+add_test(set_up sh -c "sleep 100 > /dev/null 2>&1 & echo $! > pid")
+add_test(use sh -c "kill $(cat pid)")
+set_tests_properties(set_up PROPERTIES FIXTURES_SETUP db)
+set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db RESOURCE_GROUPS gpus:1)
+""")
+    assert tree.run().statuses == {"set_up": "PASS", "use": "PASS"}
 
 
 def test_a_set_up_that_failed_before_a_resume_still_blocks_its_tests(tree):
