@@ -87,6 +87,15 @@ def samples_of(record: Record) -> Iterable[tuple[str, Sample]]:
     return samples.items()
 
 
+def listed_families(record: Record) -> set[str]:
+    """The pytest files and CTest targets whose tests could be listed. Otherwise each is a case."""
+    return {
+        case.family
+        for case in record.start.cases
+        if case.family and not case.repeat_of and not case.name.startswith(f"{case.family}[")
+    }
+
+
 def _sample(run_id: str, at_epoch_s: float, case: CaseRecord) -> Sample:
     """A stage teaches its first pass, since a retry finds the build half done."""
     seconds: list[float | None] = [None, None, None]

@@ -1,7 +1,7 @@
 """The results of earlier runs, by suite and kind of card. A fault only warns."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
@@ -9,10 +9,10 @@ from typing import TypeVar
 from npuflow.history.database import BrokenHistoryError, HistoryError, set_aside, transact
 from npuflow.history.past import Pasts
 from npuflow.history.retention import FORGET_AFTER_S, prune
-from npuflow.history.runs import Run, Viewpoint, run_of, samples_of
+from npuflow.history.runs import Run, Viewpoint, listed_families, run_of, samples_of
 from npuflow.history.samples import Past, Sample, telling
 from npuflow.history.table import Table
-from npuflow.records.events import RunStarted
+from npuflow.records.events import Outcome, RunStarted
 from npuflow.records.record import Record
 
 T = TypeVar("T")
@@ -80,13 +80,24 @@ class History:
         by_kind: dict[str, list[Record]] = {}
         for shard in () if whole.dry_run else shards:
             by_kind.setdefault(self._kind or shard.start.card_kind, []).append(shard)
+        listed = {name for shard in shards for name in listed_families(shard)}
         stored = [
-            self.add_run(run_of(whole, own), dict(s for o in own for s in samples_of(o)), kind)
+            self.add_run(
+                run_of(whole, own), dict(s for o in own for s in samples_of(o)), kind, listed
+            )
             for kind, own in by_kind.items()
         ]
         return any(stored)
 
-    def add_run(self, run: Run, samples: Mapping[str, Sample], card_kind: str) -> bool:
+    def add_run(
+        self,
+        run: Run,
+        samples: Mapping[str, Sample],
+        card_kind: str,
+        listed: Set[str] = frozenset(),
+    ) -> bool:
+        """Those of `listed` that were once a case, which failed, get a pass."""
+
         def write(db: Connection) -> bool:
             now_s = time.time()
             new = "INSERT OR IGNORE INTO suites (key, card_kind, written_epoch_s) VALUES (?, ?, 0)"
@@ -95,7 +106,9 @@ class History:
             if run.kind != "bisect":  # which alone neither keeps a suite, nor makes a kind the last
                 db.execute("UPDATE suites SET written_epoch_s = ? WHERE id = ?", (now_s, suite))
             table = Table(db, suite)
-            table.add(run, samples, now_s)
+            passed = Sample(run.run_id, run.at_epoch_s, Outcome.PASSED, (None, None, None))
+            fixed = dict.fromkeys(sorted(listed & set(table.case_ids)), passed)
+            table.add(run, {**fixed, **samples}, now_s)
             prune(table, now_s)
             table.save_case_ids()
             _forget_suites(db, before_s=now_s - FORGET_AFTER_S)

@@ -142,3 +142,14 @@ def test_the_file_stops_growing_even_if_every_run_has_new_names(nights, small_qu
     past = nights.history.past()
     assert len(past) == 200 * 2 * small_quota
     assert all(known.estimate.run_s == int(name.split("/")[0]) + 1 for name, known in past.items())
+
+
+def test_a_file_that_could_not_be_collected_stops_failing_once_its_tests_run(nights, tmp_path):
+    nights.add("c1", "failed")
+    cases = [planned(f"{name}::test", "r", family=name) for name in ("add", "other")]
+    run = StagedRun(tmp_path, cases, commit="c2", branch="main")
+    for case in cases:
+        run.stage(case.id, "run", 0, 1, card="0").ended(case.id, 1, Outcome.PASSED)
+    nights.history.add(run.record())
+    assert nights.standing() == ("PASS", None, "c2")
+    assert "other" not in nights.history.past()
