@@ -145,6 +145,12 @@ class Bisection:
         return {at: own.pop() if len(own) == 1 else Verdict.FLAKY for at, own in seen.items()}
 
     def _answer(self) -> Answer | None:
+        if file := max((f.shadowing for own in self._findings.values() for f in own), default=""):
+            raise InputError(
+                f"The tests import {file} from your checkout, so they do not test each commit's "
+                "own code. An editable install or PYTHONPATH does that. Put the worktree first "
+                "with a relative path, as in PYTHONPATH=src, or pytest's `-o pythonpath=src`."
+            )
         verdicts = self._verdicts()
         if flaky := [at for at, verdict in verdicts.items() if verdict is Verdict.FLAKY]:
             at = min(flaky)

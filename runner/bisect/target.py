@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,9 +47,25 @@ class Target:
         folder = self.path if self.path.is_dir() else self.path.parent
         for marker in (*self.top.glob("*/pyvenv.cfg"), *folder.glob("*/pyvenv.cfg")):
             self._borrow(marker.parent, tree)
-        builds = [folder / e.settings.dir for e in suite.entries if e.source == "ctest"]
+        builds = [
+            self.path if self.entry else self._original(e.template.cwd, tree) / e.settings.dir
+            for e in suite.entries
+            if e.source == "ctest"
+        ]
         commands = [_configure(b.resolve(), lambda p: self._moved(p, tree)) for b in builds]
         return replace(suite, prepare=tuple(filter(None, commands))) if suite.entries else path
+
+    def shadowing(self, files: Iterable[str], tree: Path) -> Path | None:
+        """The first of `files` that is the checkout's, although the worktree has its own."""
+        for file in (Path(name).resolve() for name in sorted(files) if name.startswith("/")):
+            if file.is_relative_to(self.top):
+                twin = self._moved(file, tree)
+                if twin.exists() and twin.resolve() != file:
+                    return file
+        return None
+
+    def _original(self, path: Path, tree: Path) -> Path:
+        return self.top / os.path.relpath(path, tree.resolve())
 
     def _moved(self, path: Path, tree: Path) -> Path:
         """A build folder may lie beside the checkout. Its twin then lies beside the worktree."""

@@ -57,6 +57,8 @@ class Finding(BaseModel, frozen=True, defer_build=True):
     """What failed, if the result is BROKEN."""
     cards: int = 0
     """How many the run had."""
+    shadowing: str = ""
+    """A file that pytest imported from the user's checkout, in place of this commit's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,8 @@ def _try(trial: Trial) -> Finding:
 
     options = trial.options.model_copy(update={"results": trial.folder / RESULTS})
     tree = check_out(trial.target.top, trial.commit, trial.folder, ignore)
+    (imports := trial.folder / "imports").mkdir()
+    os.environ["NPUFLOW_IMPORTS"] = str(imports)  # each pytest worker lists its modules there
     try:
         suite = trial.target.suite_in(tree)
         record = run_suite(suite, options, FlowLink(), Listener(), ignore, adjust=repeated).record
@@ -107,7 +111,11 @@ def _try(trial: Trial) -> Finding:
     if record.stop and record.stop.exit_code != 1:
         raise MachineError(f"The run stopped: {record.stop.reason}.")
     result, detail, broken = _judged(record, asked)
-    return Finding(result=result, detail=detail, broken=broken, cards=len(record.start.cards))
+    lists = (os.fsdecode(path.read_bytes()) for path in imports.iterdir())
+    files = {file for text in lists for file in text.split("\0")}
+    shadowing = one_line(str(trial.target.shadowing(files, tree) or ""))
+    cards = len(record.start.cards)
+    return Finding(result=result, detail=detail, broken=broken, cards=cards, shadowing=shadowing)
 
 
 def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:

@@ -54,13 +54,18 @@ def test_a_build_is_blamed_in_a_suite_file_that_changes_and_once_lacked_the_case
 
 
 @pytest.mark.slow
-def test_a_pytest_test_is_bisected(tmp_path, capsys):
+def test_a_pytest_test_is_bisected_on_the_code_of_each_commit(tmp_path, capsys, monkeypatch):
     top = tmp_path / "top"
     test = "from ops import ANSWER\ndef test_add(): assert ANSWER == 42\ndef test_other(): assert 0"
     commits = on_main(
-        top, {"test_ops.py": test, "ops.py": "ANSWER = 42"}, {"ops.py": "ANSWER = 41"}
+        top, {"test_ops.py": test, "src/ops.py": "ANSWER = 42"}, {"src/ops.py": "ANSWER = 41"}
     )
-    answer = answer_of(capsys, top, "test_ops.py::test_add", good="HEAD~", python=sys.executable)
+    arguments = (capsys, top, "test_ops.py::test_add")
+    monkeypatch.setenv("PYTHONPATH", str(top / "src"))
+    with pytest.raises(InputError, match=r"ops\.py from your checkout"):
+        answer_of(*arguments, good="HEAD~", python=sys.executable)
+    monkeypatch.setenv("PYTHONPATH", "src")
+    answer = answer_of(*arguments, good="HEAD~", python=sys.executable)
     assert answer["first_bad"] == commits[1] and "3 of 3 runs fail" in answer["reason"]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import faulthandler
+import inspect
 import json
 import os
 import signal
@@ -37,6 +38,7 @@ def serve(settings_file: str) -> int:
         plugins.append(CoverageReport(settings["coverage_dir"]))
     sys.argv = [str(Path(pytest.__file__).with_name("__main__.py")), *settings["arguments"]]
     status = int(pytest.main(settings["arguments"], plugins))
+    loop.note_imports()
     link.send({"status": status, "is_explained": status in loop.explained_statuses})
     faulthandler.unregister(settings["dump_signal"])
     faulthandler.enable(2)
@@ -67,6 +69,7 @@ class _TestLoop:
         self._items = by_key(session.items)
         changed = {k: os.environ.get(k) for k, v in self._environ.items() if os.getenv(k) != v}
         tests = self._collection.describe(self._items)
+        self.note_imports()  # a test may crash
         self._link.send({"tests": tests, "options": self._options.found, "changed": changed})
         while request := self._link.receive():
             upcoming = self._items.get(tuple(request["next"]))
@@ -77,6 +80,16 @@ class _TestLoop:
         if session.testsfailed:
             self.explained_statuses.add(pytest.ExitCode.TESTS_FAILED)
         return True
+
+    def note_imports(self) -> None:
+        """A bisect asks for this, to check that the code comes from the commit that it tries."""
+        if folder := self._environ.get("NPUFLOW_IMPORTS"):
+            # A lazy module must not wake up, and so is not asked for its attribute.
+            modules = list(sys.modules.values())
+            files = (inspect.getattr_static(module, "__file__", None) for module in modules)
+            ours = str(Path(__file__).parent)
+            text = "\0".join(f for f in files if isinstance(f, str) and not f.startswith(ours))
+            Path(folder, str(os.getpid())).write_bytes(os.fsencode(text))
 
     def _run(
         self, session: pytest.Session, request: dict[str, Any], upcoming: pytest.Item | None
