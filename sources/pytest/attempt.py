@@ -40,6 +40,8 @@ class Verdict:
     """Why a plugin wants the session to stop."""
     survivors: int = 0
     machine_fault: str = ""
+    properties: Sequence[Sequence[str]] = ()
+    """The names and values that it gave to `record_property`."""
 
     @property
     def has_failed(self) -> bool:
@@ -115,6 +117,7 @@ class Attempt:
             ended_shared_fixture=reply.get("ended_shared_fixture", False),
             marker=marker,
             stop=reply.get("stop") or "",
+            properties=reply.get("properties", ()),
         )
 
     def result(self, verdict: Verdict) -> StageResult:

@@ -1,8 +1,6 @@
 """Carry out the stages of pytest's tests, so that only a guilty test fails."""
 
-import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from npuflow.sources.pytest.assignment import Assignment
 from npuflow.sources.pytest.attempt import INTERRUPTED, Attempt, Verdict
 from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
 from npuflow.sources.pytest.collected import Collected
+from npuflow.sources.pytest.junit_file import copy_junit
 from npuflow.sources.pytest.last_failed import update_last_failed
 from npuflow.sources.pytest.pool import Pool, SessionEnd, Worker
 from npuflow.sources.pytest.rechecks import Rechecks
@@ -34,6 +33,7 @@ class PytestExecutor(Executor):
         self._rechecks = Rechecks()
         self._folders = WorkFolders()
         self._has_failed: dict[str, bool] = {}
+        self._properties: dict[str, Sequence[Sequence[str]]] = {}
         self._failures = 0
         self._can_precompile = True
         self._is_stopping = False
@@ -86,9 +86,7 @@ class PytestExecutor(Executor):
         if cache := self.collected.options.cache:
             update_last_failed(Path(cache), self._has_failed)
         if junit := self.collected.options.junit:
-            Path(junit).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(shutil.SameFileError):
-                shutil.copyfile(results / "junit.xml", junit)
+            copy_junit(results / "junit.xml", Path(junit), self._properties)
 
     async def _carry_out(
         self, stage: Assignment, request: StageRequest, done: Callable[[StageResult], None]
@@ -108,6 +106,8 @@ class PytestExecutor(Executor):
             verdict = replace(INTERRUPTED, machine_fault=fault)
         stage.running -= 1
         self._folders.give_back(request.work_dir)
+        if verdict.properties:
+            self._properties[case.id] = verdict.properties
         if stop := verdict.stop and f"pytest stopped its session: {verdict.stop}":
             self._run.fail(stop)
         done(attempt.result(verdict))

@@ -103,6 +103,7 @@ class _TestLoop:
         self._set_variables(request["env"])
         self._verdict.begin()
         item._report_sections.clear()
+        collected_properties = len(item.user_properties)
         doctest_globals = dict(item.dtest.globs) if hasattr(item, "dtest") else {}
         failures = session.testsfailed
         try:
@@ -112,6 +113,7 @@ class _TestLoop:
             self._is_poisoned = True
         if session.testsfailed > failures:  # a plugin may run it twice, and count both
             self._verdict.fail("pytest counted a failure in one of its runs")
+        del item.user_properties[collected_properties:]
         if doctest_globals:  # a run empties them, and the test may be asked for again
             item.dtest.globs.update(doctest_globals)  # type: ignore[attr-defined]
         result = self._verdict.result

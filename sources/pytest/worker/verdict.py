@@ -78,6 +78,8 @@ class Verdict:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         yield from self._muted()
         self._log(report)
+        if report.when == "teardown" and report.user_properties:
+            self.result["properties"] = [list(map(str, pair)) for pair in report.user_properties]
         if report.failed:
             message = failure_message(report)
             if report.when == "teardown":

@@ -14,7 +14,8 @@ SPLIT = """
     import kernel, notes
 
     @pytest.mark.parametrize("n", range(8))
-    def test_it(n, tmp_path):
+    def test_it(n, tmp_path, record_property):
+        record_property("size", n)
         notes.note("test", worker=os.environ["PYTEST_XDIST_WORKER"], tmp=str(tmp_path))
         while len({json.loads(line)["pid"] for line in open(notes.FILE) if "tmp" in line}) < 2:
             time.sleep(0.01)
@@ -58,7 +59,10 @@ def test_an_xdist_group_shares_one_process(run):
 
 
 def test_the_junit_file_has_the_tests_of_all_workers(run):
-    assert len(list(ElementTree.parse(run.folder / "ci/tests.xml").iter("testcase"))) == 14
+    file = ElementTree.parse(run.folder / "ci/tests.xml")
+    assert len(list(file.iter("testcase"))) == 14
+    (recorded,) = file.findall(".//testcase[@name='test_a.py::test_it[3]']/properties/property")
+    assert recorded.attrib == {"name": "size", "value": "3"}
 
 
 def test_coverage_is_judged_over_all_workers(run):
