@@ -16,6 +16,7 @@ _REFUSED = {
     "usepdb": "--pdb needs a terminal. Run the test with `npuflow debug`, or with pytest itself.",
     "trace": "--trace needs a terminal. Run the test with `npuflow debug`, or with pytest itself.",
     "collectonly": "--collect-only runs no test. Use --plan, or `npuflow list`.",
+    "help": "--help runs no test. Give it to pytest itself, or put it before the `--`.",
     "setuponly": "--setup-only runs no test. Give it to pytest itself.",
     "stepwise": _STEPWISE,
     "stepwise_skip": _STEPWISE,

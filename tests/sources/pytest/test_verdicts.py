@@ -226,6 +226,7 @@ def test_the_example_passes_and_lists_its_marks_as_tags(project):
         ("def test_a(): pass", ["--", "--pdb"], "--pdb needs a terminal"),
         ("def test_a(): pass", ["-m", "slow"], "Put the arguments of pytest itself after --."),
         ("def test_a(): pass", ["--", "--sw"], "--stepwise needs one order"),
+        ("def test_a(): pass", ["--", "-h"], "--help runs no test"),
         ("def test_a(): pass", ["--python", "no-python"], "Name the Python of your tests"),
         ("def test_a(): pass", ["--python", "./bare"], "has no pytest. Install pytest 7"),
         (
