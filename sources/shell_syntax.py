@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 _TOKEN = re.compile(
     r"""
@@ -17,7 +18,7 @@ _TOKEN = re.compile(
 _MAX_CHARS = 20_000
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _BEFORE_A_PROGRAM = {"exec", "env", "time", "if", "then", "else", "elif", "while", "until", "do"}
-_BEFORE_A_PROGRAM |= {"!", "{", "command", "nohup"}
+_BEFORE_A_PROGRAM |= {"!", "{", "command", "nohup", "/usr/bin/env", "-u"}
 _BUILT_INS = {"cd", "export", "set", "unset", "source", ".", "echo", "printf", "test", "[", "[["}
 _BUILT_INS |= {"true", "false", ":", "exit", "trap", "ulimit", "wait", "for", "fi", "done", "}"}
 
@@ -32,7 +33,8 @@ class SimpleCommand:
     @property
     def program(self) -> tuple[int, str] | None:
         """The word that names what is run, past any assignments and keywords."""
-        real = (w for w in self.words if w[1] not in _BEFORE_A_PROGRAM)
+        pairs = pairwise([(0, ""), *self.words])
+        real = (w for before, w in pairs if w[1] not in _BEFORE_A_PROGRAM and before[1] != "-u")
         return next((word for word in real if not _ASSIGNMENT.match(word[1])), None)
 
 

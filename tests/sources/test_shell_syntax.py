@@ -35,6 +35,7 @@ def test_a_safe_command_gets_no_notice(text):
         "source ./env.sh; @python3 -m pytest || dmesg",
         "cat input | @./ops",
         "> log env A='x y' @ops",
+        "/usr/bin/env -u HOME -u USER @/build/ops -u x",
     ],
 )
 def test_a_wrapper_goes_in_front_of_the_real_program(marked):
