@@ -26,7 +26,7 @@ def for_repeats(options: RunOptions) -> RunOptions:
 
 
 def with_repeats(setup: RunSetup, options: RunOptions) -> RunSetup:
-    if not (options.repeat or options.until_fail):
+    if not (options.repeat or options.until_fail) or not setup.cases:
         return setup
     chosen = [case for case in setup.cases if case.id in setup.asked and _repeats(case)]
     if not chosen and not any(case.placeholder for case in setup.cases):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
     for case in suite.cases:
         if case.placeholder and case.entry in varied:
             reasons.setdefault(case.id, "its tests, and so their paths, are not known yet")
-    for name, cause in list(blocked(reasons, dependents_in(suite.cases).__getitem__)):
+    cases = (replace(c, needs=c.needs + c.companions) if c.companions else c for c in suite.cases)
+    for name, cause in list(blocked(reasons, dependents_in(cases).__getitem__)):
         reasons[name] = f"it needs {cause}, which is affected"
     always = {
         case.id: "it has no paths, so it always runs" for case in suite.cases if not case.paths

@@ -1,5 +1,6 @@
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,13 @@ def test_a_case_with_no_paths_always_runs(tmp_path):
     assert list(affected(load_suite(tmp_path), [])) == ["smoke"]
 
 
+def test_a_changed_fixture_affects_the_tests_that_require_it(repo):
+    suite = load_suite(repo / "tests")
+    tools, *_, matmul = suite.cases
+    suite = replace(suite, cases=(tools, replace(matmul, companions=("tools",))))
+    assert set(affected(suite, [repo / "tests/tools/gen.py"])) == {"tools", "matmul"}
+
+
 def test_a_changed_submodule_affects_the_cases_that_claim_files_in_it(repo):
     assert set(affected(load_suite(repo / "tests"), [Path(repo / "src")])) >= {"lib", "softmax"}
 
@@ -103,7 +111,7 @@ def test_a_shallow_clone_without_the_base_is_an_error(repo, tmp_path):
 @pytest.mark.slow
 def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo):
     arguments = ("run", repo / "tests", "--no-prefect", "--results", repo / "out")
-    nothing = npuflow(*arguments, "--changed-since", "main")
+    nothing = npuflow(*arguments, "--changed-since", "main", "--repeat", "2")
     assert nothing.returncode == 0
     assert "No change since main affects a case" in (repo / "out" / "report.html").read_text()
     (repo / "src/softmax.c").unlink()
