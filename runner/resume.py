@@ -130,7 +130,8 @@ def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
     selected = {case.id: case for case in setup.cases}
     wrong = _to_rerun(earlier)
     # A file that could not be collected was one case, and is now the family of its tests.
-    again = [case.id for case in setup.cases if case.id in wrong or case.family in wrong]
+    # So was an entry, if the run stopped before it was listed.
+    again = [c.id for c in setup.cases if not wrong.isdisjoint((c.id, c.family, c.entry))]
     # The others may be tests that must be discovered anew, or whose file is broken now.
     if not wrong <= selected.keys():
         again += (case.id for case in setup.cases if case.placeholder or case.always_selected)

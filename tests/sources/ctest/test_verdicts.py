@@ -5,6 +5,7 @@ from collections import Counter
 from random import Random
 
 import pytest
+from commands import write_suite
 
 pytestmark = pytest.mark.slow
 
@@ -194,6 +195,15 @@ set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db)
     (tree.build / "ready").touch()
     again = tree.run("--rerun-failed", results=stopped.folder)
     assert again.statuses == {"set_up": "PASS", "use": "PASS"}
+
+
+def test_a_rerun_has_the_tests_of_an_entry_that_a_failed_prepare_left_unlisted(tree):
+    tree.only_tests("add_test(bad false)")
+    cases = [{"name": "lint", "run": "true"}, {"name": "native", "ctest": {"dir": "."}}]
+    write_suite(tree.build, cases, prepare="test -e ready || ! touch ready")
+    command = ("run", tree.build / "npuflow.yaml")
+    again = tree.run("--rerun-failed", command=command, results=tree.run(command=command).folder)
+    assert again.statuses == {"lint": "PASS", "native/bad": "FAIL"}
 
 
 def test_the_properties_of_the_latest_cmake_get_its_verdicts(tree, cmake_version):
