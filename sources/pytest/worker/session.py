@@ -55,6 +55,7 @@ class _TestLoop:
         self._collection = collection
         self._verdict = verdict
         self._items: dict[Key, pytest.Item] = {}
+        self._has_run: set[pytest.Item] = set()
         self._variables: dict[str, str] = {}
         self._environ = dict(os.environ)
         self._is_poisoned = False
@@ -107,6 +108,9 @@ class _TestLoop:
         doctest_globals = dict(item.dtest.globs) if hasattr(item, "dtest") else {}
         failures = session.testsfailed
         try:
+            if item in self._has_run and _has_failed_fixture(item):
+                session._setupstate.teardown_exact(None)
+            self._has_run.add(item)
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
         except BaseException as error:  # such as pytest.exit(), which may stop at any point
             self._verdict.fail(f"it ended pytest's session: {self._logged(error)}")
@@ -160,3 +164,10 @@ class _TestLoop:
             os.environ.pop(name, None)
         os.environ.update(variables)
         self._variables = variables
+
+
+def _has_failed_fixture(item: pytest.Item) -> bool:
+    """pytest keeps a shared fixture's error, and would only raise that again in a retry."""
+    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    results = (each.cached_result for named in fixtures.values() for each in named)
+    return any(result and result[2] for result in results)

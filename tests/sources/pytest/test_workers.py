@@ -210,3 +210,16 @@ def test_a_test_and_a_doctest_can_be_repeated_in_one_worker(project):
     assert len(run.notes("import")) == len(run.notes("model")) == 1
     assert run.log("test_it #3").count("once") == 1
     assert list(suite.pytest(*arguments, "-k", "double").statuses.values()) == ["PASS"] * 3
+
+
+def test_a_retry_sets_up_a_session_fixture_that_failed(project):
+    tests = """
+        import pytest
+
+        @pytest.fixture(scope="session")
+        def server(ports=[8000, 0]): assert ports.pop()
+
+        def test_a(server): pass
+    """
+    suite = project({"test_a.py": tests, "test_b.py": "def test_b(): pass"})
+    assert suite.pytest("--retries", "1").results["test_a"]["outcome"] == "flaky"
