@@ -253,6 +253,17 @@ def test_a_run_that_gathers_in_vain_lets_the_others_go_first_ever_more_rarely(ho
     assert renewals == {0, 2, 6, 14}
 
 
+def test_a_card_excludes_and_is_excluded_by_a_run_of_the_first_release():
+    its_byte = 1 << 24  # for the only slot of a card
+    with (
+        closing(LockFile("ascend-0.lock")) as old,
+        closing(CardLock("ascend-0", 0, 1, 0, "new")) as new,
+    ):
+        assert old.try_lock(its_byte) and not new.try_acquire()
+        old.unlock()
+        assert new.try_acquire() and not old.try_lock(its_byte)
+
+
 def test_lock_files_are_open_to_all_whatever_the_umask(host):
     umask = os.umask(0o077)
     try:
