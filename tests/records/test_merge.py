@@ -17,6 +17,7 @@ from npuflow.records.events import (
     Stop,
 )
 from npuflow.records.journal import read_record
+from npuflow.reports.commands import repeat_command
 from npuflow.runner.merge import merge_folders
 from npuflow.suites.errors import InputError
 
@@ -94,6 +95,18 @@ def test_shards_that_do_not_add_up_are_refused(tmp_path, names, fields, words):
     with pytest.raises(InputError, match=words):
         merged(tmp_path, *runs)
     assert not (tmp_path / "out").exists()
+
+
+def test_each_case_keeps_the_path_and_the_variables_of_its_own_shard(tmp_path):
+    def on_host(number, names):
+        command, env = ("npuflow", "run", f"/host{number}"), {"STATE": f"/state{number}"}
+        return passing(shard(tmp_path, number, names, repeat_command=command, repeat_env=env))
+
+    whole = merged(tmp_path, on_host(1, "ab"), on_host(2, "c"))
+    assert [repeat_command(whole, whole.cases[name]) for name in "ac"] == [
+        "STATE=/state1 npuflow run /host1 --exact-filter a",
+        "STATE=/state2 npuflow run /host2 --exact-filter c",
+    ]
 
 
 def test_a_missing_shard_is_red_and_its_cases_are_not_run(tmp_path):
