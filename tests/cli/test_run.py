@@ -195,10 +195,12 @@ def test_signals_that_keep_coming_do_not_cost_the_reports(tmp_path):
 
 
 def test_a_failed_prepare_is_red_and_runs_no_case(tmp_path):
-    done = run(tmp_path, [{"name": "a", "run": "touch ran"}], prepare=["true", "exit 4"])
+    done = run(tmp_path, [{"name": "a", "run": "touch ran"}], prepare=["sleep 0.1", "exit 4"])
     assert done.returncode == 1 and "prepare failed with exit 4" in done.stdout
     assert not (tmp_path / "ran").exists()
     assert results_of(tmp_path)["a"]["outcome"] == "not_run"
+    start = json.loads((tmp_path / "out" / "journal.jsonl").read_text().splitlines()[0])
+    assert start["setup_s"] > start["prepare_s"] >= 0.1
 
 
 def test_a_terminal_shows_what_each_card_is_doing(tmp_path):
