@@ -51,3 +51,19 @@ def test_a_large_archive_crosses_the_server_whole_or_not_at_all(server):
             result_transfer.send(client, run, packed, "/results")
         assert result_transfer.receive(client, run) == (packed, "/results")
     assert server.call("POST", "/artifacts/count", own) == 0
+
+
+@pytest.mark.slow
+def test_a_completed_shard_whose_results_are_discarded_shows_failed(server, tmp_path):
+    from prefect.client.orchestration import SyncPrefectClient
+
+    from npuflow.flows.fleet.hosts import PrefectHosts
+
+    flow = server.call("POST", "/flows/", {"name": "discarded"})
+    run = server.call(
+        "POST", "/flow_runs/", {"flow_id": flow["id"], "state": {"type": "COMPLETED"}}
+    )
+    with SyncPrefectClient(server.url) as client:
+        PrefectHosts(client, uuid4(), (), {}, tmp_path).reject(run["id"], "another commit")
+    state = server.call("GET", f"/flow_runs/{run['id']}")["state"]
+    assert state["type"] == "FAILED" and "another commit" in state["message"]
