@@ -1,11 +1,11 @@
-"""Import Prefect for a command, where the files in the user's folder cannot break it."""
+"""Import Prefect for a command, where the user's settings files cannot break it."""
 
 import os
 from contextlib import AbstractContextManager, chdir
 from importlib import import_module
 from pathlib import Path
 
-from npuflow.server.settings import read_settings
+from npuflow.server.settings import NO_PROFILE, read_settings
 from npuflow.suites.messages import Notify
 
 
@@ -16,8 +16,7 @@ def away_from_users_files() -> AbstractContextManager[None]:
 
 def import_prefect(notify: Notify | None) -> None:
     """It takes seconds. With `notify`, Prefect gets the settings of those files that are sound."""
-    if notify:
-        os.environ.update(read_settings(notify))
+    os.environ.update(read_settings(notify) if notify else NO_PROFILE)
     with away_from_users_files():
         import_module("prefect.context")
         import_module("prefect.workers.process")

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 from npuflow.suites.messages import Notify
 
 API_URL = "PREFECT_API_URL"
+NO_PROFILE = {"PREFECT_PROFILES_PATH": os.devnull, "PREFECT_PROFILE": "ephemeral"}
+"""With these, Prefect does not open the user's profiles. Its import fails on a broken file."""
 
 _CALLERS_NO_PROXY = "NPUFLOW_CALLERS_NO_PROXY"
 
@@ -20,7 +22,8 @@ _CALLERS_NO_PROXY = "NPUFLOW_CALLERS_NO_PROXY"
 def read_settings(notify: Notify) -> dict[str, str]:
     """The environment wins, then .env, prefect.toml, pyproject.toml and the active profile.
 
-    A project's files are often none of Prefect's business, so a broken one is left out.
+    A project's files are often none of Prefect's business, so a broken one is left out. The
+    result holds the profile's settings, and tells Prefect not to read them again.
     """
     settings = _ours(os.environ)
     for name in (".env", "prefect.toml", "pyproject.toml"):
@@ -30,7 +33,9 @@ def read_settings(notify: Notify) -> dict[str, str]:
         settings = found | settings
     home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect")
     path = Path(os.path.expanduser(settings.get("PREFECT_PROFILES_PATH") or home / "profiles.toml"))  # noqa: PTH111
-    return _from_file(path, notify, is_profiles=True) | settings
+    if not os.path.exists(path):  # noqa: PTH110 - Path's raises where a folder is unreadable
+        return settings
+    return _from_file(path, notify, is_profiles=True) | settings | NO_PROFILE
 
 
 def _from_file(path: Path, notify: Notify, is_profiles: bool = False) -> dict[str, str]:
@@ -38,7 +43,8 @@ def _from_file(path: Path, notify: Notify, is_profiles: bool = False) -> dict[st
         data = path.read_bytes() if path.is_file() or path.is_fifo() else b""
     except OSError:
         return {}
-    if not data or (path.name != "prefect.toml" and b"prefect" not in data.lower()):
+    letters = data.replace(b"\0", b"").lower()  # so that the word is found in UTF-16 too
+    if not data or not (is_profiles or path.name == "prefect.toml" or b"prefect" in letters):
         return {}
     import tomllib
 
@@ -53,7 +59,10 @@ def _from_file(path: Path, notify: Notify, is_profiles: bool = False) -> dict[st
         table = tomllib.loads(text)
         if is_profiles:
             active = os.environ.get("PREFECT_PROFILE") or table.get("active")
-            return _ours(dict(_flattened(table.get("profiles", {}).get(active, {}), "")))
+            profiles = table.get("profiles", {})
+            if active not in (*profiles, None, NO_PROFILE["PREFECT_PROFILE"]):
+                notify(f'{path.absolute()} has no profile "{active}", so none is used.')
+            return _ours(dict(_flattened(profiles.get(active, {}), "")))
         if path.name == "pyproject.toml":
             table = table.get("tool", {}).get("prefect", {})
         return dict(_flattened(table, "PREFECT_"))

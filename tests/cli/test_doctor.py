@@ -38,8 +38,10 @@ def test_a_healthy_machine_has_no_problems(smi):
 @pytest.mark.slow
 def test_a_projects_broken_settings_file_is_a_note(smi, tmp_path):
     (tmp_path / ".env").write_bytes(b"PREFECT_NAME=\xff\n")
-    done = npuflow("doctor", env=smi.environ(), cwd=tmp_path)
+    (tmp_path / "profiles.toml").write_text('active = "team"', encoding="utf-16")
+    done = npuflow("doctor", env=smi.environ(PREFECT_HOME=str(tmp_path)), cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "") and ".env cannot be read" in done.stdout
+    assert "profiles.toml cannot be read" in done.stdout
 
 
 @pytest.mark.slow

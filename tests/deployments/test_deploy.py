@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -33,7 +34,10 @@ def test_deploy_can_be_repeated_and_leaves_another_suite_alone(server, tmp_path)
     path = f"/deployments/{nightly['id']}/schedules/{schedule['id']}"
     server.call("PATCH", path, {"active": False})
     server.call("PATCH", f"/deployments/{nightly['id']}", {"concurrency_limit": 2})
-    assert npuflow("deploy", tmp_path / "ops", *flags, "--cron", "0 3 * * *").returncode == 0
+    (profiles := tmp_path / "profiles.toml").write_bytes(b"# caf\xe9\n")
+    broken = os.environ | {"PREFECT_PROFILES_PATH": str(profiles)}
+    second = npuflow("deploy", tmp_path / "ops", *flags, "--cron", "0 3 * * *", env=broken)
+    assert second.returncode == 0 and f"{profiles} cannot be read" in second.stderr, second.stderr
     again = read("twice-nightly")
     assert (again["id"], again["global_concurrency_limit"]["limit"]) == (nightly["id"], 2)
     assert [(s["schedule"]["cron"], s["active"]) for s in again["schedules"]] == [

@@ -29,7 +29,8 @@ def joined(folder):
         "PREFECT_WORKER_QUERY_SECONDS": "1",
     }
     flags = ("--name", "green", "--host", folder.name, "--cards", folder.name)
-    done = npuflow("fleet", "join", folder, *flags, env=environ)
+    (folder / "profiles.toml").write_bytes(b"# caf\xe9\n")  # which Prefect would fail on
+    done = npuflow("fleet", "join", folder, *flags, env=environ | {"PREFECT_HOME": str(folder)})
     assert done.returncode == 0, done.stderr
     command = [PREFECT, "worker", "start", "--pool", f"npuflow-{folder.name}"]
     with (folder / "worker.log").open("w") as log:

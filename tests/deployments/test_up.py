@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 MARKUP = "*a* <b>x</b> [x](y) `c` a|b __d__ &amp; ~~e~~ @f"
 CASES = [
-    {"name": "good", "run": "true"},
+    {"name": "good", "run": "echo $http_proxy,$no_proxy > $NOTES/proxy"},
     {"name": "bad", "run": "echo wrong answer; false"},
     {"name": MARKUP, "run": f"echo 'said {MARKUP}'; false"},
     {"name": "stuck", "run": "echo $$ > $NOTES/stuck; exec sleep 600", "timeout": 600},
@@ -53,6 +53,7 @@ class Up:
         self.clone = clone_of(self.remote, folder / "ops")
         (folder / "cwd").mkdir()
         (folder / "cwd" / "prefect.toml").write_text("not [ toml")
+        (folder / "cwd" / "profiles.toml").write_bytes(b"# caf\xe9\n")
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=f"{self.url}/api", timeout=60, trust_env=False)
@@ -77,7 +78,7 @@ class Up:
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [NPUFLOW, "up", self.clone, f"--port={self.port}", "--cards=0", "--jobs=1"],
-                env=self.environ | environ,
+                env=self.environ | {"PREFECT_HOME": str(self.folder / "cwd")} | environ,
                 cwd=self.folder / "cwd",
                 stdout=output,
                 stderr=output,
@@ -186,6 +187,7 @@ def test_watch_exits_0_for_a_suite_that_passes(up):
     code, run = up.watch("on-demand", "filter=good", "cards=0")
     assert code == 0
     assert [result["example"] for result in up.report(run)["results"]] == ["good"]
+    assert (up.folder / "proxy").read_text() == f"{up.environ['http_proxy']},\n"
     assert eventually(lambda: up.events(run)).keys() == {"npuflow.suite.finished"}
     flow_run = up.call("GET", f"/flow_runs/{run}")
     assert flow_run["name"].startswith("on-demand 2")

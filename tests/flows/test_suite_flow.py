@@ -186,7 +186,7 @@ def test_a_batch_names_its_failures_and_changes_no_verdict(server, tmp_path):
 
 
 def test_a_run_behind_a_proxy_pauses_and_stops_when_its_flow_run_is_deleted(server, tmp_path):
-    """The folder also holds a project's files, which Prefect itself would fail on."""
+    """The folder also holds a project's files and a profile, which Prefect would fail on."""
     folder = tmp_path / "deleted"
     cases = [
         {"name": "a", "run": f"echo $http_proxy,$no_proxy > proxy; {WAIT}"},
@@ -195,9 +195,11 @@ def test_a_run_behind_a_proxy_pauses_and_stops_when_its_flow_run_is_deleted(serv
     args = write_suite(folder, cases)
     (folder / "pyproject.toml").write_text("[project\n")
     (folder / ".env").write_bytes(b"NAME=\xff\n")
+    (folder / "profiles.toml").write_bytes(b"# caf\xe9\n")
+    home = {"PREFECT_HOME": str(folder)}
     with (
         mock_server() as (proxy, proxied),
-        background(*args, "--cards", "f", env=behind_proxy(proxy), cwd=folder) as runner,
+        background(*args, "--cards", "f", env=behind_proxy(proxy) | home, cwd=folder) as runner,
     ):
         eventually((folder / "a.started").exists)
         (flow_run,) = server.flow_runs("deleted")

@@ -58,9 +58,16 @@ def test_a_file_that_redirects_the_run_is_named():
         ("prefect.toml", b"api.url = \n", True),
         (".env", b"NAME=\xff\n", False),
         (".env", b"PREFECT_API_URL=\xff\n", True),
+        (".env", "PREFECT_API_URL=x\n".encode("utf-16"), True),
+        ("profiles.toml", b"# caf\xe9\n", True),
+        ("profiles.toml", b"active = \n", True),
+        ("profiles.toml", b'active = "gone"\n', True),
     ],
 )
-def test_a_broken_file_is_left_out_and_named_if_it_concerns_prefect(name, content, is_named):
+def test_a_broken_file_is_left_out_and_named_if_it_concerns_prefect(
+    monkeypatch, name, content, is_named
+):
+    monkeypatch.setenv("PREFECT_HOME", ".")
     Path(name).write_bytes(content)
     said = []
     assert "PREFECT_API_URL" not in read_settings(said.append)
