@@ -59,6 +59,7 @@ class _TestLoop:
         self._variables: dict[str, str] = {}
         self._environ = dict(os.environ)
         self._is_poisoned = False
+        self._failures_in_tests = 0
         self.explained_statuses = {pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED}
         """With any other exit status, something besides the tests has failed the session."""
 
@@ -78,9 +79,14 @@ class _TestLoop:
                 self._link.send(self._run(session, request, upcoming))
             else:
                 self._link.send(self._tear_down(session, upcoming))
-        if session.testsfailed:
-            self.explained_statuses.add(pytest.ExitCode.TESTS_FAILED)
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A plugin may count a failure of its own, which no test's verdict shows."""
+        errors = sum("error" in each for each in self._collection.uncollected)
+        if 0 < session.testsfailed <= errors + self._failures_in_tests:
+            self.explained_statuses.add(pytest.ExitCode.TESTS_FAILED)
 
     def note_imports(self) -> None:
         """A bisect asks for this, to check that the code comes from the commit that it tries."""
@@ -117,6 +123,7 @@ class _TestLoop:
             self._is_poisoned = True
         if session.testsfailed > failures:  # a plugin may run it twice, and count both
             self._verdict.fail("pytest counted a failure in one of its runs")
+            self._failures_in_tests += session.testsfailed - failures
         del item.user_properties[collected_properties:]
         if doctest_globals:  # a run empties them, and the test may be asked for again
             item.dtest.globs.update(doctest_globals)  # type: ignore[attr-defined]

@@ -208,3 +208,32 @@ def test_a_plugin_that_fails_the_session_makes_the_run_red(project):
     assert "pytest failed after its tests, with exit 1" in run.output
     assert "leak found" in (run.folder / "out/logs/pytest~sessions.log").read_text()
     assert suite.pytest("--resume").rc != 0
+
+
+def test_a_failure_that_a_plugin_counts_during_collection_makes_the_run_red(project):
+    conftest = "def pytest_collection_finish(session): session.testsfailed += 1"
+    run = project({"conftest.py": conftest, "test_a.py": "def test_a(): pass"}).pytest()
+    assert (run.rc, run.statuses) == (1, {"test_a": "PASS"})
+
+
+def test_a_flaky_test_does_not_hide_a_failure_that_a_plugin_counts_after_the_tests(project):
+    conftest = """
+        import pytest
+
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtestloop(session):
+            yield
+            if session.testsfailed:
+                session.testsfailed += 1
+    """
+    flaky = """
+        from pathlib import Path
+
+        def test_a():
+            marker = Path(__file__).with_name("has_run")
+            has_run = marker.exists()
+            marker.touch()
+            assert has_run
+    """
+    run = project({"conftest.py": conftest, "test_a.py": flaky}).pytest("--retries", "1")
+    assert (run.rc, run.results["test_a"]["outcome"]) == (1, "flaky")
