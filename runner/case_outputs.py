@@ -29,10 +29,6 @@ _T = TypeVar("_T")
 _Stamp = tuple[int, int, int, int]
 
 
-class _BadOutputError(Exception):
-    """The text says which file, and what is wrong with it."""
-
-
 @dataclass(slots=True)
 class _Attempt:
     old_files: dict[str, _Stamp] = field(default_factory=dict)
@@ -63,15 +59,12 @@ class CaseOutputs:
             return result
         passed = result.ending is Ending.PASSED
         is_last = not passed or request.stage is case.stages[-1]
-        tests, metrics, fault = list(result.tests), dict(result.metrics), ""
-        try:
-            for step in range(len(result.steps)):
-                tests += _read_tests(of_step(request.env[_JUNIT], step))
-                metrics |= _read_metrics(of_step(request.env[_METRICS], step))
-            if is_last and case.junit:
-                tests += _declared_tests(request, attempt, required=passed)
-        except _BadOutputError as error:
-            fault = str(error)
+        tests, metrics, faults = list(result.tests), dict(result.metrics), list[str]()
+        for step in range(len(result.steps)):
+            tests += _read_tests(of_step(request.env[_JUNIT], step), faults)
+            metrics |= _read_metrics(of_step(request.env[_METRICS], step), faults)
+        if is_last and case.junit:
+            tests += _declared_tests(request, attempt, faults)
         attempt.tests += tests
         attempt.metrics |= metrics
         if tests or metrics:
@@ -85,8 +78,8 @@ class CaseOutputs:
             return _failure(result, "inner test failed", detail)
         if not passed:
             return result
-        if fault:
-            return _failure(result, "bad output file", fault)
+        if faults:
+            return _failure(result, "bad output file", faults[0])
         if not is_last:
             self._attempts[case.id] = attempt
             return result
@@ -145,32 +138,34 @@ def _files(pattern: str, request: StageRequest) -> Iterator[tuple[str, _Stamp]]:
                     yield str(folder / name), stamp
 
 
-def _declared_tests(request: StageRequest, attempt: _Attempt, required: bool) -> list[InnerTest]:
+def _declared_tests(request: StageRequest, attempt: _Attempt, faults: list[str]) -> list[InnerTest]:
     """A file counts if it has changed, which needs no clock: a file server's may be wrong."""
     written: dict[str, None] = {}
     for pattern in _patterns(request):
         found = dict(_files(pattern, request))
         new = sorted(path for path, stamp in found.items() if attempt.old_files.get(path) != stamp)
-        if required and not new:
+        if not new:
             old = f", and {next(iter(found))} is from an earlier run" if found else ""
-            raise _BadOutputError(f'it wrote no JUnit file that matches "{pattern}"{old}')
+            faults.append(f'it wrote no JUnit file that matches "{pattern}"{old}')
         written |= dict.fromkeys(new)
     if len(written) > _MAX_FILES:
-        raise _BadOutputError(f"it wrote over {_MAX_FILES:,} JUnit files")
+        faults.append(f"it wrote over {_MAX_FILES:,} JUnit files")
+        return []
     tests: list[InnerTest] = []
     for path in written:
-        tests += _read_tests(path)
+        tests += _read_tests(path, faults)
         if len(tests) > junit.MAX_TESTS:
-            raise _BadOutputError(f"its JUnit files have over {junit.MAX_TESTS:,} tests")
+            faults.append(f"its JUnit files have over {junit.MAX_TESTS:,} tests")
+            return []
     return tests
 
 
-def _read_tests(path: str) -> list[InnerTest]:
-    return _read(path, "JUnit", junit.MAX_BYTES, junit.read_junit) or []
+def _read_tests(path: str, faults: list[str]) -> list[InnerTest]:
+    return _read(path, "JUnit", junit.MAX_BYTES, junit.read_junit, faults) or []
 
 
-def _read_metrics(path: str) -> dict[str, float]:
-    return _read(path, "metrics", _MAX_METRICS_BYTES, _numbers) or {}
+def _read_metrics(path: str, faults: list[str]) -> dict[str, float]:
+    return _read(path, "metrics", _MAX_METRICS_BYTES, _numbers, faults) or {}
 
 
 def _numbers(data: bytes) -> dict[str, float]:
@@ -187,8 +182,10 @@ def _numbers(data: bytes) -> dict[str, float]:
     }
 
 
-def _read(path: str, kind: str, max_bytes: int, parse: Callable[[bytes], _T]) -> _T | None:
-    """None if there is no such file."""
+def _read(
+    path: str, kind: str, max_bytes: int, parse: Callable[[bytes], _T], faults: list[str]
+) -> _T | None:
+    """None if it is missing or bad. A bad file is only noted, lest it hide another's failure."""
     try:
         found = os.stat(path)  # noqa: PTH116 - twice for every stage, and a Path costs more
         if not stat.S_ISREG(found.st_mode):
@@ -200,4 +197,5 @@ def _read(path: str, kind: str, max_bytes: int, parse: Callable[[bytes], _T]) ->
         return None
     except (OSError, ValueError) as error:
         cause = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-        raise _BadOutputError(f"its {kind} file {path} {cause}") from None
+        faults.append(f"its {kind} file {path} {cause}")
+        return None

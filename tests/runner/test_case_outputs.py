@@ -40,8 +40,20 @@ def inner(tmp_path_factory, own_environment):
         "broken": {"run": 'echo "<testsuite" > "$NPUFLOW_JUNIT"'},
         "fifo": {"run": 'mkfifo "$NPUFLOW_JUNIT"'},
         "huge": {"run": 'truncate -s 1G "$NPUFLOW_JUNIT"'},
+        "skips": {"run": 'touch "$NPUFLOW_JUNIT" "$NPUFLOW_METRICS"; exit 77'},
+        "skips after bad metrics": {
+            "run": f'touch "$NPUFLOW_METRICS"; {writes(FAIL, "m.xml")}; exit 77',
+            "junit": "m.xml",
+        },
+        "skips after a bad step": {"run": ['touch "$NPUFLOW_JUNIT"', f"{writes(FAIL)}; exit 77"]},
+        "skips after a bad file": {
+            "run": f"touch s1.xml; {writes(FAIL, 's2.xml')}; exit 77",
+            "junit": "s?.xml",
+        },
+        "crashes": {"run": f"touch c1.xml; {writes(FAIL, 'c2.xml')}; exit 1", "junit": "c?.xml"},
     }
-    arguments = write_suite(folder, [{"name": name, **keys} for name, keys in cases.items()])
+    listed = [{"name": name, **keys} for name, keys in cases.items()]
+    arguments = write_suite(folder, listed, skip_exit_codes=[77])
     return npuflow(*arguments, "--no-prefect", env=own_environment), results_of(folder), folder
 
 
@@ -61,12 +73,20 @@ def inner(tmp_path_factory, own_environment):
         ("broken", "FAIL", "not well-formed"),
         ("fifo", "FAIL", "not a plain file"),
         ("huge", "FAIL", "larger than 32 MiB"),
+        ("skips", "SKIP", "exit 77"),
+        ("skips after bad metrics", "FAIL", '"b"'),
+        ("skips after a bad step", "FAIL", '"b"'),
+        ("skips after a bad file", "FAIL", '"b"'),
     ],
 )
 def test_the_tests_inside_a_case_decide_its_verdict(inner, name, status, cause):
     result = inner[1][name]
     assert result["status"] == status
     assert cause in result["reason"] + result["detail"]
+
+
+def test_a_broken_file_does_not_lose_the_tests_of_the_others(inner):
+    assert [test["name"] for test in inner[1]["crashes"]["tests"]] == ["b"]
 
 
 def test_inner_tests_are_shown_everywhere(inner):
