@@ -33,6 +33,8 @@ _Stamp = tuple[int, int, int, int]
 class _Attempt:
     old_files: dict[str, _Stamp] = field(default_factory=dict)
     """What the `junit` patterns matched before the attempt began."""
+    built_files: dict[str, _Stamp] = field(default_factory=dict)
+    """Under `--repeat`, the matches that the shared build wrote."""
     tests: list[InnerTest] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -41,15 +43,20 @@ class CaseOutputs:
     def __init__(self, baseline: Metrics) -> None:
         self._baseline = baseline
         self._attempts: dict[str, _Attempt] = {}
+        self._builds: dict[str, _Attempt] = {}
+        """Under `--repeat`, what each case's build reported. Every repeat starts from that."""
         self._suspected: set[str] = set()
         """The cases that were worse than their baseline once."""
 
     def stage_starts(self, request: StageRequest) -> None:
         case = request.case
-        if case.junit and request.stage is case.stages[0]:
-            patterns = _patterns(request)
-            old = {path: stamp for pattern in patterns for path, stamp in _files(pattern, request)}
-            self._attempts[case.id] = _Attempt(old)
+        if (case.junit or case.repeat_of) and request.stage is case.stages[0]:
+            build = self._builds.get(case.original_id) or _Attempt()
+            self._attempts[case.id] = _Attempt(
+                _matches(request, but=build.built_files),
+                tests=list(build.tests),
+                metrics=dict(build.metrics),
+            )
 
     def judged(self, request: StageRequest, result: StageResult) -> StageResult:
         """`result` with the stage's tests and metrics, and with the verdict that they imply."""
@@ -58,7 +65,7 @@ class CaseOutputs:
         if result.ending is Ending.INTERRUPTED:
             return result
         passed = result.ending is Ending.PASSED
-        is_last = not passed or request.stage is case.stages[-1]
+        is_last = not passed or (request.stage is case.stages[-1] and not case.is_build_of_repeats)
         tests, metrics, faults = list(result.tests), dict(result.metrics), list[str]()
         for step in range(len(result.steps)):
             tests += _read_tests(of_step(request.env[_JUNIT], step), faults)
@@ -80,6 +87,10 @@ class CaseOutputs:
             return result
         if faults:
             return _failure(result, "bad output file", faults[0])
+        if case.is_build_of_repeats:
+            attempt.built_files = _matches(request, but=attempt.old_files)
+            self._builds[case.id] = attempt
+            return result
         if not is_last:
             self._attempts[case.id] = attempt
             return result
@@ -136,6 +147,13 @@ def _files(pattern: str, request: StageRequest) -> Iterator[tuple[str, _Stamp]]:
                 if not stat.S_ISDIR(found.st_mode):
                     stamp = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
                     yield str(folder / name), stamp
+
+
+def _matches(request: StageRequest, but: dict[str, _Stamp]) -> dict[str, _Stamp]:
+    """What the `junit` patterns match, without the files that are still as `but` has them."""
+    patterns = _patterns(request) if request.case.junit else []
+    files = (file for pattern in patterns for file in _files(pattern, request))
+    return {path: stamp for path, stamp in files if but.get(path) != stamp}
 
 
 def _declared_tests(request: StageRequest, attempt: _Attempt, faults: list[str]) -> list[InnerTest]:

@@ -94,7 +94,7 @@ def _built_folder(case: Case) -> str:
 def _build_of(case: Case) -> Case:
     keep = Step("copy", f'cp -a --reflink=auto "$NPUFLOW_WORK_DIR/." {_built_folder(case)}')
     build = case.build if case.entry else (*case.build, keep)
-    return replace(build_only(case), build=build)
+    return replace(build_only(case), build=build, junit=case.junit, is_build_of_repeats=True)
 
 
 def _one_repeat(case: Case, number: int) -> Case:

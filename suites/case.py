@@ -128,6 +128,8 @@ class Case:
     # The run sets these.
     repeat_of: str | None = None
     """Under `--repeat`, the name of the case that this is one repeat of."""
+    is_build_of_repeats: bool = False
+    """Under `--repeat`, whether this is the one build that the repeats of a case share."""
     work_name: str | None = None
     """What its work folder is named for, if not for its own id."""
     chosen_because: str = ""

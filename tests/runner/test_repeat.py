@@ -85,3 +85,34 @@ def test_with_max_failures_a_recent_failure_goes_first(tmp_path):
 
     assert order() == ["first", "second"]
     assert order("--max-failures", "1") == ["second", "first"]
+
+
+def writes(path, inside=""):
+    return f"""echo '<testsuite><testcase name="t">{inside}</testcase></testsuite>' > "{path}\""""
+
+
+def test_what_the_build_reported_counts_for_each_repeat(tmp_path):
+    size = {
+        "build": """echo '{"size": 20}' > "$NPUFLOW_METRICS\"""",
+        "run": "true",
+        "metrics": {"size": {"better": "lower", "tolerance": "5%"}},
+    }
+    cases = {
+        "small": size,
+        "grown": size,
+        "declared": {"build": writes("new.xml"), "run": "true", "junit": "new.xml"},
+        "stale": {"build": "true", "run": "true", "junit": "old.xml"},
+        "partly skipped": {
+            "build": writes("$NPUFLOW_JUNIT", "<skipped/>"),
+            "run": writes("$NPUFLOW_JUNIT"),
+        },
+    }
+    pinned = {"version": 1, "card_kinds": {"host": {"small": {"size": 20}, "grown": {"size": 10}}}}
+    (tmp_path / "npuflow-baseline.json").write_text(json.dumps(pinned))
+    (tmp_path / "old.xml").write_text('<testsuite><testcase name="t"/></testsuite>')
+    run(tmp_path, [{"name": name, **keys} for name, keys in cases.items()], "--repeat", "2")
+    results = results_of(tmp_path)
+    for number in (1, 2):
+        passed = {name for name in cases if results[f"{name} #{number}"]["status"] == "PASS"}
+        assert passed == {"small", "declared", "partly skipped"}
+        assert results[f"grown #{number}"]["reason"] == "worse than its baseline"
