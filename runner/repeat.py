@@ -73,6 +73,8 @@ def repeated(cases: Sequence[Case], ids: Collection[str], times: int) -> list[Ca
         if case.writes_in_cwd and number > 1:
             # A fixture is set up again only after its tests and its clean-up have ended.
             after += edges([case.id, *followers.get(case.id, ())], [number - 1])
+        elif number > 1 and _may_share_junit(case):
+            after += edges([case.id], [number - 1])
         return replace(_one_repeat(case, number), needs=needs, after=after)
 
     every = range(1, times + 1)
@@ -85,6 +87,12 @@ def repeated(cases: Sequence[Case], ids: Collection[str], times: int) -> list[Ca
     ]
     chosen = [case for case in cases if case.id in ids]
     return once + [repeat(case, number) for number in every for case in chosen]
+
+
+def _may_share_junit(case: Case) -> bool:
+    """A lock cannot guard such a file, which is read only after the verify stage."""
+    own_folder = ("$NPUFLOW_WORK_DIR/", "${NPUFLOW_WORK_DIR}/")
+    return not all(pattern.startswith(own_folder) for pattern in case.junit)
 
 
 def _built_folder(case: Case) -> str:

@@ -116,3 +116,17 @@ def test_what_the_build_reported_counts_for_each_repeat(tmp_path):
         passed = {name for name in cases if results[f"{name} #{number}"]["status"] == "PASS"}
         assert passed == {"small", "declared", "partly skipped"}
         assert results[f"grown #{number}"]["reason"] == "worse than its baseline"
+
+
+def test_a_repeat_cannot_overwrite_the_failed_tests_of_another(tmp_path):
+    first_fails = f"if mkdir once; then {writes('r.xml', '<failure/>')}; else {writes('r.xml')}; fi"
+    own = "$NPUFLOW_WORK_DIR/own.xml"
+    cases = [
+        {"name": "shared", "run": first_fails, "verify": "true", "junit": "r.xml", "locks": "r"},
+        {"name": "own", "run": writes(own), "junit": own},
+    ]
+    assert run(tmp_path, cases, "--repeat", "2", "--cards", "0,1").returncode == 1
+    recorded = read_record(tmp_path / "out").cases
+    assert [case.case.id for case in recorded.values() if case.status != "PASS"] == ["shared #1"]
+    assert recorded["shared #2"].case.after == ("shared #1",)
+    assert recorded["own #2"].case.after == ()
