@@ -73,7 +73,10 @@ def pin(record: Record, path: Path) -> Metrics:
             "A stage gives them by writing a JSON object of numbers to $NPUFLOW_METRICS."
         )
     kinds = read_baseline(path)
-    kinds.setdefault(start.card_kind, {}).update(numbers)
+    pinned = kinds.setdefault(start.card_kind, {})
+    builds_only = start.options.get("stages") == "build"
+    for name, metrics in numbers.items():
+        pinned[name] = (pinned.get(name, {}) if builds_only else {}) | metrics
     document = {"version": BASELINE_VERSION, "card_kinds": kinds}
     try:
         write_atomically(path, json.dumps(document, indent=2, sort_keys=True) + "\n")

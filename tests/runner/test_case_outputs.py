@@ -151,3 +151,17 @@ def test_only_a_later_version_of_the_baseline_asks_for_an_upgrade(tmp_path):
     path.write_text('{"version": 2, "other": {}}')
     with pytest.raises(InputError, match="Upgrade npuflow"):
         read_baseline(path)
+
+
+def test_pinning_a_run_of_the_builds_alone_keeps_the_numbers_of_the_other_stages(tmp_path):
+    case = {"name": "a", "build": """echo '{"size": 2}' > $NPUFLOW_METRICS""", "run": "true"}
+    path = tmp_path / "npuflow-baseline.json"
+    path.write_text('{"version": 1, "card_kinds": {"host": {"a": {"size": 1, "t": 5}}}}')
+
+    def pinned(*flags):
+        npuflow(*write_suite(tmp_path, [case]), "--no-prefect", *flags)
+        assert npuflow("baseline", tmp_path, "--from", tmp_path / "out").returncode == 0
+        return read_baseline(path)["host"]["a"]
+
+    assert pinned("--stages", "build") == {"size": 2, "t": 5}
+    assert pinned() == {"size": 2}
