@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from npuflow.runner.baseline import baseline_path
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.sources.presmoke.options import TreeOptions
 from npuflow.suites.affected import affected
@@ -62,7 +63,10 @@ def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
         results = options.results.resolve()
         if not suite.folder.is_relative_to(results):
             changed = [path for path in changed if not path.is_relative_to(results)]
-    return affected(suite, changed)
+    reasons, baseline = affected(suite, changed), baseline_path(suite.path)
+    if baseline in changed:
+        return {c.id: f"{baseline.name} changed" for c in suite.cases if c.metrics} | reasons
+    return reasons
 
 
 def _idle_options(suite: Suite, options: PlanOptions) -> Iterator[str]:
