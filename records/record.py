@@ -30,7 +30,7 @@ from npuflow.records.events import (
     StepResult,
     Stop,
 )
-from npuflow.suites.case import Stage
+from npuflow.suites.case import Stage, case_id
 
 KILLED = Stop("the run was killed, or is still going", 128 + 9)
 
@@ -298,4 +298,12 @@ class Record:
         if self.start.changed_since and not self.planned_ids:
             return 0
         # A shard may hold no runnable case; the merge asks the same of the whole suite.
-        return 0 if summary["PASS"] or self.start.dry_run or self.start.shard else 1
+        return 0 if self._has_a_pass() or self.start.dry_run or self.start.shard else 1
+
+    def _has_a_pass(self) -> bool:
+        """The build that repeats share is only a part of their case, so its pass does not count."""
+        builds = {case_id(c.repeat_of, c.variant) for c in self.start.cases if c.repeat_of}
+        return any(
+            case.status == "PASS" and (case.case.repeat_of or name not in builds)
+            for name, case in self.cases.items()
+        )

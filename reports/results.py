@@ -42,8 +42,9 @@ def red_without_failure(record: Record) -> str | None:
     if record.stop:
         return record.stop.reason
     if record.exit_code and not record.failures:
-        unfinished = any(case.ended is None for case in record.cases.values())
-        return "some cases have no result" if unfinished else "no case passed"
+        if any(case.ended is None for case in record.cases.values()):
+            return "some cases have no result"
+        return "no repeat passed" if record.summary["PASS"] else "no case passed"
     return None
 
 

@@ -130,3 +130,9 @@ def test_a_repeat_cannot_overwrite_the_failed_tests_of_another(tmp_path):
     assert [case.case.id for case in recorded.values() if case.status != "PASS"] == ["shared #1"]
     assert recorded["shared #2"].case.after == ("shared #1",)
     assert recorded["own #2"].case.after == ()
+
+
+def test_a_passed_build_does_not_make_skipped_repeats_green(tmp_path):
+    done = run(tmp_path, [{"name": "a", "build": "true", "run": "exit 77"}], "--repeat", "2")
+    assert done.returncode == 1
+    assert "The run is red: no repeat passed." in done.stdout
