@@ -69,6 +69,8 @@ class ResultTracker:
             self._inconclusive[case] += 1
             if outcome or self._inconclusive[case] > MAX_INCONCLUSIVE:
                 event = replace(event, inconclusive=False)
+        if event.ending is Ending.SKIPPED and event.attempt > 1 and not outcome:
+            event = self._failed_if_it_failed_before(event)
         self._recorder.add(event)
         passed = event.ending is Ending.PASSED
         if not self._dispatcher.stage_ended(case, passed and not outcome):
@@ -156,6 +158,15 @@ class ResultTracker:
 
     def _on_cards(self, numbers: range) -> set[int]:
         return {n for n in numbers if self._cases[n].run and self._cases[n].uses_card}
+
+    def _failed_if_it_failed_before(self, skip: StageEnded) -> StageEnded:
+        """Only a pass clears a failure. The failed attempt may have caused "no device found"."""
+        self._recorder.flush()
+        if not (failures := self._recorder.record.cases[skip.case].own_failures):
+            return skip
+        failure = failures[-1]
+        detail = f"skipped ({skip.reason}) after attempt {failure.attempt} failed: {failure.reason}"
+        return replace(skip, ending=Ending.FAILED, reason="skipped after a failure", detail=detail)
 
     def _fail(self, case: int) -> None:
         last = self._last_failure.pop(case)

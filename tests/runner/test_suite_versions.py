@@ -80,3 +80,25 @@ def test_stages_build_runs_only_the_builds_of_any_suite(tmp_path):
     assert done.returncode == 0
     assert (tmp_path / "built").exists() and not (tmp_path / "ran").exists()
     assert "--werror has no effect" in done.stderr and "--modes has no effect" in done.stderr
+
+
+def test_a_retry_that_skips_does_not_clear_the_failure(tmp_path):
+    def once(marker, then):
+        return f"test -e {marker} || {{ touch {marker}; exit 1; }}; {then}"
+
+    no_tests = "echo '<testsuite><testcase name=\"a\"><skipped/></testcase></testsuite>'"
+    cases = [
+        {"name": "passes", "run": once("a", "true")},
+        {"name": "wedges its card", "run": once("b", "echo no device; exit 77")},
+        {"name": "skips its tests", "run": once("c", f'{no_tests} > "$NPUFLOW_JUNIT"')},
+        {"name": "only skips", "run": "exit 77"},
+    ]
+    done, outcomes = run(tmp_path, cases, version=2, defaults={"retries": 1})
+    assert outcomes == {
+        "passes": "flaky",
+        "wedges its card": "failed",
+        "skips its tests": "failed",
+        "only skips": "skipped",
+    }
+    assert done.returncode == 1
+    assert "skipped (no device) after attempt 1 failed" in done.stdout
