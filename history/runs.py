@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npuflow.history.samples import Sample
 from npuflow.records.events import Ending, Outcome, RunKind, RunStarted
 from npuflow.records.record import CaseRecord, Record
-from npuflow.suites.case import STAGES, Stage, case_id
+from npuflow.suites.case import STAGES, Stage
 
 USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 
@@ -78,8 +78,8 @@ def samples_of(record: Record) -> Iterable[tuple[str, Sample]]:
     for name, case in record.cases.items():
         if case.stages or case.ended:
             sample = _sample(run_id, at_epoch_s, case)
-            if original := case.case.repeat_of:
-                repeats.setdefault(case_id(original, case.case.variant), []).append(sample)
+            if case.case.repeat_of:
+                repeats.setdefault(case.case.original_id, []).append(sample)
             elif case.ended or any(seconds is not None for seconds in sample.seconds):
                 samples[name] = sample
     for name, tries in repeats.items():

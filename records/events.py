@@ -125,6 +125,11 @@ class PlannedCase:
         return case_id(self.name, self.variant)
 
     @property
+    def original_id(self) -> str:
+        """The id, or for a repeat the id of the case that it repeats."""
+        return case_id(self.repeat_of or self.name, self.variant)
+
+    @property
     def uses_card(self) -> bool:
         return self.cards > 0
 

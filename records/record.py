@@ -30,7 +30,7 @@ from npuflow.records.events import (
     StepResult,
     Stop,
 )
-from npuflow.suites.case import Stage, case_id
+from npuflow.suites.case import Stage
 
 KILLED = Stop("the run was killed, or is still going", 128 + 9)
 
@@ -292,8 +292,7 @@ class Record:
         """0 only if every planned case has a result, none failed, and at least one passed."""
         if self.stop:
             return self.stop.exit_code
-        summary = self.summary
-        if summary["FAIL"] or any(case.ended is None for case in self.cases.values()):
+        if self.summary["FAIL"] or any(case.ended is None for case in self.cases.values()):
             return 1
         if self.start.changed_since and not self.planned_ids:
             return 0
@@ -302,7 +301,7 @@ class Record:
 
     def _has_a_pass(self) -> bool:
         """The build that repeats share is only a part of their case, so its pass does not count."""
-        builds = {case_id(c.repeat_of, c.variant) for c in self.start.cases if c.repeat_of}
+        builds = {case.original_id for case in self.start.cases if case.repeat_of}
         return any(
             case.status == "PASS" and (case.case.repeat_of or name not in builds)
             for name, case in self.cases.items()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.text import percent
-from npuflow.suites.case import case_id
 
 
 class Rate(NamedTuple):
@@ -32,7 +31,7 @@ def repeats_of(record: Record) -> list[Repeat]:
     copies: dict[str, list[CaseRecord]] = defaultdict(list)
     for case in record.cases.values():
         if case.case.repeat_of and case.status != "SKIP":
-            copies[case_id(case.case.repeat_of, case.case.variant)].append(case)
+            copies[case.case.original_id].append(case)
     repeats = [Repeat(id, _rate(own), _by_card(record, own)) for id, own in copies.items()]
     return sorted(repeats, key=lambda repeat: -repeat.total.share)
 

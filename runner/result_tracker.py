@@ -70,7 +70,7 @@ class ResultTracker:
             if outcome or self._inconclusive[case] > MAX_INCONCLUSIVE:
                 event = replace(event, inconclusive=False)
         if event.ending is Ending.SKIPPED and event.attempt > 1 and not outcome:
-            event = self._failed_if_it_failed_before(event)
+            event = self._keep_earlier_failure(event)
         self._recorder.add(event)
         passed = event.ending is Ending.PASSED
         if not self._dispatcher.stage_ended(case, passed and not outcome):
@@ -159,8 +159,8 @@ class ResultTracker:
     def _on_cards(self, numbers: range) -> set[int]:
         return {n for n in numbers if self._cases[n].run and self._cases[n].uses_card}
 
-    def _failed_if_it_failed_before(self, skip: StageEnded) -> StageEnded:
-        """Only a pass clears a failure. The failed attempt may have caused "no device found"."""
+    def _keep_earlier_failure(self, skip: StageEnded) -> StageEnded:
+        """A retry that skips is a failure: the failed attempt may have left it no working card."""
         self._recorder.flush()
         if not (failures := self._recorder.record.cases[skip.case].own_failures):
             return skip

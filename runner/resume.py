@@ -13,7 +13,7 @@ from npuflow.runner.results_folder import DEFAULT_ROOT, earlier_results
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.registry import locate_suite
 from npuflow.suites.blocking import blocked, dependents_in
-from npuflow.suites.case import Case, case_id
+from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.selection import with_all_they_need, without_outside_edges
@@ -144,7 +144,7 @@ def failures_of(earlier: Record, setup: RunSetup) -> RunSetup:
 
 def _to_rerun(record: Record) -> set[str]:
     return {
-        case_id(case.case.repeat_of or case.case.name, case.case.variant)
+        case.case.original_id
         for case in record.cases.values()
         if _went_wrong(record, case) or case.outcome is Outcome.NOT_RUN
     }

@@ -119,10 +119,10 @@ def _try(trial: Trial) -> Finding:
 
 
 def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
-    repeats: dict[object, list[CaseRecord]] = {}
+    repeats: dict[str, list[CaseRecord]] = {}
     for case in record.cases.values():
         if case.case.repeat_of and case.status != "SKIP":
-            repeats.setdefault((case.case.repeat_of, case.case.variant), []).append(case)
+            repeats.setdefault(case.case.original_id, []).append(case)
     failed = [([run for run in runs if run.status == "FAIL"], runs) for runs in repeats.values()]
     for failures, runs in sorted(failed, key=lambda pair: -len(pair[0]) / len(pair[1])):
         if failures:
