@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
@@ -18,8 +19,9 @@ import httpx
 
 from npuflow.flows.run_control import RunControl, RunnerChannel, create_flow_run
 from npuflow.processes.channel import Channel
+from npuflow.reports.text import one_line
 from npuflow.runner.flow_messages import Begin, Refused, Say, Signal
-from npuflow.server.api import Api, api_problem, recorded_tasks
+from npuflow.server.api import Api, api_problem, end_as_crashed, has_ended, recorded_tasks
 from npuflow.server.settings import API_URL, is_local
 from npuflow.suites.errors import MachineError
 
@@ -75,8 +77,44 @@ def _watch_the_end(control: RunControl, api: Api, flow_run: UUID) -> None:
     _leave()
 
 
-def _leave() -> NoReturn:
-    os._exit(0)  # Prefect's exit handlers would retry a server that is down for minutes
+def _call_flow(api: Api, opened: Future[_Run]) -> None:
+    try:
+        from npuflow.flows.command_flow import command_run
+        from npuflow.server.private_api import run_flow, send_queued
+    finally:
+        gc.freeze()
+        gc.enable()
+        sys.setswitchinterval(0.002)
+    suite, flow_run, control = opened.result()
+    run_flow(
+        command_run,
+        flow_run,
+        await_server=True,
+        suite=suite,
+        api=api,
+        status=lambda: control.status,
+        embedded=False,
+    )
+    control.close()
+    send_queued()
+
+
+def _stay_without_flow(api: Api, run: _Run, error: Exception) -> None:
+    """The limits, Pause and Cancel need no engine. The flow run ends once the runner has."""
+    run.control.close()
+    end, flow_run = run.control.status.end, UUID(run.flow_run["id"])
+    assert end
+    message = (
+        f"The suite ended with exit code {end.exit_code}, but its flow had failed: "
+        f"{one_line(repr(error), 500)}"
+    )
+    with suppress(httpx.HTTPError):
+        if not has_ended(api, flow_run):
+            end_as_crashed(api, flow_run, message)
+
+
+def _leave(exit_code: int = 0) -> NoReturn:
+    os._exit(exit_code)  # Prefect's exit handlers would retry a server that is down for minutes
 
 
 def main() -> None:
@@ -99,19 +137,12 @@ def main() -> None:
     if certificate := os.environ.get("PREFECT_API_SSL_CERT_FILE"):
         os.environ["PREFECT_API_SSL_CERT_FILE"] = os.path.abspath(certificate)  # noqa: PTH100
     os.chdir("/")  # the runner has read the settings files here, and Prefect fails on a broken one
-
-    from npuflow.flows.command_flow import command_run
-    from npuflow.server.private_api import run_flow, send_queued
-
-    gc.freeze()
-    gc.enable()
-    sys.setswitchinterval(0.002)
-    suite, flow_run, control = opened.result()
-    run_flow(
-        command_run, flow_run, suite=suite, api=api, status=lambda: control.status, embedded=False
-    )
-    control.close()
-    send_queued()
+    try:
+        _call_flow(api, opened)
+    except Exception as error:
+        traceback.print_exc()
+        _stay_without_flow(api, opened.result(), error)
+        _leave(1)
     _leave()
 
 

@@ -97,6 +97,7 @@ class _Recorder:
             run_flow(
                 command_run,
                 flow_run,
+                await_server=False,
                 suite=begin.suite,
                 api=self._api,
                 status=status,

@@ -171,3 +171,12 @@ def recorded_tasks(api: Api, flow_run: UUID) -> int:
     final = {"type": {"any_": FINAL_STATES}}
     query = {"task_runs": {"flow_run_id": {"any_": [str(flow_run)]}, "state": final}}
     return int(api.post("/task_runs/count", json=query).json())
+
+
+def has_ended(api: Api, flow_run: UUID) -> bool:
+    return api.get(f"/flow_runs/{flow_run}").json()["state_type"] in FINAL_STATES
+
+
+def end_as_crashed(api: Api, flow_run: UUID, message: str) -> None:
+    state = {"type": "CRASHED", "message": message}
+    api.post(f"/flow_runs/{flow_run}/set_state", json={"state": state, "force": True})

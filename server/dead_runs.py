@@ -8,16 +8,12 @@ from typing import Any
 import httpx
 import psutil
 
-from npuflow.server.api import Api
+from npuflow.server.api import Api, end_as_crashed
 from npuflow.server.limits import free_stranded_limits
 
 PROCESS_LABEL = "npuflow.process"
 
 _UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "PAUSED", "CANCELLING"]}}}
-_CRASHED = {
-    "type": "CRASHED",
-    "message": "Its process ended while the Prefect server could not be told.",
-}
 
 
 def process_label() -> dict[str, str]:
@@ -34,7 +30,9 @@ def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> N
     runs = api.post("/flow_runs/filter", json=query).json()
     dead = [run for run in runs if _is_dead(run, gone_worker)]
     for run in dead:
-        api.post(f"/flow_runs/{run['id']}/set_state", json={"state": _CRASHED, "force": True})
+        end_as_crashed(
+            api, run["id"], "Its process ended while the Prefect server could not be told."
+        )
     going = {run["deployment_id"] for run in runs if run not in dead}
     for deployment in {run["deployment_id"] for run in dead} - going - {None}:
         _free_deployment(api, deployment)

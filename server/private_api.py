@@ -5,8 +5,9 @@ These are why `pyproject.toml` holds Prefect to one minor version.
 
 import logging
 import sqlite3
+import time
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -26,6 +27,8 @@ from prefect.logging.handlers import APILogWorker
 from prefect.states import Pending
 from prefect.task_engine import SyncTaskRunEngine
 from prefect.utilities.annotations import quote
+
+from npuflow.server.api import is_refusal
 
 _TICK = timedelta(microseconds=1)
 
@@ -95,12 +98,33 @@ def run_task(task: Task[..., Any], facts: TaskFacts) -> None:
         engine.call_task_fn(transaction)
 
 
-def run_flow(flow: Flow[..., Any], flow_run: dict[str, Any], **parameters: Any) -> None:
-    """Call a flow as a run that is already Running: we made it before Prefect was imported."""
+def run_flow(
+    flow: Flow[..., Any], flow_run: dict[str, Any], *, await_server: bool, **parameters: Any
+) -> None:
+    """Call a flow as a run that is already Running: we made it before Prefect was imported.
+
+    With `await_server`, the start waits out an outage. The engine itself gives up at once on a
+    server that it has not reached yet, and after a minute on one that it has.
+    """
     engine = FlowRunEngine(flow, parameters, FlowRun.model_validate(flow_run))
     # These two mean that someone has deleted the flow run, or ended it.
-    with suppress(ObjectNotFound, Abort), engine.initialize_run(), engine.run_context():
+    with suppress(ObjectNotFound, Abort), ExitStack() as stack:
+        steps = [engine.initialize_run, engine.run_context]
+        while steps:
+            try:
+                stack.enter_context(steps[0]())
+                del steps[0]
+            except Exception as error:
+                if not (await_server and _is_outage(error)):
+                    raise
+                time.sleep(1)
         engine.call_flow_fn()
+
+
+def _is_outage(error: Exception) -> bool:
+    """Prefect wraps the error of its first request, and lets later ones through."""
+    causes = (error, error.__cause__)
+    return any(isinstance(each, httpx.HTTPError) and not is_refusal(each) for each in causes)
 
 
 def send_queued() -> None:

@@ -6,38 +6,62 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 from bad_nights import case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, write_suite
+from process_marks import planted
 
 pytestmark = pytest.mark.slow
 
 ALONE = "mkdir ../on$NPUFLOW_CARD && sleep 0.02 && rmdir ../on$NPUFLOW_CARD"
 
+# The flow's process imports Prefect only once there is a file "go". It then notes its first call.
+SLOW_IMPORT = """
+import pathlib, sys, threading, time
+folder, imported = pathlib.Path(__file__).parent, []
+def hook(event, args):
+    if event == "import" and args[0] == "npuflow.flows.command_flow":
+        while not (folder / "go").exists():
+            time.sleep(0.02)
+        imported.append(threading.get_ident())
+    elif event == "socket.connect" and threading.get_ident() in imported:
+        (folder / "called").touch()
+sys.addaudithook(hook)
+"""
+
 
 def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, server):
-    """Three runs hold a card each as the server dies. They end during, after, and by kill -9."""
-    cards = {name: f"outage-{name}" for name in ("during", "after", "killed")}
+    """Four runs hold a card each as the server dies. They end during, after, and by kill -9.
+
+    The one that is "importing" ends after it too, but its flow has yet to start."""
+    cards = {name: f"outage-{name}" for name in ("during", "after", "importing", "killed")}
     args = {}
     for name, card in cards.items():
         cases = [case("gate", until("go")), *(case(f"c{n}", ALONE, needs="gate") for n in range(9))]
         cases.append(case("last", until("end"), needs=[each["name"] for each in cases]))
         args[name] = (*write_suite(tmp_path / name, cases), "--cards", card)
+    environs = {"importing": planted(tmp_path / "importing", SLOW_IMPORT)}
 
     def taken(name):
         return (server.limit(cards[name]) or {}).get("active_slots")
 
     with ExitStack() as stack:
-        runs = {name: stack.enter_context(background(*args[name])) for name in cards}
+        runs = {n: stack.enter_context(background(*args[n], env=environs.get(n))) for n in cards}
         eventually(lambda: all(taken(name) and names_run(tmp_path / name) for name in cards))
+        eventually(lambda: server.task_runs(server.flow_runs("after")[0]))
         server.kill()
         try:
             runs["killed"].kill()
-            for path in ("during/go", "during/end", "after/go", "killed/go", "killed/end"):
+            for path in (*(f"{name}/go" for name in cards), "during/end", "killed/end"):
                 (tmp_path / path).touch()
             assert runs["during"].wait() == 0
             eventually(lambda: "last" in names_run(tmp_path / "after"))
+            eventually((tmp_path / "importing" / "called").exists)
         finally:
             server.start()
-        (tmp_path / "after" / "end").touch()
-        assert runs["after"].wait() == 0 and taken("after") == 0
+        for name in ("after", "importing"):
+            (tmp_path / name / "end").touch()
+            output = "".join(runs[name].communicate())
+            assert runs[name].returncode == 0 and taken(name) == 0, output
+            assert server.flow_runs(name)[0]["state_type"] == "COMPLETED", output
+    eventually(lambda: "last" in str(server.task_runs(server.flow_runs("importing")[0])))
 
     # The server has kept the count of the two that left while it was down; the next run fixes it.
     assert taken("during") == taken("killed") == 1
@@ -47,8 +71,25 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
     finish(*next_run, "--cards", both, exit_code=0)
     assert taken("during") == taken("killed") == 0
     assert not any("full" in notice for notice in report_of(tmp_path / "next")["notices"])
-    for name in ("during", "after"):
+    for name in ("during", "after", "importing"):
         assert list(outcomes(tmp_path / name).values()) == ["passed"] * 11
+
+
+def test_a_flow_that_cannot_start_returns_its_slot_and_ends_its_flow_run(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "many")  # Prefect's import fails on this
+    suite = write_suite(tmp_path / "no-engine", [case("only", until("end"))])
+    with background(*suite, "--cards", "no-engine") as run:
+        eventually(lambda: names_run(tmp_path / "no-engine"))
+        (tmp_path / "no-engine" / "end").touch()
+        output = "".join(run.communicate())
+    assert run.returncode == 0 and outcomes(tmp_path / "no-engine") == {"only": "passed"}
+    assert "max_retries" in output
+    assert server.limit("no-engine")["active_slots"] == 0
+    (flow_run,) = server.flow_runs("no-engine")
+    assert flow_run["state_type"] == "CRASHED"
+    assert "exit code 0" in flow_run["state"]["message"]
 
 
 @contextmanager
