@@ -122,7 +122,8 @@ class FleetMonitor:
             return
         for shard in self.shards:
             if shard.run and not shard.settled:
-                self._hosts.cancel_run(shard.run, "Its fleet was cancelled.", wait=shard.beat > 0)
+                has_started = self._hosts.look(shard.run).beat > 0
+                self._hosts.cancel_run(shard.run, "Its fleet was cancelled.", wait=has_started)
         self._cancelled_s = now_s + grace_s
 
     def _place(self, shard: FleetShard, now_s: float) -> None:

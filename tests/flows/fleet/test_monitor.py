@@ -151,6 +151,13 @@ def test_a_cancelled_fleet_keeps_what_is_handed_in_and_moves_nothing():
     assert fleet.monitor.over and fleet.one.record is partial and len(fleet.runs) == 2
 
 
+def test_a_cancelled_fleet_waits_for_a_shard_that_has_started_since_it_last_looked():
+    fleet = Fleet()
+    fleet.statuses[fleet.runs[1, "A"]] = ShardStatus(beat=1)
+    fleet.monitor.cancel(1, grace_s=5)
+    assert fleet.cancelled == [(1, "A", True), (2, "B", False)]
+
+
 def test_a_shard_whose_results_are_discarded_is_marked_as_failed():
     fleet = Fleet()
     fleet.ends(1, "A", results(1))
