@@ -21,7 +21,7 @@ from npuflow.flows.run_control import RunControl, RunnerChannel, create_flow_run
 from npuflow.processes.channel import Channel
 from npuflow.reports.text import one_line
 from npuflow.runner.flow_messages import Begin, Refused, Say, Signal
-from npuflow.server.api import Api, api_problem, end_as_crashed, has_ended, recorded_tasks
+from npuflow.server.api import Api, api_problem, end_flow_run, recorded_tasks
 from npuflow.server.settings import API_URL, is_local
 from npuflow.suites.errors import MachineError
 
@@ -109,8 +109,7 @@ def _stay_without_flow(api: Api, run: _Run, error: Exception) -> None:
         f"{one_line(repr(error), 500)}"
     )
     with suppress(httpx.HTTPError):
-        if not has_ended(api, flow_run):
-            end_as_crashed(api, flow_run, message)
+        end_flow_run(api, flow_run, message)
 
 
 def _leave(exit_code: int = 0) -> NoReturn:

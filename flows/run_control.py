@@ -27,7 +27,7 @@ from npuflow.runner.flow_messages import (
     ToFlow,
     ToRunner,
 )
-from npuflow.server.api import FINAL_STATES, Api
+from npuflow.server.api import FINAL_STATES, Api, current_state
 from npuflow.server.limit_keeper import LimitKeeper
 
 RunnerChannel = Channel[ToRunner, ToFlow]
@@ -66,10 +66,8 @@ def create_flow_run(api: Api, begin: Begin) -> httpx.Response:
 
 def wanted_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
     """The flow run's state, or None once someone has cancelled, ended or deleted it."""
-    # A proxy can answer 404 too, so we ask for a list.
-    query = {"flow_runs": {"id": {"any_": [str(flow_run)]}}}
-    states = (run["state"] for run in api.post("/flow_runs/filter", json=query).json())
-    return next((s for s in states if s["type"] not in ("CANCELLING", *FINAL_STATES)), None)
+    state = current_state(api, flow_run)
+    return state if state and state["type"] not in ("CANCELLING", *FINAL_STATES) else None
 
 
 def stay_in_this_process(api: Api, flow_run: UUID, state: dict[str, Any]) -> None:

@@ -173,10 +173,17 @@ def recorded_tasks(api: Api, flow_run: UUID) -> int:
     return int(api.post("/task_runs/count", json=query).json())
 
 
-def has_ended(api: Api, flow_run: UUID) -> bool:
-    return api.get(f"/flow_runs/{flow_run}").json()["state_type"] in FINAL_STATES
+def current_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
+    """None if someone has deleted the flow run."""
+    # A proxy can answer 404 too, so we ask for a list.
+    query = {"flow_runs": {"id": {"any_": [str(flow_run)]}}}
+    return next((run["state"] for run in api.post("/flow_runs/filter", json=query).json()), None)
 
 
-def end_as_crashed(api: Api, flow_run: UUID, message: str) -> None:
-    state = {"type": "CRASHED", "message": message}
-    api.post(f"/flow_runs/{flow_run}/set_state", json={"state": state, "force": True})
+def end_flow_run(api: Api, flow_run: UUID, message: str) -> None:
+    """For one whose flow can no longer end it. A verdict that it has by now stays."""
+    state = current_state(api, flow_run)
+    if state and state["type"] not in FINAL_STATES:
+        kind = "CANCELLED" if state["type"] == "CANCELLING" else "CRASHED"
+        ended = {"state": {"type": kind, "message": message}, "force": True}
+        api.post(f"/flow_runs/{flow_run}/set_state", json=ended)

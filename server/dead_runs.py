@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 import psutil
 
-from npuflow.server.api import Api, end_as_crashed
+from npuflow.server.api import Api, end_flow_run
 from npuflow.server.limits import free_stranded_limits
 
 PROCESS_LABEL = "npuflow.process"
@@ -22,7 +22,7 @@ def process_label() -> dict[str, str]:
 
 
 def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> None:
-    """They end Crashed, and their limits are freed. Raises `httpx.HTTPError`.
+    """They end Crashed or Cancelled, and their limits are freed. Raises `httpx.HTTPError`.
 
     `gone_worker` names a worker that is not running, so all the runs that it took are dead.
     """
@@ -30,9 +30,7 @@ def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> N
     runs = api.post("/flow_runs/filter", json=query).json()
     dead = [run for run in runs if _is_dead(run, gone_worker)]
     for run in dead:
-        end_as_crashed(
-            api, run["id"], "Its process ended while the Prefect server could not be told."
-        )
+        end_flow_run(api, run["id"], "Its process ended before the server had its final state.")
     going = {run["deployment_id"] for run in runs if run not in dead}
     for deployment in {run["deployment_id"] for run in dead} - going - {None}:
         _free_deployment(api, deployment)
