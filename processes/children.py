@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import IO, Any
 
 from npuflow.processes.channel import Channel
@@ -18,34 +18,23 @@ def start_child(
     fds: Sequence[int] = (),
     output: IO[bytes] | None = None,
 ) -> tuple[subprocess.Popen[bytes], Channel[Any, Any]]:
-    """The child's first argument is its end of the channel, whose closing tells it that we died."""
-    process, (channel,) = start_with_channels(module, 1, environ=environ, fds=fds, output=output)
-    return process, channel
+    """The child's first argument is its end of the channel, whose closing tells it that we died.
 
-
-def start_with_channels(
-    module: str,
-    count: int,
-    *,
-    environ: Mapping[str, str] | None = None,
-    fds: Sequence[int] = (),
-    output: IO[bytes] | None = None,
-) -> tuple[subprocess.Popen[bytes], list[Channel[Any, Any]]]:
-    """It has a session of its own, so that Ctrl-C reaches us alone and we decide what ends when."""
-    with ExitStack() as sockets:
-        pairs = [[sockets.enter_context(end) for end in socket.socketpair()] for _ in range(count)]
-        theirs = [end.fileno() for _, end in pairs]
+    It has a session of its own, so that Ctrl-C reaches us alone and we decide what ends when.
+    """
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
         process = subprocess.Popen(
             # -P keeps the user's folder, with its own modules, off the child's import path.
-            [*python_command(), "-P", "-m", module, *map(str, theirs)],
+            [*python_command(), "-P", "-m", module, str(theirs.fileno())],
             env=environ,
-            pass_fds=(*theirs, *fds),
+            pass_fds=(theirs.fileno(), *fds),
             stdin=subprocess.DEVNULL,
             stdout=output or subprocess.DEVNULL,
             stderr=output,
             start_new_session=True,
         )
-        return process, [Channel(ours.detach()) for ours, _ in pairs]
+        return process, Channel(ours.detach())
 
 
 def end_child(

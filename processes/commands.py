@@ -3,15 +3,14 @@
 import asyncio
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from npuflow.processes.channel import Channel
-from npuflow.processes.children import start_with_channels
 from npuflow.processes.descendants import orphans, signal_groups, variable_of
+from npuflow.processes.fork_server import ForkServer
 from npuflow.processes.messages import (
     Ended,
     Leaving,
@@ -25,7 +24,6 @@ from npuflow.processes.messages import (
     Stop,
 )
 from npuflow.processes.messages import Finished as Finished
-from npuflow.processes.shortages import shortage
 from npuflow.processes.supervised import KILL_S
 from npuflow.suites.errors import MachineError
 
@@ -90,6 +88,10 @@ def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
+def start_fork_server() -> ForkServer:
+    return ForkServer(without_prefect(os.environ))
+
+
 class Supervisor:
     """Our end of a supervisor process. If that is killed, its commands fail and another starts."""
 
@@ -113,9 +115,9 @@ class Supervisor:
         supervisor keeps copies until the last of the command's processes is gone."""
 
     @staticmethod
-    def spawn(supervisors: Sequence["Supervisor"]) -> None:
+    def spawn(supervisors: Sequence["Supervisor"], server: ForkServer | None = None) -> None:
         """Start their processes, without waiting. Many together cost little more than one."""
-        _spawn([supervisor._connection for supervisor in supervisors])
+        _spawn([supervisor._connection for supervisor in supervisors], server)
 
     def connect(self) -> None:
         """Wait until it is up. It is spawned first, if need be."""
@@ -159,14 +161,6 @@ def suspend(supervisors: Sequence[Supervisor]) -> None:
         supervisor.pause(False)
 
 
-@dataclass(slots=True)
-class _Interpreter:
-    """The parent of the supervisors that were spawned together. It ends with the last of them."""
-
-    process: subprocess.Popen[bytes]
-    supervisors: int
-
-
 class _Connection:
     def __init__(self, setup: Setup, fds: Sequence[int]) -> None:
         self.running: dict[int, Running] = {}
@@ -176,8 +170,8 @@ class _Connection:
         self._channel: Channel[Request, Reply] | None = None
         self._left_in_order = False
 
-    def attach(self, interpreter: _Interpreter, channel: Channel[Request, Reply]) -> None:
-        self._interpreter, self._channel, self._left_in_order = interpreter, channel, False
+    def attach(self, server: ForkServer, channel: Channel[Request, Reply]) -> None:
+        self._server, self._channel, self._left_in_order = server, channel, False
 
     def connect(self) -> None:
         if not self._channel:
@@ -228,9 +222,7 @@ class _Connection:
             while not channel.closed:
                 channel.receive()
             os.close(channel.fd)
-            self._interpreter.supervisors -= 1
-            if not self._interpreter.supervisors:
-                self._interpreter.process.wait()
+            self._server.supervisor_ended()
 
     def _receive(self, channel: Channel[Request, Reply]) -> None:
         for reply in channel.receive():
@@ -262,16 +254,10 @@ class _Connection:
                 each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
 
 
-def _spawn(connections: Sequence[_Connection]) -> None:
-    try:
-        process, channels = start_with_channels(
-            "npuflow.processes.supervisor", len(connections), environ=without_prefect(os.environ)
-        )
-    except OSError as error:
-        raise MachineError(f"A supervisor could not start: {shortage(error) or error}.") from None
-    interpreter = _Interpreter(process, len(connections))
-    for connection, channel in zip(connections, channels, strict=True):
-        connection.attach(interpreter, channel)
+def _spawn(connections: Sequence[_Connection], server: ForkServer | None = None) -> None:
+    server = server or start_fork_server()
+    for connection, channel in zip(connections, server.fork(len(connections)), strict=True):
+        connection.attach(server, channel)
 
 
 def _kill_orphans(marks: range, sessions: set[int]) -> int:

@@ -7,6 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
+class Fork(NamedTuple):
+    """The only message to the fork server. It carries a channel for each of its supervisors."""
+
+    supervisors: int
+
+
 class Setup(NamedTuple):
     """The first message. It carries `fds` descriptors to hold."""
 

@@ -5,7 +5,7 @@ runner hangs up or dies, it ends them all before it lets go of the locks that it
 processes of its commands apart by ancestry, session and mark. A card's supervisor is `exclusive`:
 no daemon outlives its command, and nothing at all outlives the last command.
 
-Its parent is a guard, which sleeps unless the supervisor itself is killed. One interpreter forks
+Its parent is a guard, which sleeps unless the supervisor itself is killed. The fork server forks
 the guards of all the supervisors that start together.
 """
 
@@ -30,6 +30,7 @@ from npuflow.processes.descendants import (
 from npuflow.processes.encoding import encoded_variables
 from npuflow.processes.messages import (
     Ended,
+    Fork,
     Leaving,
     Pause,
     Ready,
@@ -249,7 +250,6 @@ def _guard(channel: Channel[Reply, Request]) -> None:
     if not isinstance(setup := channel.wait(), Setup):
         return
     channel.take_fds(setup.fds)
-    os.set_inheritable(channel.fd, False)
     _become_subreaper()
     try:
         if supervisor_pid := os.fork():
@@ -268,8 +268,11 @@ def _guard(channel: Channel[Reply, Request]) -> None:
 
 
 def main() -> NoReturn:
-    """Each argument is the channel of one supervisor."""
-    fds = [int(argument) for argument in sys.argv[1:]]
+    """Be the fork server."""
+    channel: Channel[None, Fork] = Channel(int(sys.argv[1]))
+    request = channel.wait()
+    fds = channel.take_fds(request.supervisors) if request else []
+    os.close(channel.fd)
     # When a fork fails, its channel closes with no answer, and the runner says what to do.
     with suppress(BlockingIOError):
         while fds:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from npuflow.devices.named_locks import HostNames
 from npuflow.processes.commands import Supervisor, suspend
+from npuflow.processes.fork_server import ForkServer
 from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import Stop
 from npuflow.runner.card_gathering import ListingLocks
@@ -25,7 +26,13 @@ class Resources:
     """Listing and running share these, so that a process that listed can go on to run tests."""
 
     def __init__(
-        self, setup: RunSetup, *, priority: int, held_fds: Sequence[int], with_cards: bool
+        self,
+        setup: RunSetup,
+        *,
+        priority: int,
+        held_fds: Sequence[int],
+        with_cards: bool,
+        fork_server: ForkServer | None = None,
     ) -> None:
         self.stop: Stop | None = None
         """The first reason to stop that came while no pipeline was there to hear it."""
@@ -45,7 +52,7 @@ class Resources:
         self.slots = make_slots(locks, per_card, setup.environ, held_fds, name_fds)
         self._listing_locks = ListingLocks(self.slots, self.executors)
         self.lock_cards = self._listing_locks.lock_cards
-        Supervisor.spawn(self.supervisors)
+        Supervisor.spawn(self.supervisors, fork_server)
         self._runner = asyncio.Runner()
         self._exits = ExitStack()
         self._is_released = False
@@ -129,6 +136,7 @@ class Resources:
             self.run(self._release())
 
     async def _connect(self) -> None:
+        """One at a time, since `ulimit -n` also caps the descriptors that a user has in transit."""
         for supervisor in self.supervisors:
             supervisor.connect()
 

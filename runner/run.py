@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuflow.devices.locks import FolderLock
+from npuflow.processes.commands import start_fork_server
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.records.record import Record
@@ -88,6 +89,8 @@ class _Run:
         self._held_fds: list[int] = []
         self._resumed: Record | None = None
         self._has_journal = False
+        self._fork_server = start_fork_server()  # it loads while the suite is read and planned
+        held.callback(self._fork_server.end_if_unused)
 
     def carry_out(
         self, target: Path | Suite, listener: Listener, adjust: Callable[[RunSetup], RunSetup]
@@ -155,7 +158,11 @@ class _Run:
         with_cards = not options.dry_run or bool(suite.entries)
         self._resources = self._held.enter_context(
             Resources(
-                setup, priority=options.priority, held_fds=self._held_fds, with_cards=with_cards
+                setup,
+                priority=options.priority,
+                held_fds=self._held_fds,
+                with_cards=with_cards,
+                fork_server=self._fork_server,
             )
         )
         self._runner = CaseRunner(self._resources, options, self._flow, self._notify)
