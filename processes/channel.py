@@ -42,9 +42,10 @@ class Channel(Generic[_Sent, _Received]):
         data = pickle.dumps(message)
         data = _LENGTH.pack(len(data)) + data
         for first in range(0, len(fds), _MOST_FDS):
+            # The last descriptors take the whole message along, so the other end wakes only once.
+            part = data[:1] if first + _MOST_FDS < len(fds) else data
             with self._socket() as end, suppress(ConnectionError):
-                socket.send_fds(end, [data[:1]], fds[first : first + _MOST_FDS])
-            data = data[1:]
+                data = data[socket.send_fds(end, [part], fds[first : first + _MOST_FDS]) :]
         self.flush(data)
 
     def take_fds(self, count: int) -> list[int]:
