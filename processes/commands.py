@@ -115,9 +115,9 @@ class Supervisor:
         supervisor keeps copies until the last of the command's processes is gone."""
 
     @staticmethod
-    def spawn(supervisors: Sequence["Supervisor"], server: ForkServer | None = None) -> None:
+    def spawn(supervisors: Sequence["Supervisor"], fork_server: ForkServer | None = None) -> None:
         """Start their processes, without waiting. Many together cost little more than one."""
-        _spawn([supervisor._connection for supervisor in supervisors], server)
+        _spawn([supervisor._connection for supervisor in supervisors], fork_server)
 
     def connect(self) -> None:
         """Wait until it is up. It is spawned first, if need be."""
@@ -170,8 +170,8 @@ class _Connection:
         self._channel: Channel[Request, Reply] | None = None
         self._left_in_order = False
 
-    def attach(self, server: ForkServer, channel: Channel[Request, Reply]) -> None:
-        self._server, self._channel, self._left_in_order = server, channel, False
+    def attach(self, fork_server: ForkServer, channel: Channel[Request, Reply]) -> None:
+        self._fork_server, self._channel, self._left_in_order = fork_server, channel, False
 
     def connect(self) -> None:
         if not self._channel:
@@ -222,7 +222,7 @@ class _Connection:
             while not channel.closed:
                 channel.receive()
             os.close(channel.fd)
-            self._server.supervisor_ended()
+            self._fork_server.supervisor_ended()
 
     def _receive(self, channel: Channel[Request, Reply]) -> None:
         for reply in channel.receive():
@@ -254,10 +254,10 @@ class _Connection:
                 each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
 
 
-def _spawn(connections: Sequence[_Connection], server: ForkServer | None = None) -> None:
-    server = server or start_fork_server()
-    for connection, channel in zip(connections, server.fork(len(connections)), strict=True):
-        connection.attach(server, channel)
+def _spawn(connections: Sequence[_Connection], fork_server: ForkServer | None = None) -> None:
+    fork_server = fork_server or start_fork_server()
+    for connection, channel in zip(connections, fork_server.fork(len(connections)), strict=True):
+        connection.attach(fork_server, channel)
 
 
 def _kill_orphans(marks: range, sessions: set[int]) -> int:
