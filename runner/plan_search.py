@@ -16,12 +16,12 @@ _FAILED = "The search for a better order has failed. The run goes on in the orde
 
 async def finish_plan(planned: RunPlan, dispatcher: Dispatcher, recorder: Recorder) -> None:
     """If the run began on a draft, have the dispatcher and the journal take up the final plan."""
-    if not planned.planner:
-        return
-    if final := await _search(planned.planner):
-        dispatcher.replan(final.plan)
-    else:
-        recorder.notify(_FAILED)
+    final = None
+    if planned.planner:  # the rest of a resumed run may be too small to need a search
+        if final := await _search(planned.planner):
+            dispatcher.replan(final.plan)
+        else:
+            recorder.notify(_FAILED)
     record = recorder.record
     if not final or record.resumes:  # a prediction is of the whole run, and not of its rest
         final = Prediction((final or planned).plan, record.start.predicted_s)

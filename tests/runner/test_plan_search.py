@@ -53,18 +53,25 @@ def test_an_exported_schedule_is_the_final_one(tmp_path):
     assert not events[0].is_draft
 
 
-def test_a_run_that_was_killed_on_its_draft_gets_its_batches_when_it_is_resumed(tmp_path):
+@pytest.mark.parametrize(("ended", "has_batches"), [(1, True), (40, False)])
+def test_a_run_that_was_killed_on_its_draft_gets_a_final_plan_when_it_is_resumed(
+    tmp_path, ended, has_batches
+):
     args = timed_suite(tmp_path, 0.1)
-    events = run(tmp_path, *args)
+    run(tmp_path, *args)
+    # What is left decides the plan, so the cut goes by name, and not by which cases ended first.
+    names = {f"case{number}" for number in range(ended)}
     journal = tmp_path / "out" / JOURNAL_NAME
-    kept = journal.read_text().splitlines(keepends=True)[: len(events) // 8]
-    journal.write_text("".join(line for line in kept if '"replanned"' not in line))
+    first, *lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text(first + "".join(x for x in lines if json.loads(x).get("case") in names))
     killed = read_record(tmp_path / "out")
-    assert killed.start.is_draft
+    assert killed.start.is_draft and killed.summary["PASS"] == ended
 
     run(tmp_path, *args, "--resume")
     record = read_record(tmp_path / "out")
-    assert record.summary["PASS"] == 45 and record.start.batches
+    assert record.summary["PASS"] == 45 and not record.start.is_draft
+    assert bool(record.start.batches) == has_batches
+    assert set(record.start.order[:ended]) == names
     assert sorted(record.start.order) == sorted(record.cases)
     assert record.start.predicted_s == killed.start.predicted_s
 
