@@ -39,7 +39,7 @@ CANCELLED = Stop("cancelled in Prefect", 128 + 15)
 FlowChannel = Channel[ToFlow, ToRunner]
 _Action = Callable[[], None]
 
-_ANSWER_S = 5.0  # a card waits no longer than this for the server; the lock is what excludes
+_ANSWER_S = 5.0  # a card waits no longer for a silent server; the lock is what excludes
 
 
 class FlowLink:
@@ -209,6 +209,9 @@ class ChannelFlowLink(FlowLink):
                 self._notify(f"Waiting for the Prefect limit {answer.limit}, which is full.")
             self._full.add(answer.limit)
             self._await(slot, awaited[0])
+        if not self._in_outage:  # the slots' requests take turns, so the others are not lost
+            for other, (then, _) in list(self._awaited.items()):
+                self._await(other, then)
 
     def _lost(self) -> None:
         """The flow's process has gone."""

@@ -16,7 +16,9 @@ from npuflow.devices.locks import holders
 from npuflow.runner.flow_messages import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.api import Api
 
-_one_at_a_time = threading.Lock()  # on SQLite, our own writes would collide with each other
+# On SQLite, our own writes would collide with each other. A card keeps its turn until it has its
+# answer, so that the runner hears from a slow server long before all cards are served.
+_one_at_a_time = threading.RLock()
 
 
 def limit_name(card_key: str) -> str:
@@ -45,15 +47,16 @@ class CardLimit:
 
     def try_take(self) -> bool:
         """Create or resize the limit if need be, and take a slot of it unless it is full."""
-        self.give_back()
-        for _ in range(2):
-            limits = self._increment()
-            if limits and limits[0]["limit"] == self._size:
-                return True
+        with _one_at_a_time:
             self.give_back()
-            if not self._provide():
-                return False
-        return False
+            for _ in range(2):
+                limits = self._increment()
+                if limits and limits[0]["limit"] == self._size:
+                    return True
+                self.give_back()
+                if not self._provide():
+                    return False
+            return False
 
     def renew(self) -> bool:
         """Return whether the server still knows our lease."""
@@ -65,10 +68,11 @@ class CardLimit:
     def give_back(self) -> None:
         if not self.lease:
             return
-        if self.renew():
-            self._post("/v2/concurrency_limits/decrement-with-lease", {"lease_id": self.lease})
-        else:
-            self._post("/v2/concurrency_limits/decrement", {"names": [self.name], "slots": 1})
+        with _one_at_a_time:
+            if self.renew():
+                self._post("/v2/concurrency_limits/decrement-with-lease", {"lease_id": self.lease})
+            else:
+                self._post("/v2/concurrency_limits/decrement", {"names": [self.name], "slots": 1})
         self.lease = ""
 
     def _increment(self) -> list[dict[str, object]]:

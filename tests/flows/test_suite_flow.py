@@ -7,7 +7,7 @@ from itertools import groupby
 import psutil
 import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
-from real_server import behind_proxy, free_port, mock_server
+from real_server import behind_proxy, free_port, mock_server, with_patience
 
 pytestmark = pytest.mark.slow
 
@@ -87,9 +87,8 @@ def test_the_limit_is_held_during_a_run_and_free_after_it_and_slots_raise_it(ser
     cases = [{"name": name, "run": WAIT} for name in "ab"]
     for slots in (1, 2):
         folder = tmp_path / f"limit{slots}"
-        with background(
-            *write_suite(folder, cases), "--cards", "b", "--npu-slots", slots
-        ) as runner:
+        args = *write_suite(folder, cases), "--cards", "b", "--npu-slots", slots
+        with background(*args, env=with_patience(tmp_path)) as runner:
             eventually(lambda: len(list(folder.glob("*.started"))) == slots)  # noqa: B023
             limit = server.limit("b")
             assert (limit["limit"], limit["active_slots"]) == (slots, slots)

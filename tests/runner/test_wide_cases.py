@@ -10,6 +10,7 @@ from bad_nights import arguments, case, finish, names_run, outcomes, ran, report
 from commands import background, eventually
 from fake_smi import FakeSmi
 from process_marks import is_alive, pid_in
+from real_server import with_patience
 
 from npuflow.devices.locks import CardLock, holders
 
@@ -114,7 +115,8 @@ def test_a_wide_case_holds_the_prefect_limit_of_each_of_its_cards(tmp_path, serv
         return [limit["active_slots"] for limit in limits if "wide_" in limit["name"]]
 
     args = arguments(tmp_path, [case("wide", until("go"), cards=3)], "wide_a,wide_b,wide_c")
-    with background(*(word for word in args if word != "--no-prefect")) as runner:
+    args = [word for word in args if word != "--no-prefect"]
+    with background(*args, env=with_patience(tmp_path)) as runner:
         eventually(lambda: names_run(tmp_path))
         assert counts() == [1, 1, 1]
         (tmp_path / "go").touch()

@@ -1,7 +1,15 @@
+import os
 import subprocess
 import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
+
+from npuflow.server.api import Api
+from npuflow.server.limits import CardLimit
 
 pytestmark = pytest.mark.slow
 
@@ -34,3 +42,21 @@ def test_writes_that_collide_on_the_server_are_not_taken_for_an_outage(server):
         flow.communicate(timeout=120)
     assert [flow.returncode for flow in flows] == [0, 0, 0]
     assert [server.limit(f"busy{n}")["active_slots"] for n in "012"] == [0, 0, 0]
+
+
+def test_one_card_gets_its_limit_before_the_next_card_asks(server):
+    """Otherwise no card has an answer until the server has served nearly all of them."""
+    askers, leases, together = [], [], threading.Barrier(4, timeout=120)
+
+    def take_and_give_back(limit):
+        for step in (limit.try_take, limit.give_back):
+            together.wait()
+            step()
+            leases.append(limit.lease)
+
+    with Api(os.environ) as api, ThreadPoolExecutor(4) as pool:
+        api.event_hooks = {"request": [lambda _: askers.append(threading.get_ident())]}
+        limits = [CardLimit(api, f"host-turns{n}", 1, uuid.uuid4()) for n in range(4)]
+        list(pool.map(take_and_give_back, limits))
+    assert list(map(bool, leases)) == [True] * 4 + [False] * 4
+    assert len(list(groupby(askers))) <= 8 < len(askers)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 from commands import eventually
+from process_marks import planted
 
 SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -61,6 +62,12 @@ def behind_proxy(url):
     """The environment of a company host, with no exception for loopback."""
     environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     return environ | dict.fromkeys(("http_proxy", "HTTPS_PROXY", "all_proxy"), url)
+
+
+def with_patience(folder):
+    """An environment in which no run takes the server of a busy machine for one that is down."""
+    source = "from npuflow.runner import flow_link\nflow_link._ANSWER_S *= 100\n"
+    return planted(folder / "patience", source)
 
 
 class RealServer:
