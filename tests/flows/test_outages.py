@@ -43,8 +43,10 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
         return (server.limit(cards[name]) or {}).get("active_slots")
 
     with ExitStack() as stack:
-        runs = {n: stack.enter_context(background(*args[n], env=environs.get(n))) for n in cards}
-        eventually(lambda: all(taken(name) and names_run(tmp_path / name) for name in cards))
+        runs = {}
+        for name in cards:  # one at a time, or their first writes would collide on a slow machine
+            runs[name] = stack.enter_context(background(*args[name], env=environs.get(name)))
+            eventually(lambda name=name: taken(name) and names_run(tmp_path / name))
         eventually(lambda: server.task_runs(server.flow_runs("after")[0]))
         server.kill()
         try:
@@ -56,6 +58,8 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
             eventually((tmp_path / "importing" / "called").exists)
         finally:
             server.start()
+        # A new server stalls after its first health check, and an ended run gives up on a stall.
+        eventually(lambda: server.task_runs(server.flow_runs("importing")[0]), timeout=300)
         for name in ("after", "importing"):
             (tmp_path / name / "end").touch()
             output = "".join(runs[name].communicate())
