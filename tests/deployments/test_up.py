@@ -181,6 +181,7 @@ def up(_shared_up):
             up.call("DELETE", f"{nightly}/schedules/{schedule['id']}")
         up.call("POST", f"{nightly}/schedules", [{"schedule": AT_TWO, "slug": "npuflow"}])
         up.call("PATCH", nightly, {"parameters": before["parameters"], "paused": False})
+        up.call("PATCH", "/work_pools/npuflow", {"is_paused": False, "concurrency_limit": None})
 
 
 def test_watch_exits_0_for_a_suite_that_passes(up):
@@ -275,7 +276,6 @@ def test_pre_merge_overtakes_a_nightly_which_then_carries_on_and_no_night_overla
 
 def test_missed_nights_make_one_scheduled_run_which_tests_the_new_commit(up):
     nightly = up.deployment("nightly")
-    parameters = up.call("GET", nightly)["parameters"] | {"ref": "origin/main", "filter": "new"}
     commit = commit_suite(up.remote, [*CASES, {"name": "new", "run": "true"}])
 
     def missed():
@@ -285,13 +285,14 @@ def test_missed_nights_make_one_scheduled_run_which_tests_the_new_commit(up):
 
     up.call("PATCH", "/work_pools/npuflow", {"is_paused": True})
     nights = {"schedule": {"interval": 1}, "max_scheduled_runs": 2, "slug": "nights"}
-    up.call("PATCH", nightly, {"parameters": parameters, "schedules": [nights]})
+    # Prefect's scheduler may pair a new schedule with the deployment's parameters of a moment ago.
+    nights["parameters"] = {"ref": "origin/main", "filter": "new"}
+    up.call("PATCH", nightly, {"schedules": [nights]})
     runs = eventually(lambda: len(due := missed()) >= 2 and due)
     # One at a time is the hard case, as the deployment's own limit never sees two at once.
     up.call("PATCH", "/work_pools/npuflow", {"is_paused": False, "concurrency_limit": 1})
     states = {run: up.ended(run)["name"] for run in runs}
     up.call("POST", f"{nightly}/pause_deployment")
-    up.call("PATCH", "/work_pools/npuflow", {"concurrency_limit": None})
 
     (ran,) = (run for run, state in states.items() if state != "Skipped")
     assert states[ran] == "Completed"

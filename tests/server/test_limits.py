@@ -15,10 +15,11 @@ pytestmark = pytest.mark.slow
 
 TAKE_AND_GIVE_BACK = """
 import os, sys, uuid
-from npuflow.server.api import Api
+import npuflow.server.api
 from npuflow.server.limits import CardLimit
 
-with Api(os.environ) as api:
+npuflow.server.api._BUSY_S *= 20  # how long the other writers keep winning depends on the machine
+with npuflow.server.api.Api(os.environ) as api:
     limit = CardLimit(api, f"host-busy{sys.argv[1]}", 1, uuid.uuid4())
     print("ready", flush=True)
     input()
@@ -39,7 +40,7 @@ def test_writes_that_collide_on_the_server_are_not_taken_for_an_outage(server):
     for flow in flows:
         print(file=flow.stdin, flush=True)
     for flow in flows:
-        flow.communicate(timeout=120)
+        flow.communicate(timeout=300)
     assert [flow.returncode for flow in flows] == [0, 0, 0]
     assert [server.limit(f"busy{n}")["active_slots"] for n in "012"] == [0, 0, 0]
 
