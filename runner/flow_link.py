@@ -209,7 +209,8 @@ class ChannelFlowLink(FlowLink):
                 self._notify(f"Waiting for the Prefect limit {answer.limit}, which is full.")
             self._full.add(answer.limit)
             self._await(slot, awaited[0])
-        if not self._in_outage:  # the slots' requests take turns, so the others are not lost
+        # The server answers one slot at a time, so each answer restarts the wait of the others.
+        if not self._in_outage:
             for other, (then, _) in list(self._awaited.items()):
                 self._await(other, then)
 
