@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PACKAGES := cli deployments flows tasks server presmoke runner sources reports history records \
-	devices processes scheduling suites
+	devices processes files scheduling suites
 RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 

@@ -17,7 +17,7 @@ import psutil
 from workloads import STAGES, Case, Shape
 
 from npuflow.processes.commands import without_prefect
-from npuflow.reports.logs import log_tail
+from npuflow.records.logs import log_tail
 from npuflow.server.local import local_server
 
 Priority = Mapping[tuple[str, int], float]

@@ -7,10 +7,10 @@ from cyclopts import Parameter
 
 from npuflow.cli.options import SuitePath
 from npuflow.records.journal import read_record
-from npuflow.reports.text import counted
-from npuflow.runner.baseline import baseline_path, pin
+from npuflow.runner.execution.baseline import baseline_path, pin
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError
+from npuflow.suites.text import counted
 
 
 def baseline(

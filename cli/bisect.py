@@ -8,14 +8,14 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from npuflow.cli.options import RunFlags, notify
-from npuflow.reports.text import counted, one_line
 from npuflow.runner.bisect.bisection import Answer, Bisection, ignored_options
 from npuflow.runner.bisect.ends import range_of
 from npuflow.runner.bisect.target import target_of
 from npuflow.runner.options import RunOptions
-from npuflow.runner.suite_lookup import tool_suite
+from npuflow.runner.selection.suite_lookup import tool_suite
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError
+from npuflow.suites.text import counted, one_line
 
 _CANDIDATES_SHOWN = 30
 

@@ -6,11 +6,11 @@ from cyclopts import Parameter
 
 from npuflow.cli.options import RunFlags, SuitePath, notify
 from npuflow.records.events import Event, Notice, StageStarted
-from npuflow.reports.logs import log_excerpt
+from npuflow.records.logs import log_excerpt
 from npuflow.runner.debug import Prepared, prepare_case, run_on_terminal
 from npuflow.runner.options import RunOptions
-from npuflow.runner.recorder import Listener
-from npuflow.runner.suite_lookup import tool_suite
+from npuflow.runner.results.recorder import Listener
+from npuflow.runner.selection.suite_lookup import tool_suite
 from npuflow.suites.errors import InputError
 
 _NOT_HERE = ("resume", "rerun_failed", "shard", "repeat", "until_fail", "dry_run", "changed_since")

@@ -26,7 +26,7 @@ from npuflow.history.database import (
     history_path,
 )
 from npuflow.history.store import recorded_suites
-from npuflow.reports.text import counted, duration, one_line, size
+from npuflow.reports.text import size
 from npuflow.server.api import Api, api_problem
 from npuflow.server.folder import moved_folder_notice
 from npuflow.server.settings import API_URL, read_settings
@@ -34,6 +34,7 @@ from npuflow.sources.environment import suite_environment
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import MachineError, NpuflowError
 from npuflow.suites.quantities import split_ids
+from npuflow.suites.text import counted, duration, one_line
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 

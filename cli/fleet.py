@@ -14,7 +14,7 @@ from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.prefect_import import import_prefect
 from npuflow.flows.fleet.options import FleetOptions, HostOptions, Timeouts
 from npuflow.runner.options import RunOptions
-from npuflow.runner.retention import DEFAULT_KEEP
+from npuflow.runner.results.retention import DEFAULT_KEEP
 
 fleet = App(name="fleet", help="Split a suite between several hosts, through Prefect.")
 

@@ -15,22 +15,23 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from npuflow.devices.discovery import find_cards
+from npuflow.files.atomic import write_atomically
 from npuflow.history.database import HistoryError
 from npuflow.history.overview import CaseHistory, Overview
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History, recorded_suites
 from npuflow.history.suite_history import SuiteHistory, import_timings
-from npuflow.reports.atomic import write_atomically
-from npuflow.reports.text import counted, duration, one_line, size
-from npuflow.runner.git_state import GitState
+from npuflow.reports.text import size
+from npuflow.runner.git.state import GitState
 from npuflow.runner.options import PlanOptions
-from npuflow.runner.suite_lookup import recorded_suite
+from npuflow.runner.selection.suite_lookup import recorded_suite
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.suite import Suite
+from npuflow.suites.text import counted, duration, one_line
 
 
 def history(

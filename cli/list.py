@@ -8,14 +8,14 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from npuflow.cli.options import PlanFlags, SuitePath, notify
-from npuflow.reports.text import counted, duration, for_terminal, one_line
-from npuflow.runner.listing import listed_only
 from npuflow.runner.options import PlanOptions
-from npuflow.runner.plan import known_timings
+from npuflow.runner.planning.plan import known_timings
+from npuflow.runner.selection.listing import listed_only
 from npuflow.runner.setup import set_up
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.case import ALL_CARDS, Case
+from npuflow.suites.text import counted, duration, for_terminal, one_line
 
 _NAME_COLUMNS = 70
 

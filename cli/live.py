@@ -31,18 +31,10 @@ from npuflow.records.events import (
     StageStarted,
 )
 from npuflow.records.record import Record
-from npuflow.reports.text import (
-    Line,
-    choice_lines,
-    commit_text,
-    counted,
-    duration,
-    for_terminal,
-    listed,
-    one_line,
-)
-from npuflow.runner.recorder import Listener
+from npuflow.reports.text import Line, choice_lines, commit_text
+from npuflow.runner.results.recorder import Listener
 from npuflow.suites.case import Stage
+from npuflow.suites.text import counted, duration, for_terminal, listed, one_line
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -10,8 +10,8 @@ from typing import Self
 
 from npuflow.records.events import Event, StageEnded, StageStarted
 from npuflow.records.record import Record
-from npuflow.reports.text import one_line, printable
-from npuflow.runner.recorder import Listener
+from npuflow.runner.results.recorder import Listener
+from npuflow.suites.text import one_line, printable
 
 _POLL_S = 0.05
 _CHUNK_BYTES = 2**16

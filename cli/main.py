@@ -7,8 +7,8 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from npuflow.cli.streams import wrap_standard_streams
 from npuflow.processes.encoding import restart_if_ascii
-from npuflow.reports.text import for_terminal
 from npuflow.suites.errors import InputError, NpuflowError
+from npuflow.suites.text import for_terminal
 
 # Each command's module is imported only when it is called, so that none pays for another's imports.
 COMMANDS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from npuflow.cli.live import Terminal
 from npuflow.cli.options import notify
 from npuflow.cli.summary import print_summary
-from npuflow.runner.merge import merge_folders
+from npuflow.runner.results.merge import merge_folders
 
 
 def merge(*folders: Path, results: Path | None = None) -> int:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from npuflow.reports.text import for_terminal
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.suites.options import OUTPUT
+from npuflow.suites.text import for_terminal
 
 SuitePath = Annotated[
     Path, Parameter(help="A suite file, its folder, or the root of a presmoke tree.")

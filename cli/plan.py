@@ -9,9 +9,9 @@ from cyclopts import Parameter
 from npuflow.cli.options import PlanFlags, SuitePath, notify
 from npuflow.cli.plan_document import plan_document
 from npuflow.cli.plan_view import print_plan
-from npuflow.runner.listing import listed_only
 from npuflow.runner.options import PlanOptions
-from npuflow.runner.plan import plan_cases
+from npuflow.runner.planning.plan import plan_cases
+from npuflow.runner.selection.listing import listed_only
 from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 from npuflow.suites.suite import Suite

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from npuflow.runner.plan import RunPlan
+from npuflow.runner.planning.plan import RunPlan
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
 from npuflow.scheduling.batching.task_costs import overhead_s, task_count, tasks_saved

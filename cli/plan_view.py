@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from npuflow.cli.plan_document import Document
-from npuflow.reports.text import counted, duration, listed, one_line
+from npuflow.suites.text import counted, duration, listed, one_line
 
 _RESOURCES = {
     "cards": "the cards",

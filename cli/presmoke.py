@@ -18,8 +18,8 @@ from npuflow.presmoke.output_lock import OutputLock
 from npuflow.presmoke.run import run_presmoke
 from npuflow.presmoke.variables import complaint, folders_among
 from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
-from npuflow.reports.text import for_terminal
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
+from npuflow.suites.text import for_terminal
 
 
 def _flags(

@@ -5,9 +5,9 @@ from pathlib import Path
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.reports.explanation import summary_lines
 from npuflow.reports.results import headline
-from npuflow.reports.text import for_terminal
 from npuflow.reports.writer import write_reports
 from npuflow.suites.errors import MachineError
+from npuflow.suites.text import for_terminal
 
 
 def report(folder: Path, /) -> None:

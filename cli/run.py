@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuflow.cli.options import NoPrefect, RunFlags, SuitePath, notify
-from npuflow.runner.flow_process import local_flow
+from npuflow.runner.flow.process import local_flow
 from npuflow.runner.options import RunOptions
 from npuflow.server.settings import API_URL, read_settings
 
 if TYPE_CHECKING:
     from npuflow.records.record import Record
-    from npuflow.runner.flow_link import FlowLink
-    from npuflow.runner.recorder import Listener
+    from npuflow.runner.flow.link import FlowLink
+    from npuflow.runner.results.recorder import Listener
     from npuflow.suites.suite import Suite
 
 
@@ -59,7 +59,7 @@ def shown_run(suite: "Path | Suite", options: RunOptions, no_prefect: bool) -> I
 
 def _flow_link(options: RunOptions, no_prefect: bool) -> AbstractContextManager["FlowLink"]:
     if no_prefect or options.dry_run:
-        from npuflow.runner.flow_link import FlowLink
+        from npuflow.runner.flow.link import FlowLink
 
         if options.wait_for_prefect:
             notify("--wait-for-prefect does nothing here, since this run does not use Prefect.")

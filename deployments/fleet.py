@@ -9,11 +9,11 @@ from npuflow.deployments.standard import DeploymentSet, standard_deployments
 from npuflow.flows import fleet_flow, shard_flow
 from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
-from npuflow.reports.text import counted, one_line
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify
+from npuflow.suites.text import counted, one_line
 
 
 def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host:

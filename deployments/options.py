@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from npuflow.runner.retention import DEFAULT_KEEP
+from npuflow.runner.results.retention import DEFAULT_KEEP
 
 DEFAULT_POOL = "npuflow"
 

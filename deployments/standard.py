@@ -23,8 +23,7 @@ from npuflow.devices.card import Card
 from npuflow.flows import FLOW_NAME
 from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
 from npuflow.reports.markdown import escaped
-from npuflow.reports.text import one_line
-from npuflow.runner.checkout import check_ref, repository_of
+from npuflow.runner.git.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
 from npuflow.server.api import current_api
@@ -34,6 +33,7 @@ from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
 from npuflow.suites.options import Role
 from npuflow.suites.suite import Suite
+from npuflow.suites.text import one_line
 
 # `npuflow run` has priority 0, like on-demand.
 _KINDS = {

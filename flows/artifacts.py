@@ -16,10 +16,10 @@ from npuflow.records.events import Outcome
 from npuflow.records.record import Record
 from npuflow.reports.markdown import _cell, escaped, failure_rows
 from npuflow.reports.results import headline
-from npuflow.reports.text import counted, duration, listed, one_line, printable
-from npuflow.runner.flow_link import CANCELLED
+from npuflow.runner.flow.link import CANCELLED
 from npuflow.server.api import Api
 from npuflow.server.private_api import QuietState
+from npuflow.suites.text import counted, duration, listed, one_line, printable
 
 _MOST_ROWS = 1000  # a browser draws them all at once
 

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, Field
 from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import Parameters, flat_parameters
 from npuflow.flows.runner_process import run_deployed
-from npuflow.reports.text import one_line
 from npuflow.server.private_api import QuietState, is_random_name
 from npuflow.suites.quantities import parse_seconds
+from npuflow.suites.text import one_line
 
 ENTRYPOINT = f"{__name__}.suite_run"
 

@@ -29,17 +29,17 @@ from npuflow.records.home import home
 from npuflow.records.layout import file_name
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import shortfall
-from npuflow.reports.text import counted, one_line
-from npuflow.runner.checkout import check_out, remove_checkout, repository_of
-from npuflow.runner.flow_link import CANCELLED
-from npuflow.runner.git_state import branch_of_ref
-from npuflow.runner.merge import write_merged
+from npuflow.runner.flow.link import CANCELLED
+from npuflow.runner.git.checkout import check_out, remove_checkout, repository_of
+from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.options import RunOptions
-from npuflow.runner.retention import kept_results
+from npuflow.runner.results.merge import write_merged
+from npuflow.runner.results.retention import kept_results
 from npuflow.server.api import Api, brief_client, current_api, is_refusal
 from npuflow.server.private_api import ignore_suspension
 from npuflow.suites.errors import MachineError
 from npuflow.suites.quantities import parse_seconds, split_ids
+from npuflow.suites.text import counted, one_line
 from npuflow.tasks.threads import until_done
 
 ENTRYPOINT = f"{__name__}.fleet_run"

@@ -16,11 +16,11 @@ from npuflow.flows.run_control import RunnerStatus
 from npuflow.records.events import CardQuarantined, Event, Notice, RunEnded, RunResumed, RunStarted
 from npuflow.records.journal import JournalTail
 from npuflow.records.layout import LOGS, PREPARE_LOG
+from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
-from npuflow.reports.logs import log_excerpt
-from npuflow.reports.text import one_line
 from npuflow.server.api import Api, api_problem
 from npuflow.server.private_api import ignore_suspension
+from npuflow.suites.text import one_line
 from npuflow.tasks.batches_first import BatchesFirst
 from npuflow.tasks.grouper import StageGrouper
 from npuflow.tasks.submitter import TaskSubmitter

@@ -19,11 +19,11 @@ import httpx
 
 from npuflow.flows.run_control import RunControl, RunnerChannel, create_flow_run
 from npuflow.processes.channel import Channel
-from npuflow.reports.text import one_line
-from npuflow.runner.flow_messages import Begin, Refused, Say, Signal
+from npuflow.runner.flow.messages import Begin, Refused, Say, Signal
 from npuflow.server.api import Api, api_problem, end_flow_run, recorded_tasks
 from npuflow.server.settings import API_URL, is_local
 from npuflow.suites.errors import MachineError
+from npuflow.suites.text import one_line
 
 _OUTAGE_PATIENCE_S = 10.0
 

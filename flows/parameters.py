@@ -15,15 +15,15 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from npuflow.flows.runner_process import refused
-from npuflow.reports.text import one_line
 from npuflow.runner.options import RunOptions
-from npuflow.runner.retention import DEFAULT_KEEP
+from npuflow.runner.results.retention import DEFAULT_KEEP
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import process_label
 from npuflow.server.private_api import outlive_deployment_lease
 from npuflow.suites.errors import InputError, NpuflowError
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.options import SELECTION, Options, Role
+from npuflow.suites.text import one_line
 
 NOT_DEPLOYED = RunOptions.with_role(Role.LOCAL)
 

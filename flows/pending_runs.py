@@ -18,7 +18,7 @@ from typing import Any, Self
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import Record
-from npuflow.runner.flow_messages import Begin, End, Follow
+from npuflow.runner.flow.messages import Begin, End, Follow
 
 _VERSION = 1
 _MOST_LOGS = 1000

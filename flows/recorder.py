@@ -29,7 +29,7 @@ from npuflow.flows.run_control import (
     create_flow_run,
 )
 from npuflow.processes.channel import Channel
-from npuflow.runner.flow_messages import Begin, Signal
+from npuflow.runner.flow.messages import Begin, Signal
 from npuflow.server.api import Api
 from npuflow.server.limits import free_stranded_limits
 from npuflow.server.local import DATABASE, LocalServer, embedded_server, yield_the_cpu

@@ -19,9 +19,9 @@ from npuflow.processes.children import start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.records.record import Record
-from npuflow.runner.flow_link import ChannelFlowLink, FlowLink
-from npuflow.runner.flow_messages import End
-from npuflow.runner.flow_process import ended_on_error
+from npuflow.runner.flow.link import ChannelFlowLink, FlowLink
+from npuflow.runner.flow.messages import End
+from npuflow.runner.flow.process import ended_on_error
 from npuflow.server.folder import made_server_folder, moved_folder_notice, server_folder
 from npuflow.server.local import NO_TELEMETRY, open_log, yield_the_cpu
 from npuflow.suites.errors import MachineError

@@ -15,8 +15,7 @@ import httpx
 
 from npuflow.flows import FLOW_NAME
 from npuflow.processes.channel import Channel
-from npuflow.reports.text import one_line
-from npuflow.runner.flow_messages import (
+from npuflow.runner.flow.messages import (
     Acquire,
     Begin,
     End,
@@ -29,6 +28,7 @@ from npuflow.runner.flow_messages import (
 )
 from npuflow.server.api import FINAL_STATES, Api, current_state
 from npuflow.server.limit_keeper import LimitKeeper
+from npuflow.suites.text import one_line
 
 RunnerChannel = Channel[ToRunner, ToFlow]
 

@@ -14,15 +14,15 @@ from npuflow.flows.run_control import RunControl, RunnerChannel
 from npuflow.processes.children import end_child, start_child
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
-from npuflow.reports.logs import log_tail
-from npuflow.reports.text import one_line
-from npuflow.runner.checkout import remove_checkout
-from npuflow.runner.flow_messages import Order, Signal
+from npuflow.records.logs import log_tail
+from npuflow.runner.flow.messages import Order, Signal
+from npuflow.runner.git.checkout import remove_checkout
 from npuflow.runner.options import RunOptions
-from npuflow.runner.retention import DEFAULT_KEEP, kept_results
+from npuflow.runner.results.retention import DEFAULT_KEEP, kept_results
 from npuflow.server.api import current_api
 from npuflow.server.settings import callers_environ
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.text import one_line
 
 _EXIT_S = 10.0
 _OUTAGE_S = 1800.0
@@ -33,7 +33,7 @@ def run_in_child(order: Order, announced: bool = True) -> Followed:
     with tempfile.NamedTemporaryFile(prefix="npuflow-runner-") as output:
         channel: RunnerChannel
         runner, channel = start_child(
-            "npuflow.runner.child", environ=callers_environ(os.environ), output=output.file
+            "npuflow.runner.flow.child", environ=callers_environ(os.environ), output=output.file
         )
         try:
             channel.send(order)

@@ -9,7 +9,7 @@ from prefect import State, flow
 from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import read_options
 from npuflow.flows.runner_process import refused, run_in_child
-from npuflow.runner.flow_messages import Order
+from npuflow.runner.flow.messages import Order
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
 

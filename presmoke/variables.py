@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from npuflow.presmoke.options import PresmokeOptions
-from npuflow.runner.results_folder import new_folder
+from npuflow.runner.results.folder import new_folder
 from npuflow.sources.presmoke.source import CASES, DEFAULT_ARCH, SOURCE
 from npuflow.suites.errors import InputError
 from npuflow.suites.quantities import split_ids

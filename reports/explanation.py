@@ -9,12 +9,13 @@ from npuflow.reports.lanes import lanes_of
 from npuflow.reports.observation import observe
 from npuflow.reports.problems import Problem, problems_of
 from npuflow.reports.repeats import repeats_of
-from npuflow.reports.text import counted, duration, figure, listed, one_line, size
+from npuflow.reports.text import figure, size
 from npuflow.scheduling.analysis.advice import Advice, Change, advise
 from npuflow.scheduling.analysis.health import assess
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
 from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import STAGES
+from npuflow.suites.text import counted, duration, listed, one_line
 
 CAUSE_WORDS = {
     Cause.BUILD: "waiting for a build",

@@ -7,7 +7,7 @@ from npuflow.reports import results
 from npuflow.reports.commands import repeat_command
 from npuflow.reports.explanation import Explanation, drift_text
 from npuflow.reports.problems import Problem
-from npuflow.reports.text import counted, for_terminal, listed, one_line
+from npuflow.suites.text import counted, for_terminal, listed, one_line
 
 _LIMIT = 10
 """GitHub shows no more annotations of one level for a step."""

@@ -2,10 +2,10 @@
 
 from xml.etree.ElementTree import Element
 
+from npuflow.files.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
+from npuflow.records.logs import TAIL_BYTES, log_excerpt
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
-from npuflow.reports.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
-from npuflow.reports.logs import TAIL_BYTES, log_excerpt
 from npuflow.reports.text import metrics_text
 
 LOGS_BYTES = 4 * 2**20

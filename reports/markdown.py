@@ -4,20 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from npuflow.records.events import Outcome
+from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps, repeat_command
 from npuflow.reports.explanation import Explanation, advice_text, change_lines, figure_lines
-from npuflow.reports.logs import log_excerpt
 from npuflow.reports.problems import Problem
-from npuflow.reports.text import (
-    choice_lines,
-    commit_text,
-    duration,
-    listed,
-    metrics_text,
-    one_line,
-)
+from npuflow.reports.text import choice_lines, commit_text, metrics_text
+from npuflow.suites.text import duration, listed, one_line
 
 _ROWS = 30
 _ARTIFACT_ROWS = 500

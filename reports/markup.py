@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import TypeAlias
 
-from npuflow.reports.text import printable
+from npuflow.suites.text import printable
 
 Content: TypeAlias = "str | bool | Iterable[Content] | None"
 

@@ -26,9 +26,10 @@ from npuflow.reports.page_parts import (
     table,
 )
 from npuflow.reports.plan_comparison import planned_health
-from npuflow.reports.text import commit_text, counted, duration, figure, percent
+from npuflow.reports.text import commit_text, figure, percent
 from npuflow.reports.timeline_svg import COLOURS, IDLE_COLOURS
 from npuflow.reports.writer import REPORT_FILES
+from npuflow.suites.text import counted, duration
 
 _ROWS = 100
 _POLICY = (

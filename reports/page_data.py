@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npuflow.records.events import Ending
+from npuflow.records.logs import log_excerpt
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
 from npuflow.reports.commands import around_flags, selection
 from npuflow.reports.explanation import CAUSE_WORDS, Explanation
 from npuflow.reports.lanes import Lane, lanes_of
-from npuflow.reports.logs import log_excerpt
 from npuflow.reports.observation import command_times
 from npuflow.reports.page_parts import log_href
-from npuflow.reports.text import TICK_STEPS_S, metrics_text, one_line, printable
+from npuflow.reports.text import TICK_STEPS_S, metrics_text
 from npuflow.scheduling.analysis.health import Health
 from npuflow.suites.case import STAGES
+from npuflow.suites.text import one_line, printable
 
 _LOGS_BYTES = 4 * 2**20
 """For the excerpts of all failures together."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps
-from npuflow.reports.logs import log_excerpt
 from npuflow.reports.markup import Content, Markup, tag
 from npuflow.reports.page_parts import (
     badge,
@@ -18,7 +18,7 @@ from npuflow.reports.page_parts import (
 )
 from npuflow.reports.problems import Problem
 from npuflow.reports.repeats import Repeat
-from npuflow.reports.text import counted, duration
+from npuflow.suites.text import counted, duration
 
 _PROBLEMS = 100
 """The table of cases has all failures."""

@@ -14,12 +14,13 @@ from npuflow.reports.lanes import Look
 from npuflow.reports.markup import Content, Markup, tag
 from npuflow.reports.page_parts import case_link, case_links, panel, section, table
 from npuflow.reports.plan_comparison import largest_misses, progress
-from npuflow.reports.text import clock, counted, duration, size, ticks
+from npuflow.reports.text import clock, size, ticks
 from npuflow.scheduling.analysis.critical_path import Wait
 from npuflow.scheduling.analysis.health import Health, Use
 from npuflow.scheduling.analysis.run_conditions import Loss
 from npuflow.scheduling.analysis.timeline_index import Pool
 from npuflow.suites.case import STAGES
+from npuflow.suites.text import counted, duration
 
 _ROWS = 200
 _LOSS_LOOKS = {

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from npuflow.records.events import Outcome
 from npuflow.records.layout import file_name
+from npuflow.records.logs import first_error, last_output
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
-from npuflow.reports.logs import first_error, last_output
-from npuflow.reports.text import counted, one_line
+from npuflow.suites.text import counted, one_line
 
 # Addresses, times and process ids differ between two sightings of one error.
 _INCIDENTAL = re.compile(r"0x[\da-f]{6,}|\d+:\d\d:\d\d[.,\d]*|==\d+==|(?<=[A-Z])\(\d+,[^)]*\)")

@@ -7,8 +7,9 @@ from pathlib import Path
 from npuflow.records.events import InnerTest, Outcome, PlannedCase, RunStarted, StepResult
 from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import CaseRecord, Record, StageRecord
-from npuflow.reports.text import one_line, percent
+from npuflow.reports.text import percent
 from npuflow.suites.case import Variant
+from npuflow.suites.text import one_line
 
 OUTCOME_WORDS = {
     Outcome.FAILED: "failed",

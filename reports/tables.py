@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from npuflow.records.events import Ending
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.observation import command_times
-from npuflow.reports.text import printable
 from npuflow.suites.case import STAGES
+from npuflow.suites.text import printable
 
 
 def tsv(rows: Iterable[Sequence[str]], line_end: str = "\n") -> str:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from npuflow.records.events import Outcome
+from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps, rerun_command
 from npuflow.reports.explanation import Explanation, summary_lines
-from npuflow.reports.logs import log_excerpt
 from npuflow.reports.problems import Problem
-from npuflow.reports.text import Line, counted, listed, metrics_text, one_line
+from npuflow.reports.text import Line, metrics_text
+from npuflow.suites.text import counted, listed, one_line
 
 _IN_FULL = 10
 """Problems, with their logs and commands. As many again get one line each."""

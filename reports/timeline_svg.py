@@ -9,9 +9,10 @@ from operator import attrgetter
 from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, Explanation, explain
 from npuflow.reports.lanes import Bar, Lane, Look
-from npuflow.reports.text import clock, one_line, ticks
+from npuflow.reports.text import clock, ticks
 from npuflow.scheduling.analysis.run_conditions import Cause
 from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.suites.text import one_line
 
 # Middle tones on no background, since the picture cannot know whether its page is light or dark.
 COLOURS = {

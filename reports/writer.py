@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from npuflow.files.atomic import write_atomically
+from npuflow.files.removal import remove
 from npuflow.records.record import Record
-from npuflow.reports.atomic import write_atomically
-from npuflow.reports.removal import remove
 from npuflow.suites.collector import collector_paused
 
 if TYPE_CHECKING:

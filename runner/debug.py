@@ -15,15 +15,15 @@ from npuflow.processes.commands import Supervisor
 from npuflow.records.events import StageStarted
 from npuflow.records.layout import log_name
 from npuflow.records.record import Record
-from npuflow.runner.card_gathering import locked_for
-from npuflow.runner.case_options import build_only
-from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.cards.gathering import locked_for
+from npuflow.runner.execution.stage import RunContext
+from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.recorder import Listener
-from npuflow.runner.results_folder import results_folder
+from npuflow.runner.results.folder import results_folder
+from npuflow.runner.results.recorder import Listener
 from npuflow.runner.run import run_suite
+from npuflow.runner.selection.case_options import build_only
 from npuflow.runner.setup import RunSetup
-from npuflow.runner.stage import RunContext
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import shell_of
 from npuflow.sources.shell_syntax import simple_commands, wrapped

@@ -16,19 +16,25 @@ from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.records.record import Record
 from npuflow.reports.writer import write_reports
-from npuflow.runner.case_runner import CaseRunner
-from npuflow.runner.flow_link import FlowLink
-from npuflow.runner.listing import with_entries_listed
+from npuflow.runner.execution.case_runner import CaseRunner
+from npuflow.runner.execution.resources import Resources
+from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.plan import plan_cases
-from npuflow.runner.recorder import Listener
-from npuflow.runner.repeat import for_repeats, with_repeats
-from npuflow.runner.resources import Resources
-from npuflow.runner.results_folder import removing_empty_work_dirs, results_folder, set_aside
-from npuflow.runner.resume import check_unchanged, earlier_run, failures_of, rest_of, with_kept
+from npuflow.runner.planning.plan import plan_cases
+from npuflow.runner.results.folder import removing_empty_work_dirs, results_folder, set_aside
+from npuflow.runner.results.recorder import Listener
+from npuflow.runner.results.start_event import start_event
+from npuflow.runner.selection.listing import with_entries_listed
+from npuflow.runner.selection.repeat import for_repeats, with_repeats
+from npuflow.runner.selection.resume import (
+    check_unchanged,
+    earlier_run,
+    failures_of,
+    rest_of,
+    with_kept,
+)
+from npuflow.runner.selection.shards import after_earlier, share_of
 from npuflow.runner.setup import RunSetup, fitted, set_up
-from npuflow.runner.shards import after_earlier, share_of
-from npuflow.runner.start_event import start_event
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.messages import Notify

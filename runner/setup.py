@@ -10,9 +10,9 @@ from npuflow.devices.card import Card
 from npuflow.devices.cpus import auto_jobs, usable_cpus, workers_that_fit
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
-from npuflow.runner.case_options import chosen_cases, fitted_to_cards
-from npuflow.runner.git_state import GitState
+from npuflow.runner.git.state import GitState
 from npuflow.runner.options import PlanOptions
+from npuflow.runner.selection.case_options import chosen_cases, fitted_to_cards
 from npuflow.scheduling.workload import Pools
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.executor import Executor

@@ -9,7 +9,7 @@ from uuid import UUID
 
 import httpx
 
-from npuflow.runner.flow_messages import LEASE_S, UNKNOWN_LEASE, Acquire, Answer, Release
+from npuflow.runner.flow.messages import LEASE_S, UNKNOWN_LEASE, Acquire, Answer, Release
 from npuflow.server.api import Api, is_refusal
 from npuflow.server.limits import CardLimit
 

@@ -13,7 +13,7 @@ from uuid import UUID
 import httpx
 
 from npuflow.devices.locks import holders
-from npuflow.runner.flow_messages import LEASE_S, UNKNOWN_LEASE
+from npuflow.runner.flow.messages import LEASE_S, UNKNOWN_LEASE
 from npuflow.server.api import Api
 
 # On SQLite, our own writes would collide with each other. A card keeps its turn until it has its

@@ -10,7 +10,7 @@ from pathlib import Path
 from npuflow.processes.commands import Command, Finished
 from npuflow.records.events import Ending, StepResult
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
-from npuflow.reports.logs import log_tail
+from npuflow.records.logs import log_tail
 from npuflow.sources.executor import Executor, StageRequest, StageResult
 from npuflow.suites.case import Stage, Step
 from npuflow.suites.suite import Suite

@@ -18,9 +18,9 @@ from npuflow.records.events import (
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import Record
 from npuflow.reports.results import history_text
-from npuflow.reports.text import one_line
 from npuflow.scheduling.graph import ready_first, reduced
 from npuflow.suites.case import Stage
+from npuflow.suites.text import one_line
 from npuflow.tasks.stages import Failure, StageGroup
 
 _Key = tuple[int, str]  # a batch, and the name of one of its tasks

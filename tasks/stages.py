@@ -18,8 +18,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
 from npuflow.records.events import CaseEnded, Ending, InnerTest, Outcome, StageEnded
-from npuflow.reports.logs import log_excerpt
-from npuflow.reports.text import counted, listed, one_line
+from npuflow.records.logs import log_excerpt
+from npuflow.suites.text import counted, listed, one_line
 
 _EXCERPTS = 10  # of a batch's failures
 _NAMED = 50

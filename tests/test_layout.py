@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = (
     *("cli", "deployments", "flows", "tasks", "server", "presmoke", "runner", "sources"),
-    *("reports", "history", "records", "devices", "processes", "scheduling", "suites"),
+    *("reports", "history", "records", "devices", "processes", "files", "scheduling", "suites"),
 )
 IMPURE = {"asyncio", "datetime", "os", "pathlib", "rich", "socket", "subprocess", "sys", "time"}
 

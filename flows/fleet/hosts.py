@@ -24,10 +24,10 @@ from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
-from npuflow.reports.text import one_line
 from npuflow.server.api import is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
+from npuflow.suites.text import one_line
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,13 +13,13 @@ from npuflow.flows.fleet.options import PASSED_ON, Host
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
-from npuflow.runner.case_options import widest
-from npuflow.runner.listing import listed_only
 from npuflow.runner.options import RunOptions, ShardChoice
-from npuflow.runner.plan import reported_timings
+from npuflow.runner.planning.plan import reported_timings
+from npuflow.runner.results.start_event import planned_case
+from npuflow.runner.selection.case_options import widest
+from npuflow.runner.selection.listing import listed_only
+from npuflow.runner.selection.shards import picks_of, shares
 from npuflow.runner.setup import RunSetup, set_up
-from npuflow.runner.shards import picks_of, shares
-from npuflow.runner.start_event import planned_case
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from npuflow.reports.atomic import write_atomically
-from npuflow.reports.removal import remove
+from npuflow.files.atomic import write_atomically
+from npuflow.files.removal import remove
 from npuflow.reports.writer import REPORT_FILES
 from npuflow.sources.presmoke.tree import MODES
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from npuflow.files.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
 from npuflow.presmoke.output.logs import step_fields
 from npuflow.records.events import Outcome
+from npuflow.records.logs import log_tail
 from npuflow.reports.document import Document
-from npuflow.reports.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
-from npuflow.reports.logs import log_tail
-from npuflow.reports.text import one_line
+from npuflow.suites.text import one_line
 
 _TAIL_BYTES = 100_000
 _SHARE_BYTES = 8 * 2**20

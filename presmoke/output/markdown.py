@@ -9,7 +9,7 @@ from pathlib import Path
 from npuflow.presmoke.output.tables import cells
 from npuflow.reports.document import Document
 from npuflow.reports.markdown import escaped
-from npuflow.reports.text import one_line
+from npuflow.suites.text import one_line
 
 _LIMIT = 5000
 

@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from npuflow.files.atomic import write_atomically
 from npuflow.presmoke.output import tables
 from npuflow.presmoke.output.attempts import Attempt, Attempts
 from npuflow.presmoke.output.folders import FileNames, OutputFolders, write_status
 from npuflow.presmoke.output.junit import presmoke_junit
 from npuflow.presmoke.output.logs import place_logs
 from npuflow.presmoke.output.markdown import final_report, report_page, suggestions_page, summary
-from npuflow.reports.atomic import write_atomically
 from npuflow.reports.document import Document
 from npuflow.reports.results import red_without_failure
-from npuflow.reports.text import one_line
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
+from npuflow.suites.text import one_line
 
 
 @dataclass(frozen=True, slots=True)

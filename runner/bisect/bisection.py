@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.reports.text import counted
 from npuflow.runner.bisect.commits import Commit
 from npuflow.runner.bisect.search import Verdict, bounds, next_commits
 from npuflow.runner.bisect.target import Target
@@ -16,6 +15,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import ORDER, SELECTION
 from npuflow.suites.quantities import split_ids
+from npuflow.suites.text import counted
 
 RUNS = 3
 """How often the case runs at each commit, on one build. All of them must agree."""

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.reports.text import one_line
-from npuflow.runner.git import as_text, commit_named, git
+from npuflow.runner.git.commands import as_text, commit_named, git
 from npuflow.suites.errors import InputError
+from npuflow.suites.text import one_line
 
 _DEEPEN = " If the clone is shallow, fetch the rest: git fetch --unshallow."
 

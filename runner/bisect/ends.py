@@ -10,7 +10,7 @@ from npuflow.history.suite_identity import suite_key
 from npuflow.runner.bisect.bisection import Range
 from npuflow.runner.bisect.commits import first_parents, resolve
 from npuflow.runner.bisect.target import Target
-from npuflow.runner.git_state import GitState
+from npuflow.runner.git.state import GitState
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify

@@ -7,7 +7,6 @@ from pathlib import Path
 from npuflow.records.record import Record
 from npuflow.reports.changes import changes_against_history
 from npuflow.reports.markdown import escaped
-from npuflow.reports.text import duration, one_line
 from npuflow.runner.bisect.bisection import Answer, Bisection, Range
 from npuflow.runner.bisect.commits import Commit, first_parents, resolve
 from npuflow.runner.bisect.target import target_of
@@ -15,6 +14,7 @@ from npuflow.runner.options import RunOptions
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError, NpuflowError
 from npuflow.suites.messages import Notify
+from npuflow.suites.text import duration, one_line
 
 LOWEST_PRIORITY = -1000
 

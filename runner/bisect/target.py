@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from npuflow.runner.checkout import repository_of
+from npuflow.runner.git.checkout import repository_of
 from npuflow.sources.registry import load_suite
 from npuflow.sources.source import one_entry_suite
 from npuflow.suites.entry import Entry

@@ -13,23 +13,23 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
+from npuflow.files.atomic import write_atomically
+from npuflow.files.removal import remove
 from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
 from npuflow.records.layout import WORK
 from npuflow.records.record import CaseRecord, Record
-from npuflow.reports.atomic import write_atomically
-from npuflow.reports.removal import remove
 from npuflow.reports.results import why
-from npuflow.reports.text import one_line
 from npuflow.runner.bisect.target import Target
-from npuflow.runner.checkout import check_out, remove_checkout
-from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.flow.link import FlowLink
+from npuflow.runner.git.checkout import check_out, remove_checkout
 from npuflow.runner.options import RunOptions
-from npuflow.runner.recorder import Listener
-from npuflow.runner.repeat import with_repeats
+from npuflow.runner.results.recorder import Listener
 from npuflow.runner.run import run_suite
+from npuflow.runner.selection.repeat import with_repeats
 from npuflow.runner.setup import RunSetup
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
 from npuflow.suites.selection import is_named
+from npuflow.suites.text import one_line
 
 FINDING = "finding.json"
 RESULTS = "results"

@@ -11,15 +11,15 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
+from npuflow.files.removal import remove
 from npuflow.records.home import home
-from npuflow.reports.removal import remove
-from npuflow.reports.text import one_line
 from npuflow.runner.bisect.target import Target
 from npuflow.runner.bisect.trial import FINDING, RESULTS, Finding, Trial, TrialOptions
-from npuflow.runner.checkout import remove_checkout
+from npuflow.runner.git.checkout import remove_checkout
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import MACHINE
+from npuflow.suites.text import one_line
 
 KEPT_FOR_S = 14 * 86_400
 

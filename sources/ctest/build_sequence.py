@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from npuflow.records.events import Ending, StepResult, Stop
-from npuflow.reports.logs import first_error, log_excerpt
+from npuflow.records.logs import first_error, log_excerpt
 from npuflow.sources.ctest.builder import Builder, Failure
 from npuflow.sources.ctest.project import Project
 from npuflow.sources.ctest.targets import Needs

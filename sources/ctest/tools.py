@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from npuflow.processes.commands import Command, Finished
-from npuflow.reports.logs import log_excerpt
+from npuflow.records.logs import log_excerpt
 from npuflow.sources.shell import exit_detail, full_disk
 from npuflow.sources.source import Host
 from npuflow.suites.errors import InputError, MachineError

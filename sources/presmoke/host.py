@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from npuflow.files.atomic import write_atomically
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
-from npuflow.reports.atomic import write_atomically
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.presmoke.tree import WRAPPERS
 from npuflow.suites.errors import InputError, MachineError

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from npuflow.reports.junit_elements import add, serialized
+from npuflow.files.junit_elements import add, serialized
 
 
 def copy_junit(ours: Path, wanted: Path, properties: Mapping[str, Sequence[Sequence[str]]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from npuflow.reports.atomic import write_atomically
+from npuflow.files.atomic import write_atomically
 
 
 def update_last_failed(cache: Path, has_failed: Mapping[str, bool]) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from npuflow.processes.shortages import shortage
-from npuflow.reports.text import printable
 from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.cases import CaseMaker
 from npuflow.sources.pytest.collected import SessionOptions, Test
@@ -19,6 +18,7 @@ from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.entry import Entry
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import quoted_list
+from npuflow.suites.text import printable
 
 _LINES_SHOWN = 40
 

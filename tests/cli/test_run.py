@@ -101,7 +101,7 @@ def test_without_prefect_the_first_case_starts_before_any_slow_import(tmp_path):
     args = *write_suite(tmp_path, cases), "--no-prefect"
     done = npuflow(*args, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "npuflow.runner.pipeline" in imported
+    assert done.returncode == 0 and "npuflow.runner.execution.pipeline" in imported
     assert not imported & {"prefect", "networkx", "httpx"}
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from npuflow.processes.commands import Command, Supervisor, start_fork_server
-from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.run import run_suite
 from npuflow.suites.errors import InputError, MachineError

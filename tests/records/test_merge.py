@@ -18,7 +18,7 @@ from npuflow.records.events import (
 )
 from npuflow.records.journal import read_record
 from npuflow.reports.commands import repeat_command
-from npuflow.runner.merge import merge_folders
+from npuflow.runner.results.merge import merge_folders
 from npuflow.suites.errors import InputError
 
 

@@ -13,13 +13,13 @@ import pytest
 from commands import npuflow
 from staged_runs import StagedRun, planned, play, random_cases
 
+from npuflow.files.removal import remove
 from npuflow.history.timing_files import read_timings
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.logs import log_tail
 from npuflow.reports.explanation import explain
-from npuflow.reports.logs import log_tail
 from npuflow.reports.markdown import failure_rows, summary_markdown
-from npuflow.reports.removal import remove
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg
 from npuflow.reports.writer import REPORT_FILES, write_reports
 from npuflow.scheduling.workload import Estimate

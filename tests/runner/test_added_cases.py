@@ -9,10 +9,10 @@ import pytest
 from npuflow.devices.locks import CardLock, holders
 from npuflow.records.events import Outcome, StageStarted, Stop
 from npuflow.records.journal import read_record
-from npuflow.runner.flow_link import FlowLink
+from npuflow.runner.execution.result_tracker import MAX_INCONCLUSIVE
+from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.recorder import Listener
-from npuflow.runner.result_tracker import MAX_INCONCLUSIVE
+from npuflow.runner.results.recorder import Listener
 from npuflow.runner.run import run_suite
 from npuflow.sources.registry import sources
 from npuflow.sources.shell import ShellExecutor

@@ -6,7 +6,7 @@ import pytest
 from commands import npuflow, results_of, write_suite
 
 from npuflow.records.journal import read_record
-from npuflow.runner.baseline import read_baseline
+from npuflow.runner.execution.baseline import read_baseline
 from npuflow.suites.errors import InputError
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from commands import npuflow, write_suite
 
-from npuflow.runner.changed_files import changed_files
+from npuflow.runner.git.changed_files import changed_files
 from npuflow.sources.registry import load_suite
 from npuflow.suites.affected import affected
 from npuflow.suites.errors import InputError

@@ -5,8 +5,8 @@ from git_repos import clone_of, commit_suite, git
 
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import JOURNAL_NAME
-from npuflow.runner.checkout import check_out
-from npuflow.runner.retention import kept_results
+from npuflow.runner.git.checkout import check_out
+from npuflow.runner.results.retention import kept_results
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError, MachineError
 

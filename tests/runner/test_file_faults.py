@@ -11,7 +11,7 @@ from commands import NPUFLOW, results_of
 
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
 from npuflow.records.layout import file_name
-from npuflow.runner.results_folder import set_aside
+from npuflow.runner.results.folder import set_aside
 from npuflow.suites.errors import InputError
 
 # The disk exists for these commands alone, and goes with them.

@@ -6,8 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 
 from npuflow.processes.channel import Channel
-from npuflow.runner.flow_link import ChannelFlowLink
-from npuflow.runner.flow_messages import Answer, Signal
+from npuflow.runner.flow.link import ChannelFlowLink
+from npuflow.runner.flow.messages import Answer, Signal
 
 
 def starts(cards, answers):

@@ -6,7 +6,7 @@ from commands import npuflow
 from git_repos import clone_of, commit_suite, git
 
 from npuflow.records.journal import read_record
-from npuflow.runner.git_state import GitState, Head, branch_of_ref, run_kind
+from npuflow.runner.git.state import GitState, Head, branch_of_ref, run_kind
 from npuflow.runner.options import RunOptions
 from npuflow.suites.suite import Suite
 

@@ -12,7 +12,7 @@ from npuflow.devices.discovery import find_cards
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import CardLock, holders
 from npuflow.devices.named_locks import HostNames
-from npuflow.runner.card_gathering import locked_for
+from npuflow.runner.cards.gathering import locked_for
 from npuflow.suites.case import Case
 
 

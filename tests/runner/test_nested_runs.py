@@ -9,7 +9,7 @@ from commands import NPUFLOW
 
 from npuflow.devices.discovery import find_cards
 from npuflow.devices.locks import CardLock
-from npuflow.runner.slots import card_locks
+from npuflow.runner.cards.slots import card_locks
 
 pytestmark = pytest.mark.slow
 

@@ -78,7 +78,8 @@ def test_a_run_that_was_killed_on_its_draft_gets_a_final_plan_when_it_is_resumed
 
 def test_a_run_whose_search_dies_goes_on_with_its_draft(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif 'npuflow.runner.search_process' in sys.orig_argv: os._exit(9)\n"
+        "import os, sys\n"
+        "if 'npuflow.runner.planning.search_process' in sys.orig_argv: os._exit(9)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     first = run(tmp_path, *timed_suite(tmp_path, 0.6))[0]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuflow.runner.schedule_file import (
+from npuflow.runner.planning.schedule_file import (
     MAX_BYTES,
     check_schedule,
     listed_ids,

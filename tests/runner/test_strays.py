@@ -14,7 +14,7 @@ from process_marks import STRAYS, is_alive, pid_in, planted
 from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, StageStarted
 from npuflow.records.layout import WORK
-from npuflow.runner.stage import RunContext
+from npuflow.runner.execution.stage import RunContext
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import ShellExecutor
 from npuflow.suites.case import Case, Stage, Step
@@ -112,7 +112,7 @@ NO_POLLS = """
 import sys
 if "run" in sys.orig_argv:
     from unittest.mock import patch
-    patch("npuflow.runner.pipeline.POLL_S", 3600).start()
+    patch("npuflow.runner.execution.pipeline.POLL_S", 3600).start()
     open(f"{__file__}.applied", "w").close()
 """
 

@@ -66,7 +66,7 @@ def behind_proxy(url):
 
 def with_patience(folder):
     """An environment in which no run takes the server of a busy machine for one that is down."""
-    source = "from npuflow.runner import flow_link\nflow_link._ANSWER_S *= 100\n"
+    source = "from npuflow.runner.flow import link\nlink._ANSWER_S *= 100\n"
     return planted(folder / "patience", source)
 
 

@@ -1,0 +1,1 @@
+"""Write and remove files safely."""

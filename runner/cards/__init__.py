@@ -1,0 +1,1 @@
+"""Hold and probe the cards of a run."""

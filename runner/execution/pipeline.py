@@ -1,0 +1,389 @@
+"""Drive the dispatcher with real commands, on one event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from npuflow.devices.named_locks import LOCKS_VARIABLE
+from npuflow.history.estimates import fill_estimates
+from npuflow.processes.supervised import KILL_S
+from npuflow.records.events import (
+    CaseEnded,
+    CasesAdded,
+    Outcome,
+    RunFailed,
+    SlotChanged,
+    SlotState,
+    Spilled,
+    StageStarted,
+    Stop,
+)
+from npuflow.records.layout import log_name
+from npuflow.runner.cards.gathering import WaitNotices
+from npuflow.runner.cards.probe import probe, reported_fault
+from npuflow.runner.cards.slot_keeper import SlotKeeper
+from npuflow.runner.cards.slots import POLL_S, Slot, placement_on
+from npuflow.runner.execution.case_outputs import CaseOutputs
+from npuflow.runner.execution.cleanup import Cleanup
+from npuflow.runner.execution.resources import Resources
+from npuflow.runner.execution.result_tracker import ResultTracker
+from npuflow.runner.execution.stage import RunContext
+from npuflow.runner.flow.link import FlowLink
+from npuflow.runner.options import RunOptions
+from npuflow.runner.planning.plan import RunPlan
+from npuflow.runner.planning.plan_search import finish_plan
+from npuflow.runner.results.recorder import Recorder
+from npuflow.runner.results.start_event import planned_case
+from npuflow.runner.selection.resume import pins_of
+from npuflow.runner.setup import RunSetup
+from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.sources.executor import Executor, Placement, StageRequest, StageResult
+from npuflow.sources.shell import ShellExecutor
+from npuflow.suites.blocking import with_skips_spread
+from npuflow.suites.case import STAGES, Case, Stage
+from npuflow.suites.errors import InputError, MachineError, NpuflowError
+
+_PAUSED = "Paused. No new stage starts, and each card is released when its run has ended."
+
+
+class Pipeline:
+    """Whatever happens leads to `_advance`, which starts what it can, then writes it down.
+
+    The executors know it as their `RunControl`.
+    """
+
+    def __init__(
+        self,
+        setup: RunSetup,
+        planned: RunPlan,
+        options: RunOptions,
+        recorder: Recorder,
+        resources: Resources,
+        flow: FlowLink,
+    ) -> None:
+        record = recorder.record
+        self.results = record.folder
+        self._setup = setup
+        self._planned = planned
+        self._recorder = recorder
+        self._resources = resources
+        self._names = resources.names
+        self._cpu = Placement(resources.cpu)
+        self._loop = asyncio.get_running_loop()
+        self._context = RunContext(
+            setup.suite, record.folder, planned.past, recorder.origin, CaseOutputs(planned.baseline)
+        )
+        self._cases = list(planned.cases)
+        self._numbers = {case.id: number for number, case in enumerate(self._cases)}
+        self._repeats: dict[str, list[str]] = {}
+        self._attempts = [len(record.cases[case.id].attempts) for case in self._cases]
+        self._running = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._search: asyncio.Task[None] | None = None
+        self._spill: tuple[int, float, int] | None = None
+        self._stop: Stop | None = None
+        self._is_waking = False
+        self._over = asyncio.Event()
+        self._wait_notices = WaitNotices(recorder.notify)
+
+        self._executors: dict[str | None, Executor] = {None: ShellExecutor(setup.suite)}
+        self._executors.update(setup.executors.items())
+        held = [self._numbers[case] for case in self._begin()]
+        pins = pins_of(record, setup.card_ids)
+        self._dispatcher = Dispatcher(
+            planned.workload, setup.pools, planned.plan, pins, held, self._take_names
+        )
+        self._cleanup = Cleanup(self._cases, self._context, resources.cpu, setup.pools.jobs)
+        self._tracker = ResultTracker(
+            setup, self._cases, options, self._dispatcher, recorder, self._case_ended, pins
+        )
+        self._keeper = SlotKeeper(
+            resources.slots,
+            setup.pools.slots,
+            self._dispatcher.cards,
+            flow,
+            probe=self._probe,
+            show=self._show,
+            wake=self._wake,
+            spawn=self._spawn,
+        )
+
+    async def run(self) -> Stop | None:
+        """Return why the run stopped early, if it did."""
+        self._resources.on_pause = self._set_paused
+        self._set_paused(self._resources.is_paused)
+        if self._setup.device != "host":
+            for number in range(len(self._setup.cards)):
+                self._keeper.unchecked.add(number)
+                self._spawn(self._check_at_start(number))
+        self._search = self._spawn(finish_plan(self._planned, self._dispatcher, self._recorder))
+        self._poll()
+        await self._over.wait()
+        self._names.withdraw()
+        await self._keeper.release_all()
+        await asyncio.wait([self._search])  # so a whole run's journal always has the same plan
+        self._tracker.close()
+        self._recorder.flush()
+        await self._cleanup.finish()
+        return self._stop
+
+    def stop(self, why: Stop) -> None:
+        """End every command. The first reason counts, and none once every case has its result."""
+        if self._dispatcher.unfinished:
+            self._stop = self._stop or why
+        self._cleanup.stopping = True
+        if self._search and not self._search.cancelling():
+            self._search.cancel()
+        for executor in self._executors.values():
+            executor.stop()
+        for supervisor in self._resources.supervisors:
+            supervisor.stop_all()
+        self._wake()
+
+    def hold(self, case_id: str) -> None:
+        self._dispatcher.hold(self._numbers[case_id])
+
+    def release(self, case_id: str) -> None:
+        """The selection may have left an added case out, and `--repeat` may have copied it."""
+        for known in self._repeats.pop(case_id, [case_id]):
+            if known in self._numbers:
+                self._dispatcher.release(self._numbers[known])
+        self._wake()
+
+    def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
+        number, first = self._numbers[placeholder], len(self._cases)
+        try:
+            admitted = with_skips_spread(self._setup.admit(cases))
+            known = self._recorder.record.cases
+            if taken := [c.id for c in admitted if c.id in known and c.id != placeholder]:
+                raise InputError(f'another case is already named "{taken[0]}"')
+            added = [case for case in admitted if not case.skip]
+            estimates = fill_estimates(added, self._planned.timings)
+            blocked = self._dispatcher.extend(number, added, estimates)
+        except (InputError, ValueError) as error:
+            self._stop_for(InputError(f'the tests of "{placeholder}" cannot run: {error}'))
+            return
+        self._cases += added
+        self._numbers.update((case.id, n) for n, case in enumerate(added, first))
+        self._attempts += [0] * len(added)
+        for case in added:
+            self._repeats.setdefault(case.original_id, []).append(case.id)
+        self._cleanup.expect(added)
+        self._cleanup.case_ended(self._cases[number], passed=False)
+
+        at_s, past = self._recorder.now_s(), self._planned.past
+        planned = (planned_case(c, estimates.get(c.id), past.get(c.original_id)) for c in admitted)
+        self._recorder.add(CasesAdded(at_s=at_s, placeholder=placeholder, cases=tuple(planned)))
+        for case in admitted:
+            if case.skip:
+                outcome = Outcome.BLOCKED if case.blocked_by else Outcome.SKIPPED
+                ended = CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=case.skip)
+                self._recorder.add(replace(ended, blocked_by=case.blocked_by))
+        self._tracker.cases_added(number, range(first, len(self._cases)), blocked)
+        self._wake()
+
+    def fail(self, reason: str) -> None:
+        self._recorder.add(RunFailed(at_s=self._recorder.now_s(), reason=reason))
+
+    def notify(self, message: str) -> None:
+        self._recorder.notify(message)
+
+    def _begin(self) -> Iterator[str]:
+        """Tell each executor of its cases. Yield those that start held."""
+        ordered = [self._cases[number] for number in self._planned.plan.order]
+        for entry, executor in self._executors.items():
+            yield from executor.begin([case for case in ordered if case.entry == entry], self)
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self._keeper.paused and not self._over.is_set():
+            self._keeper.paused = paused
+            self.notify(_PAUSED if paused else "Resumed.")
+            self._wake()
+
+    def _case_ended(self, case: Case, outcome: Outcome) -> None:
+        self._cleanup.case_ended(case, outcome is Outcome.PASSED)
+        self._executors[case.entry].case_ended(case, outcome)
+
+    def _wake(self) -> None:
+        if not self._is_waking:
+            self._is_waking = True
+            self._loop.call_soon(self._woken)
+
+    def _woken(self) -> None:
+        self._is_waking = False
+        self._advance()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled():
+                self._with_locks(task.result)
+                self._wake()
+
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return task
+
+    def _with_locks(self, action: Callable[[], object]) -> None:
+        """A lock file that cannot be used, as on a full disk, stops the run with its reports."""
+        try:
+            action()
+        except MachineError as error:
+            self._stop_for(error)
+
+    def _stop_for(self, error: NpuflowError) -> None:
+        self.stop(Stop(str(error).rstrip("."), error.exit_code))
+
+    def _take_names(self, names: tuple[str, ...]) -> bool:
+        try:
+            return self._names.take(names)
+        except MachineError as error:
+            self._loop.call_soon(self._stop_for, error)  # after this round's stages have started
+            return False
+
+    def _poll(self) -> None:
+        if not self._over.is_set():
+            if not self._stop:
+                self._with_locks(self._poll_locks)
+            self._advance()
+            self._loop.call_later(POLL_S, self._poll)
+
+    def _poll_locks(self) -> None:
+        self._keeper.poll()
+        if self._keeper.paused:
+            self._names.withdraw()
+            return
+        for names in self._names.wait_for(self._dispatcher.locks.refused):
+            self._dispatcher.locks.reopen(names)
+        self._wait_notices.tell([*self._keeper.waits(), *self._names.waits()])
+
+    def _advance(self) -> None:
+        if self._over.is_set():
+            return
+        for card in self._tracker.pass_verdicts():
+            self._keeper.request_probe(card)
+        if not self._stop and (why := self._tracker.reason_to_stop() or self._recorder.fault):
+            self.stop(why)
+        if not self._stop:
+            if not self._keeper.paused:
+                for case, stage, slot in self._dispatcher.starts(time.monotonic()):
+                    self._start(case, STAGES[stage], on_cards=slot != NO_SLOT)
+            self._with_locks(self._keeper.tend)
+            if not (self._running or self._keeper.paused or self._keeper.has_work()):
+                self._with_locks(self._at_rest)
+        self._note_spill()
+        self._recorder.flush()
+        is_idle = not self._running and not self._keeper.probing
+        if is_idle and (self._stop or not self._dispatcher.unfinished):
+            self._over.set()
+
+    def _at_rest(self) -> None:
+        """Nothing is under way, and nothing waits for a card."""
+        self._names.cancel_reservations()
+        if self._tracker.triage.verdicts or self._tracker.settle():
+            self._wake()
+        elif not self._dispatcher.locks.refused and (why := self._tracker.too_few_cards()):
+            self.stop(why)
+
+    def _start(self, number: int, stage: Stage, on_cards: bool) -> None:
+        case, placement, slots = self._cases[number], self._cpu, []
+        if on_cards:
+            slots = [self._keeper.slots[slot] for slot in self._dispatcher.cards.slots_of(number)]
+            placement = placement_on(slots)
+            self._keeper.occupy(slots)
+            self._tracker.triage.run_started(number, slots[0].card_number)
+        if case.locks and stage is Stage.RUN:
+            env = {**placement.env, LOCKS_VARIABLE: ",".join(case.locks)}
+            placement = replace(placement, env=env)
+        self._running += 1
+        attempt = self._attempts[number] = self._attempts[number] + (stage is case.stages[0])
+        started = StageStarted(
+            at_s=self._recorder.now_s(),
+            case=case.id,
+            stage=stage,
+            attempt=attempt,
+            log=log_name(case.id, stage, attempt),
+            card=placement.env["NPUFLOW_CARD"] if slots else None,
+            slot=slots[0].number % self._setup.pools.slots if slots else 0,
+        )
+        self._recorder.add(started)
+        executor = self._executors[case.entry]
+        request = self._context.request(case, started, placement)
+        start = partial(executor.start, request, partial(self._stage_ended, number, slots, request))
+        for slot in slots:
+            slot.executors[executor] += 1
+        if any(len(slot.executors) > 1 for slot in slots):
+            self._spawn(self._start_once_others_left(slots, executor, start))
+        else:
+            start()
+
+    async def _start_once_others_left(
+        self, slots: Sequence[Slot], executor: Executor, start: Callable[[], None]
+    ) -> None:
+        await asyncio.gather(*(slot.end_idle_processes(but=executor) for slot in slots))
+        start()
+        if self._stop:
+            self.stop(self._stop)
+
+    def _stage_ended(
+        self, number: int, slots: Sequence[Slot], request: StageRequest, result: StageResult
+    ) -> None:
+        case = request.case
+        self._running -= 1
+        for slot in slots:
+            slot.executors[self._executors[case.entry]] -= 1
+        result = self._context.outputs.judged(request, result)
+        if result.machine_fault:
+            self.stop(Stop(result.machine_fault, MachineError.exit_code))
+        if result.survivors:
+            self._survived(case, slots)
+        self._tracker.stage_ended(number, self._context.event(request, result), result.outcome)
+        if case.locks and request.stage is Stage.RUN:
+            self._with_locks(partial(self._names.release, case.locks))
+        self._with_locks(partial(self._keeper.vacate, slots))
+        self._advance()
+
+    def _survived(self, case: Case, slots: Sequence[Slot]) -> None:
+        what = f'a process of "{case.id}" survived KILL for {KILL_S:g} s'
+        for slot in slots:
+            slot.wedged = True
+            self._tracker.triage.quarantine(slot.card_number, what)
+        if not slots:
+            self._recorder.notify(f"On the CPU, {what}.")
+
+    async def _check_at_start(self, card: int) -> None:
+        if fault := await reported_fault(self._setup.cards[card], self._setup.environ):
+            self._tracker.triage.quarantine(card, fault)
+        self._keeper.unchecked.discard(card)
+
+    async def _probe(self, slot: Slot) -> None:
+        if self._stop:
+            return
+        fault = await probe(slot, self._context, self._setup.environ, self._recorder.notify)
+        if fault or not self._stop:  # a probe that was cut short clears no card
+            self._tracker.triage.probed(slot.card_number, fault)
+
+    def _show(self, slot: Slot, state: SlotState) -> None:
+        index = slot.number % self._setup.pools.slots
+        at_s = self._recorder.now_s()
+        self._recorder.add(SlotChanged(at_s=at_s, card=slot.card.id, slot=index, state=state))
+
+    def _note_spill(self) -> None:
+        held = None if self._stop or self._keeper.paused else self._dispatcher.held_back
+        if self._spill and self._spill[0] != held:
+            case, start_s, in_use_bytes = self._spill
+            self._spill = None
+            self._recorder.add(
+                Spilled(
+                    at_s=self._recorder.now_s(),
+                    start_s=start_s,
+                    case=self._cases[case].id,
+                    asked_bytes=self._dispatcher.workload.memory_bytes[case],
+                    in_use_bytes=in_use_bytes,
+                )
+            )
+        if held is not None and not self._spill:
+            self._spill = (held, self._recorder.now_s(), self._dispatcher.memory_in_use)

@@ -1,0 +1,1 @@
+"""Turn the selected cases into a plan."""

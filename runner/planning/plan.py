@@ -1,0 +1,156 @@
+"""From the selected cases to a plan: estimate their times, order them and batch them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from npuflow.history.estimates import fill_estimates
+from npuflow.history.samples import Past
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
+from npuflow.runner.execution.baseline import Metrics, baseline_path, read_baseline
+from npuflow.runner.options import PlanOptions, RunOptions
+from npuflow.runner.planning.schedule_file import (
+    check_schedule,
+    listed_ids,
+    read_schedule,
+    write_schedule,
+)
+from npuflow.runner.setup import RunSetup
+from npuflow.scheduling.planner import Planner
+from npuflow.scheduling.workload import Estimate, Plan, Workload
+from npuflow.suites.case import Case
+from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify, quoted_list
+from npuflow.suites.selection import split_skipped, with_all_they_need
+
+
+@dataclass(frozen=True, slots=True)
+class RunPlan:
+    cases: Sequence[Case]
+    """The cases to dispatch, numbered as in `workload`."""
+    skipped: Mapping[str, str]
+    """The reason, by id, for each of the others."""
+    workload: Workload
+    plan: Plan
+    planner: Planner | None
+    """If `plan` is a draft, this makes the final one."""
+    timings: Mapping[str, Estimate]
+    """What is really known, by id. The workload has guesses for the rest."""
+    listed: Sequence[str]
+    """The ids in the schedule file."""
+    history: History | None
+    past: Mapping[str, Past]
+    baseline: Metrics
+    """The pinned metrics for this kind of card."""
+
+
+class KnownTimings(NamedTuple):
+    history: History | None
+    past: Mapping[str, Past]
+    timings: dict[str, Estimate]
+
+
+def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> KnownTimings:
+    suite, history = setup.suite, None
+    if not options.no_history:
+        history = History(suite_key(suite.name, suite.path), setup.card_kind, notify)
+    past = history.past(setup.git.viewpoint(suite, options)) if history else {}
+    timings = {case: known.estimate for case, known in past.items() if known.estimate}
+    for case, timing in reported_timings(setup, options).items():
+        learned_bytes = timings.get(case, timing).memory_bytes
+        timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+    repeats = (case for case in setup.cases if case.repeat_of and case.original_id in timings)
+    timings |= {case.id: timings[case.original_id] for case in repeats}
+    return KnownTimings(history, past, timings)
+
+
+def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
+    """A real run gets a draft where the final plan would keep its first builds waiting."""
+    cases, skipped = split_skipped(setup.cases)
+    history, past, timings = known_timings(setup, options, notify)
+    workload = Workload.of(cases, fill_estimates(cases, timings))
+    listed = _listed(setup, cases, options, notify)
+    may_stop = isinstance(options, RunOptions) and options.max_failures
+    planner = Planner(
+        options.schedule,
+        workload,
+        setup.pools,
+        timings,
+        listed,
+        options.schedule_frontload_count,
+        urgent=_likely_failures(cases, past) if may_stop and options.schedule == "auto" else set(),
+        may_batch=[case.batch for case in cases] if options.batch == "auto" else (),
+    )
+    may_draft = isinstance(options, RunOptions) and not (options.dry_run or options.export_schedule)
+    plan, unfinished = planner.draft() if may_draft else (planner.plan(), None)
+    if options.export_schedule:
+        write_schedule(options.export_schedule, (cases[i].name for i in plan.order))
+    return RunPlan(
+        cases,
+        skipped,
+        workload,
+        plan,
+        unfinished,
+        timings,
+        listed,
+        history,
+        past,
+        _baseline(setup, cases, notify),
+    )
+
+
+def reported_timings(setup: RunSetup, options: PlanOptions) -> dict[str, Estimate]:
+    if not options.schedule_report:
+        return {}
+    from npuflow.history.timing_files import read_timings  # off the path to the first case
+
+    return read_timings(options.schedule_report, setup.suite.cases)
+
+
+def _likely_failures(cases: Sequence[Case], past: Mapping[str, Past]) -> set[int]:
+    """A run that stops at a failure should meet these early. They include what they need."""
+    by_id = {case.id: case for case in cases}
+    failed = [name for name in by_id if name in past and past[name].failed_recently]
+    urgent = with_all_they_need(failed, by_id)
+    return {number for number, case in enumerate(cases) if case.id in urgent}
+
+
+def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics:
+    ruled = {case.original_id: case.metrics for case in cases if case.metrics}
+    # The tests that take a placeholder's place may have rules too.
+    if not (ruled or any(case.placeholder for case in cases)) or not setup.card_kind:
+        return {}
+    path = baseline_path(setup.suite.path)
+    pinned = read_baseline(path).get(setup.card_kind, {})
+    if bare := [
+        name for name, rules in ruled.items() if rules.keys() - pinned.get(name, {}).keys()
+    ]:
+        notify(
+            f"{path.name} has no baseline for {quoted_list(bare)} on {setup.card_kind} cards, so a "
+            "worse number cannot fail them. Pin one with `npuflow baseline SUITE --from RESULTS`."
+        )
+    return pinned
+
+
+def _listed(
+    setup: RunSetup, cases: Sequence[Case], options: PlanOptions, notify: Notify
+) -> list[str]:
+    path = options.schedule_file
+    if path is None and options.schedule == "fixed":
+        path = setup.suite.schedule_file
+    if path is None:
+        if options.schedule == "fixed":
+            raise InputError("--schedule fixed needs an order. Pass --schedule-file FILE.")
+        if options.strict_schedule:
+            notify("--strict-schedule has no effect without --schedule-file.")
+        return []
+    names = read_schedule(path)
+    if options.schedule != "fixed":
+        notify(f"{path} has no effect without --schedule fixed.")
+    if options.strict_schedule:
+        check_schedule(path, names, [c.name for c in cases], [c.name for c in setup.suite.cases])
+    listed = listed_ids(names, cases)
+    if cases and not listed and options.schedule == "fixed":
+        notify(f"{path} names none of the cases to run, so they keep the suite's order.")
+    return listed
