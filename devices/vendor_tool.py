@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from npuflow.devices.settings import seconds_from
 from npuflow.processes.clock import TICK_S, Clock
+from npuflow.processes.signals import send_signal
 from npuflow.suites.errors import MachineError
 
 LIMIT_VARIABLE = "NPUFLOW_SMI_TIMEOUT_S"
@@ -74,8 +75,7 @@ def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> Answer:
 
 def _abandon(process: subprocess.Popen[str]) -> None:
     """A process that is stuck in the driver outlives KILL, so only a thread waits for it."""
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
+    send_signal(process, signal.SIGKILL, group=True)
     if process.stdout:
         process.stdout.close()
     threading.Thread(target=process.wait, daemon=True).start()

@@ -1,6 +1,7 @@
 """Start one of our own modules as a child process, joined to us by a channel."""
 
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import IO, Any
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.encoding import python_command
+from npuflow.processes.signals import send_signal
 
 
 def start_child(
@@ -44,5 +46,5 @@ def end_child(
     os.close(channel.fd)
     with suppress(subprocess.TimeoutExpired):
         process.wait(patience_s)
-    process.kill()
+    send_signal(process, signal.SIGKILL)
     return process.wait()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npuflow.processes.channel import Channel
-from npuflow.processes.descendants import orphans, signal_groups, variable_of
+from npuflow.processes.descendants import mark_of, marked, variable_of
 from npuflow.processes.fork_server import ForkServer
 from npuflow.processes.messages import (
     Ended,
@@ -24,6 +24,7 @@ from npuflow.processes.messages import (
     Stop,
 )
 from npuflow.processes.messages import Finished as Finished
+from npuflow.processes.signals import signal_groups
 from npuflow.processes.supervised import KILL_S
 from npuflow.suites.errors import MachineError
 
@@ -243,7 +244,7 @@ class _Connection:
         # A supervisor that left in order never read these. They go first, so that a stop that
         # follows from another's end reaches them.
         unread = [each for each in lost if self._left_in_order and not (each.pid or each.stopped)]
-        survivors = _kill_orphans(self._setup.ids, {each.pid for each in lost} - {0})
+        survivors = _kill_orphans(self._setup.ids)
         self.connect()
         for each in unread:
             self.start(each)
@@ -260,11 +261,10 @@ def _spawn(connections: Sequence[_Connection], fork_server: ForkServer | None = 
         connection.attach(fork_server, channel)
 
 
-def _kill_orphans(marks: range, sessions: set[int]) -> int:
+def _kill_orphans(marks: range) -> int:
     """Kill what is left if the guard died with its supervisor. Return how many survive."""
     give_up_at = time.monotonic() + KILL_S
-    while (found := orphans(marks, sessions)) and time.monotonic() < give_up_at:
-        sessions = {process.session for process in found}
+    while (found := marked(lambda pid: mark_of(pid, marks))) and time.monotonic() < give_up_at:
         signal_groups(found, signal.SIGKILL)
         time.sleep(0.01)
     return len(found)

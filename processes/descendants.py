@@ -1,12 +1,10 @@
-"""Find and signal the processes that commands started, from /proc.
+"""Find the processes that are ours, from /proc: by their ancestry, or by a mark that we gave them.
 
 A supervisor imports this instead of psutil, since its start is on the path to the first build.
 """
 
 import os
 import resource
-import signal
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +16,8 @@ _RLIMIT_LOCKS = 10
 
 
 class Process(NamedTuple):
+    """The start time tells it from a later process that gets the same pid."""
+
     pid: int
     parent: int
     group: int
@@ -49,11 +49,28 @@ class Descendants:
         return _families(others, lambda process: process.parent == own_pid)
 
 
-def orphans(marks: range, sessions: set[int]) -> list[Process]:
-    """The live processes that have one of `marks` or of `sessions`, and all below those."""
-    everyone = _read_all(_inodes())
-    found = _families(everyone, lambda p: p.session in sessions or mark_of(p.pid, marks))
+def descendant(pid: int) -> Process | None:
+    """The process with this pid, if it is this process or below it."""
+    found = ancestor = read_process(pid)
+    while ancestor and ancestor.pid != os.getpid():
+        ancestor = read_process(ancestor.parent)
+    return found if ancestor else None
+
+
+def marked(has_mark: Callable[[int], object]) -> list[Process]:
+    """The live processes whose pid `has_mark`, and all below those.
+
+    This finds our processes after their parent has died. A mark must be a random value of ours.
+    """
+    found = _families(_read_all(_inodes()), lambda process: has_mark(process.pid))
     return [process for process in found if process.alive]
+
+
+def newborn_children() -> list[Process]:
+    """Our live children among the host's three newest pids."""
+    newest = int(_contents("/proc/loadavg").rpartition(b" ")[2] or 0)
+    newborns = _read_all(range(newest, newest - 3, -1))
+    return [process for process in newborns if process.alive and process.parent == os.getpid()]
 
 
 def pass_on_mark(mark: int) -> dict[str, str]:
@@ -83,28 +100,16 @@ def variable_of(pid: int, name: str) -> str | None:
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None
 
 
-def signal_groups(processes: Iterable[Process], number: int) -> None:
-    """A signal to a group also reaches a child that is being forked, which one to a pid misses.
-
-    No stranger can be in these groups, since every command starts a session of its own.
-    """
-    for group in {process.group for process in processes} - {0, os.getpgrp()}:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
-
-
-def kill_newborns(for_s: float, mark: int = 0) -> None:
-    """Catch a child that leaves its group at every fork, and so is gone before a scan ends.
-
-    With a `mark`, children that lack it are left alone.
-    """
-    own_pid, until = os.getpid(), time.monotonic() + for_s
-    while time.monotonic() < until:
-        newest = int(_contents("/proc/loadavg").rpartition(b" ")[2] or 0)
-        for process in filter(None, map(_read, range(newest, newest - 3, -1))):
-            is_ours = process.alive and process.parent == own_pid
-            if is_ours and (not mark or mark_of(process.pid, range(mark, mark + 1))):
-                signal_groups([process], signal.SIGKILL)
+def read_process(pid: int) -> Process | None:
+    """Whichever process has this pid now. It need not be ours."""
+    fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    # Linux shows the group as -1, and the parent as 0, while it removes a process.
+    if not fields or fields[0] == b"X" or fields[2] == b"-1":
+        return None
+    parent, group, session = map(int, fields[1:4])
+    # A zombie whose other threads still run can still hold a card.
+    alive = fields[0] != b"Z" or int(fields[17]) > 1
+    return Process(pid, parent, group, session, fields[19], int(fields[21]) * _PAGE_BYTES, alive)
 
 
 def _families(processes: list[Process], is_root: Callable[[Process], object]) -> list[Process]:
@@ -122,17 +127,7 @@ def _inodes() -> dict[int, int]:
 
 
 def _read_all(pids: Iterable[int]) -> list[Process]:
-    return list(filter(None, map(_read, pids)))
-
-
-def _read(pid: int) -> Process | None:
-    fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    if not fields or fields[0] == b"X":
-        return None
-    parent, group, session = map(int, fields[1:4])
-    # A zombie whose other threads still run can still hold a card.
-    alive = fields[0] != b"Z" or int(fields[17]) > 1
-    return Process(pid, parent, group, session, fields[19], int(fields[21]) * _PAGE_BYTES, alive)
+    return list(filter(None, map(read_process, pids)))
 
 
 def _contents(path: str) -> bytes:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Mapping
 
 from npuflow.processes.clock import Clock
-from npuflow.processes.descendants import Process, pass_on_mark, signal_groups
+from npuflow.processes.descendants import Process, pass_on_mark
 from npuflow.processes.encoding import encoded, encoded_variables
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.messages import Finished, Start
 from npuflow.processes.output import Log
 from npuflow.processes.shortages import check_open_files, shortage
+from npuflow.processes.signals import signal_groups
 
 SETTLE_S = 0.1  # a child such as `tee` may outlive its command by this much and not count as a leak
 TERM_S = 1.0  # from TERM to KILL

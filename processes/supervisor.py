@@ -20,13 +20,7 @@ from typing import NoReturn
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.clock import TICK_S, Clock
-from npuflow.processes.descendants import (
-    Descendants,
-    Process,
-    kill_newborns,
-    mark_of,
-    signal_groups,
-)
+from npuflow.processes.descendants import Descendants, Process, mark_of
 from npuflow.processes.encoding import encoded_variables
 from npuflow.processes.messages import (
     Ended,
@@ -42,6 +36,7 @@ from npuflow.processes.messages import (
     Started,
     Stop,
 )
+from npuflow.processes.signals import kill_newborns, signal_groups
 from npuflow.processes.supervised import KILL_S, Supervised
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -196,8 +191,8 @@ class _Supervisor:
             return True
         if command.ends_with_output:
             return False
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(command.pid, 0)
+        with suppress(ProcessLookupError):
+            os.getpriority(os.PRIO_PGRP, command.pid)  # which fails if its group is empty
             return True
         return False
 

@@ -1,6 +1,5 @@
 """The environment that all of a suite's commands start from."""
 
-import contextlib
 import os
 import shlex
 import shutil
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
+from npuflow.processes.signals import send_signal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.suite import Suite
 
@@ -82,9 +82,7 @@ def _source(
         except subprocess.TimeoutExpired:
             return None
         finally:
-            if bash.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(bash.pid, signal.SIGKILL)
+            send_signal(bash, signal.SIGKILL, group=True)
 
 
 def _fault(status: int | None) -> str:

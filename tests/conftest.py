@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from real_server import RealServer
+from signals import mark_our_processes
 
+mark_our_processes()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -85,7 +85,7 @@ import sys
 if "npuflow.processes.supervisor" in sys.orig_argv:
     from unittest.mock import patch
     patch.multiple("npuflow.processes.supervised", KILL_S=0.2, TERM_S=0.2).start()
-    patch("os.killpg", lambda group, number: None).start()
+    patch("os.kill", lambda group, number: None).start()
 """
 
 

@@ -1,11 +1,14 @@
 """Call the real `npuflow` command."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+from signals import send
 
 NPUFLOW = str(Path(sys.executable).with_name("npuflow"))
 
@@ -24,7 +27,7 @@ def background(*args, **options):
         try:
             yield process
         finally:
-            process.kill()
+            send(process, signal.SIGKILL)
 
 
 def eventually(condition, timeout=90):
