@@ -20,10 +20,10 @@ demo: $(RUNNABLE)
 	NPUFLOW_HOME=$(CURDIR)/.demo/home .venv/bin/npuflow run examples/kernels --results .demo/results
 
 test: $(INSTALLED)
-	.venv/bin/pytest -q -n 3 --dist loadfile
+	.ci/own-pids .venv/bin/pytest -q -n 3 --dist loadfile
 
 quick: lint
-	.venv/bin/pytest -q -n 2 --dist loadfile -m "not slow"
+	.ci/own-pids .venv/bin/pytest -q -n 2 --dist loadfile -m "not slow"
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .

@@ -14,7 +14,7 @@ import psutil
 from rich.console import Console
 from rich.text import Text
 
-from npuflow.devices.card import Card, Health
+from npuflow.devices.card import Card, CardHealth
 from npuflow.devices.cpus import auto_jobs, usable_cpus, usable_memory_bytes
 from npuflow.devices.discovery import check_health, find_cards
 from npuflow.devices.lock_file import lock_dir
@@ -40,7 +40,7 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Diagnosis:
     level: Literal["ok", "note", "problem"]
     text: str
     """For a problem, with its fix."""
@@ -72,13 +72,13 @@ def doctor(
     wanted = split_ids(cards)
     present: list[Card] = []
 
-    def check_cards() -> Iterator[Finding]:
+    def check_cards() -> Iterator[Diagnosis]:
         found = find_cards(device, wanted, required=required, environ=environ)
         present.extend(found.cards)
-        yield from (Finding("note", notice) for notice in found.notices)
+        yield from (Diagnosis("note", notice) for notice in found.notices)
         yield from _healths(present, environ)
 
-    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+    checks: dict[str, Callable[[], Iterator[Diagnosis]]] = {
         "Cards": check_cards,
         "Locks": partial(_locks, present),
         "CPUs": _cpus,
@@ -97,41 +97,41 @@ def doctor(
     return MachineError.exit_code if problems else 0
 
 
-def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+def _findings(check: Callable[[], Iterator[Diagnosis]]) -> Iterator[Diagnosis]:
     """One check's failure does not keep the others from being made."""
     try:
         yield from check()
     except BrokenHistoryError as error:
-        yield Finding("problem", f"{error} Move it away, and a new history begins.")
+        yield Diagnosis("problem", f"{error} Move it away, and a new history begins.")
     except (NpuflowError, HistoryError) as error:
-        yield Finding("problem", str(error))
+        yield Diagnosis("problem", str(error))
 
 
-def _healths(cards: list[Card], environ: Mapping[str, str]) -> Iterator[Finding]:
+def _healths(cards: list[Card], environ: Mapping[str, str]) -> Iterator[Diagnosis]:
     with ThreadPoolExecutor(len(cards)) as pool:  # so that hung queries time out together
         yield from map(_health, cards, pool.map(partial(check_health, environ=environ), cards))
 
 
-def _health(card: Card, health: Health) -> Finding:
+def _health(card: Card, health: CardHealth) -> Diagnosis:
     logical = "" if card.logical_id == card.id else f", logical id {card.logical_id}"
     name, detail = f"Card {card.id} ({card.kind}{logical})", health.detail.rstrip(".")
     if health.state == "ok":
-        return Finding("ok", f"{name}: {detail or 'a slot on the CPU'}.")
+        return Diagnosis("ok", f"{name}: {detail or 'a slot on the CPU'}.")
     if health.state == "sick":
         fix = "Have it reset, and leave it out with --cards until then."
-        return Finding("problem", f"{name} is sick: {detail}. {fix}")
+        return Diagnosis("problem", f"{name} is sick: {detail}. {fix}")
     fix = "Check that the vendor's tool works for this user."
-    return Finding("problem", f"{name} is of unknown health: {detail}. {fix}")
+    return Diagnosis("problem", f"{name} is of unknown health: {detail}. {fix}")
 
 
-def _locks(cards: list[Card]) -> Iterator[Finding]:
+def _locks(cards: list[Card]) -> Iterator[Diagnosis]:
     held = {card.id: holders(card.key) for card in cards}
     free = [card for card, holding in held.items() if not holding]
-    yield Finding("ok", f"They are in {lock_dir()}. Free cards: {', '.join(free) or 'none'}.")
+    yield Diagnosis("ok", f"They are in {lock_dir()}. Free cards: {', '.join(free) or 'none'}.")
     yield from (_holding(card, holder) for card, holding in held.items() for holder in holding)
 
 
-def _holding(card: str, holder: Holder) -> Finding:
+def _holding(card: str, holder: Holder) -> Diagnosis:
     user = f"user {holder.uid}"
     with suppress(KeyError):
         user = pwd.getpwuid(holder.uid).pw_name
@@ -145,37 +145,37 @@ def _holding(card: str, holder: Holder) -> Finding:
     except psutil.Error:
         status = psutil.STATUS_ZOMBIE
     if status == psutil.STATUS_STOPPED:
-        return Finding("problem", f"{text} It is stopped: `kill -CONT {holder.pid}`, or end it.")
+        return Diagnosis("problem", f"{text} It is stopped: `kill -CONT {holder.pid}`, or end it.")
     if status == psutil.STATUS_ZOMBIE:
-        return Finding(
+        return Diagnosis(
             "note",
             f"{text} That process is in another container, or is gone and left a command behind: "
             f"`fuser -v {lock_dir()}/*.lock` shows it.",
         )
-    return Finding("note", text)
+    return Diagnosis("note", text)
 
 
-def _cpus() -> Iterator[Finding]:
+def _cpus() -> Iterator[Diagnosis]:
     share = f"{counted(usable_cpus(), 'CPU')} and {size(usable_memory_bytes())} of memory"
-    yield Finding("ok", f"This process may use {share}, so --jobs auto is {auto_jobs()}.")
+    yield Diagnosis("ok", f"This process may use {share}, so --jobs auto is {auto_jobs()}.")
 
 
-def _prefect() -> Iterator[Finding]:
+def _prefect() -> Iterator[Diagnosis]:
     notices: list[str] = []
     settings = read_settings(notices.append)
-    yield from (Finding("note", notice) for notice in notices)
+    yield from (Diagnosis("note", notice) for notice in notices)
     if not settings.get(API_URL):
-        yield Finding("ok", f"{API_URL} is not set, so npuflow starts a server of its own.")
+        yield Diagnosis("ok", f"{API_URL} is not set, so npuflow starts a server of its own.")
         if moved := moved_folder_notice():
-            yield Finding("note", moved)
+            yield Diagnosis("note", moved)
         return
     with Api(settings) as api:
         if problem := api_problem(api):
             raise MachineError(f"{problem}.")
-        yield Finding("ok", f"{api.shown_url} answers.")
+        yield Diagnosis("ok", f"{api.shown_url} answers.")
 
 
-def _history() -> Iterator[Finding]:
+def _history() -> Iterator[Diagnosis]:
     path = history_path()
     check_integrity()
     suites = recorded_suites()
@@ -183,12 +183,12 @@ def _history() -> Iterator[Finding]:
     writable = folder.is_dir() and all(os.access(p, os.W_OK) for p in (folder, path) if p.exists())
     if not writable:
         fix = "Check its permissions, or set NPUFLOW_HOME to another folder."
-        yield Finding("problem", f"{path} cannot be written. {fix}")
+        yield Diagnosis("problem", f"{path} cannot be written. {fix}")
     else:
         cases = counted(sum(suite.cases for suite in suites), "case")
         keys = counted(len({suite.key for suite in suites}), "suite")
-        yield Finding("ok", f"{path} has {f'{cases} of {keys}' if suites else 'no runs yet'}.")
+        yield Diagnosis("ok", f"{path} has {f'{cases} of {keys}' if suites else 'no runs yet'}.")
     for aside in sorted(path.parent.glob(f"{path.name}.broken-*")):
-        yield Finding(
+        yield Diagnosis(
             "note", f"{aside} is a broken history that was kept aside. You may delete it."
         )

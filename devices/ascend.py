@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from npuflow.devices.card import Card, Health, Inventory
+from npuflow.devices.card import Card, CardHealth, Inventory
 from npuflow.devices.vendor_tool import ask, locate
 from npuflow.suites.errors import MachineError
 
@@ -60,19 +60,19 @@ def inventory(environ: Mapping[str, str]) -> Inventory:
     return Inventory(tuple(cards), hidden, notices, absence)
 
 
-def health(card: Card, environ: Mapping[str, str]) -> Health:
+def health(card: Card, environ: Mapping[str, str]) -> CardHealth:
     if not card.address:
-        return Health("unknown", f"{TOOL} did not list this card")
+        return CardHealth("unknown", f"{TOOL} did not list this card")
     board, chip = card.address
     query = ("info", "-t", "health", "-i", board)
     answer = ask(TOOL, *query, "-c", chip, environ=environ)
     if answer.rc == _CHIP_OPTION_REFUSED:  # as on a 950
         answer = ask(TOOL, *query, environ=environ)
     accepted = _alarm_codes(environ.get(ACCEPTED_ALARMS, ""))
-    return parse_health(answer.text, accepted) or Health("unknown", answer.complaint)
+    return parse_health(answer.text, accepted) or CardHealth("unknown", answer.complaint)
 
 
-def parse_health(text: str, accepted: Collection[str] = ()) -> Health | None:
+def parse_health(text: str, accepted: Collection[str] = ()) -> CardHealth | None:
     fields: dict[str, str] = {}
     for line in text.splitlines():
         name, _, value = line.partition(":")
@@ -83,15 +83,15 @@ def parse_health(text: str, accepted: Collection[str] = ()) -> Health | None:
     errors = (fields.get(name, "") for name in ("error code", "error information"))
     detail = ", ".join([f"{TOOL} says {status}", *(e for e in errors if e not in ("", "NA"))])
     if status.lower() in ("ok", "warning"):
-        return Health("ok", detail)
+        return CardHealth("ok", detail)
     # Several codes may take several lines.
     listed = re.search(r"(?i)error code\s*:([^:]*)", text)
     if status.lower() == "alarm" and listed and (codes := _alarm_codes(listed[1])):
         if all(code in accepted for code in codes):
-            return Health("ok", f"{detail}, which {ACCEPTED_ALARMS} accepts")
+            return CardHealth("ok", f"{detail}, which {ACCEPTED_ALARMS} accepts")
         setting = f"{ACCEPTED_ALARMS}={','.join(dict.fromkeys([*accepted, *codes]))}"
         detail += f" (if that alarm is harmless, set {setting})"
-    return Health("sick" if status.lower() in ("alarm", "critical") else "unknown", detail)
+    return CardHealth("sick" if status.lower() in ("alarm", "critical") else "unknown", detail)
 
 
 def _alarm_codes(text: str) -> list[str]:

@@ -46,7 +46,7 @@ def card_env(cards: Sequence[Card]) -> dict[str, str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Health:
+class CardHealth:
     state: Literal["ok", "sick", "unknown"]
     detail: str = ""
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from npuflow.devices.card import Card, Health, Inventory
+from npuflow.devices.card import Card, CardHealth, Inventory
 from npuflow.devices.vendor_tool import ask, locate
 from npuflow.suites.errors import MachineError
 
@@ -52,13 +52,13 @@ def inventory(environ: Mapping[str, str]) -> Inventory:
     return Inventory(tuple(cards), hidden, tuple(notices))
 
 
-def health(card: Card, environ: Mapping[str, str]) -> Health:
+def health(card: Card, environ: Mapping[str, str]) -> CardHealth:
     answer = ask(TOOL, "-q", "-i", *card.address, environ=environ)
     if words := _SICK_WORDS.search(answer.text):
-        return Health("sick", f"{TOOL} says {' '.join(words[0].split())}")
+        return CardHealth("sick", f"{TOOL} says {' '.join(words[0].split())}")
     if answer.rc:
-        return Health("sick" if answer.rc in _SICK_EXITS else "unknown", answer.complaint)
-    return Health("ok", f"{TOOL} reports no fault")
+        return CardHealth("sick" if answer.rc in _SICK_EXITS else "unknown", answer.complaint)
+    return CardHealth("ok", f"{TOOL} reports no fault")
 
 
 def _card(index: str, uuid: str, name: str) -> Card:

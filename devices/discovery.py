@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from npuflow.devices import ascend, cuda
-from npuflow.devices.card import Card, Device, Health, Inventory
+from npuflow.devices.card import Card, CardHealth, Device, Inventory
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
 
 DEFAULT_HOST_CARDS = ("0", "1")
@@ -60,14 +60,14 @@ def find_cards(
     )
 
 
-def check_health(card: Card, environ: Mapping[str, str]) -> Health:
+def check_health(card: Card, environ: Mapping[str, str]) -> CardHealth:
     """Blocks for as long as the vendor's tool takes, up to its time limit."""
     if card.device == "host":
-        return Health("ok")
+        return CardHealth("ok")
     try:
         return _HEALTH_QUERIES[card.device](card, environ)
     except NpuflowError as error:
-        return Health("unknown", str(error))
+        return CardHealth("unknown", str(error))
 
 
 def presmoke_arch(cards: Sequence[Card]) -> str | None:

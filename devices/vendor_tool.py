@@ -20,7 +20,7 @@ DEFAULT_LIMIT_S = 7.0
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ToolAnswer:
     command: str
     rc: int
     text: str
@@ -37,7 +37,7 @@ def locate(tool: str, environ: Mapping[str, str]) -> str | None:
     return shutil.which(tool, path=environ.get("PATH", os.defpath))
 
 
-def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> Answer:
+def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> ToolAnswer:
     """Raises MachineError if the tool is missing, cannot start or hangs."""
     command = shlex.join((tool, *arguments))
     limit_s = seconds_from(environ, LIMIT_VARIABLE, DEFAULT_LIMIT_S)
@@ -63,7 +63,7 @@ def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> Answer:
         while (left_s := limit_s - clock.now()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 text, _ = process.communicate(timeout=min(left_s, TICK_S))
-                return Answer(command, process.returncode, text)
+                return ToolAnswer(command, process.returncode, text)
     finally:
         if process.returncode is None:
             _abandon(process)

@@ -1,6 +1,8 @@
 """Typed messages over a socket between two of our own processes.
 
 They are pickled. That is safe because the socket is one end of a pair that only our child has.
+`multiprocessing.connection` would not do: it blocks on half a message, so a stopped runner could
+hold up a supervisor's timeouts. Its import also slows the supervisor's start by a fifth.
 """
 
 import os

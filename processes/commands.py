@@ -21,7 +21,7 @@ from npuflow.processes.messages import (
     Setup,
     Start,
     Started,
-    Stop,
+    StopCommand,
 )
 from npuflow.processes.messages import Finished as Finished
 from npuflow.processes.signals import signal_groups
@@ -45,7 +45,7 @@ class Command:
     argv: Sequence[str] = ()
     """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
     raw_output: Path | None = None
-    """A file that also gets the output, whole and with nothing added."""
+    """A file that also gets the output, with nothing added. Too much of it is a fatal marker."""
     ends_with_output: bool = False
     """Whether it lasts until its children have closed its output too. Those that are then left are
     ended only on a card. Elsewhere they live as long as the supervisor."""
@@ -68,7 +68,7 @@ class Running:
     def stop(self) -> None:
         """End it with all that it spawned. If it has already ended, this does nothing."""
         self.stopped = True
-        self._connection.send(Stop(self.id))
+        self._connection.send(StopCommand(self.id))
 
     def set_timeout(self, timeout_s: float | None) -> None:
         """Give it this long from now, in place of its own timeout. None is no limit."""

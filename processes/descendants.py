@@ -1,6 +1,6 @@
 """Find the processes that are ours, from /proc: by their ancestry, or by a mark that we gave them.
 
-A supervisor imports this instead of psutil, since its start is on the path to the first build.
+The first build waits for a supervisor's start, and importing psutil would nearly double that.
 """
 
 import os

@@ -41,7 +41,7 @@ class Start(NamedTuple):
     fds: int
 
 
-class Stop(NamedTuple):
+class StopCommand(NamedTuple):
     id: int
 
 
@@ -98,5 +98,5 @@ class Leaving(NamedTuple):
     """The last message of a supervisor that has reported on every command that it read."""
 
 
-Request = Setup | Start | Stop | SetTimeout | Pause
+Request = Setup | Start | StopCommand | SetTimeout | Pause
 Reply = Ready | Started | Ended | Leaving

@@ -14,7 +14,7 @@ class Log:
         self._path = path
         self._room = head_bytes
         self._tail = bytearray()
-        self._left_out = 0
+        self.left_out = 0
         self._fd = -1
         # A case may have left a link or a named pipe there. Opening the pipe would wait for ever.
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -31,11 +31,11 @@ class Log:
         self._tail += rest
         if (excess := len(self._tail) - TAIL_BYTES) > 0:
             del self._tail[:excess]
-            self._left_out += excess
+            self.left_out += excess
 
     def close(self) -> None:
-        if self._left_out:
-            self._store(f"\n[npuflow left out {self._left_out:,} bytes here]\n".encode())
+        if self.left_out:
+            self._store(f"\n[npuflow left out {self.left_out:,} bytes here]\n".encode())
         self._store(bytes(self._tail))
         if self._fd >= 0:
             os.close(self._fd)

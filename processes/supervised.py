@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Mapping
 
@@ -18,6 +17,7 @@ from npuflow.processes.signals import signal_groups
 SETTLE_S = 0.1  # a child such as `tee` may outlive its command by this much and not count as a leak
 TERM_S = 1.0  # from TERM to KILL
 KILL_S = 10.0  # from KILL until we give up on a process
+RAW_BYTES = 256 * 2**20  # more would let one test fill the disk
 
 _CANNOT_START = 127
 _TIMED_OUT = 124
@@ -60,7 +60,7 @@ class Supervised:
         self._log.write(f"$ {request.shell}\n".encode(errors="replace"))
         if self._error:
             self._log.write(f"{self._error}\n".encode(errors="replace"))
-        self._raw = Log(request.raw_output, False, sys.maxsize) if request.raw_output else None
+        self._raw = Log(request.raw_output, False, RAW_BYTES) if request.raw_output else None
         self._check = OutputCheck(request.fatal_markers, request.skip_markers)
 
     def _spawn(self, request: Start, environ: Mapping[bytes, bytes]) -> None:
@@ -169,6 +169,8 @@ class Supervised:
             log.close()
         rc = 128 + signal.SIGKILL if self.rc is None else self.rc
         fatal_marker, skip_marker = self._check.finish()
+        if self._raw and self._raw.left_out and not fatal_marker:
+            fatal_marker = f"it printed over {RAW_BYTES >> 20} MiB, too much to be searched"
         ran_s, ended_at = self._clock.now() - self._began, time.monotonic()
         return Finished(
             _TIMED_OUT if self._timed_out else rc,

@@ -34,7 +34,7 @@ from npuflow.processes.messages import (
     Setup,
     Start,
     Started,
-    Stop,
+    StopCommand,
 )
 from npuflow.processes.signals import kill_newborns, signal_groups
 from npuflow.processes.supervised import KILL_S, Supervised
@@ -115,7 +115,7 @@ class _Supervisor:
             match request:
                 case Start():
                     self._start(request)
-                case Stop(id) if id in self._commands:
+                case StopCommand(id) if id in self._commands:
                     self._commands[id].stop(timed_out=False)
                 case SetTimeout(id, timeout_s) if id in self._commands:
                     self._commands[id].set_timeout(timeout_s)

@@ -7,7 +7,6 @@ the faults, but not the timing. The folder of a round with a problem is kept.
 """
 
 import argparse
-import os
 import shutil
 import subprocess
 import sys
@@ -23,6 +22,11 @@ from chaos_audit import audit
 from chaos_plan import draw
 from chaos_round import Round
 from real_server import RealServer
+from signals import mark_our_processes
+
+from npuflow.devices.cpus import usable_cpus, usable_memory_bytes
+
+_ROUND_BYTES = 2**30  # two runs, with their supervisors and pytest workers
 
 
 def play(seed, plan, server):
@@ -47,7 +51,7 @@ def main():
     parser.add_argument(
         "--jobs",
         type=int,
-        default=2 * len(os.sched_getaffinity(0)) + 1,
+        default=max(1, min(2 * usable_cpus() + 1, usable_memory_bytes() // _ROUND_BYTES)),
         help="rounds at once; a round waits for more than half of its time",
     )
     parser.add_argument(
@@ -57,6 +61,7 @@ def main():
         help="the share of rounds that use a Prefect server and stop it, which are slow",
     )
     options = parser.parse_args()
+    mark_our_processes()
 
     seeds = range(options.seed, options.seed + options.rounds)
     plans = {seed: draw(seed, options.server_share) for seed in seeds}

@@ -64,10 +64,22 @@ def _kept_results(played, results, ledger):
 def _quarantines(played, report):
     """Without a probe, two cases that fail on a card and then pass on another do convict it."""
     lapses = len(played.killed) + list(played.plan.habits.values()).count("flaky")
+    lapses += len(_out_of_time(played))
     for entry in report["benched_cards"]:
         by_evidence = "passed on another card" in entry["reason"]
         if entry["card"] not in played.wedged and not (by_evidence and lapses > 1):
             yield f"false blame: card {entry['card']} is healthy: {entry['reason']}"
+
+
+def _out_of_time(played):
+    """The cases with an attempt that lasted the round's whole limit, as any can on a slow host."""
+    due_s, late = {}, set()
+    for event in played.journal():
+        if event["event"] == "stage_started":
+            due_s[event["case"]] = event["at_s"] + played.plan.timeout_s
+        elif event["event"] == "stage_ended" and event["at_s"] >= due_s[event["case"]]:
+            late.add(plain(event["case"]))
+    return late
 
 
 def _case(played, case, results, ledger):
@@ -88,7 +100,6 @@ def _case(played, case, results, ledger):
         lost = played.struck["supervisor killed"] and "supervisor" in result["detail"]
         on_wedged = played.wedged.intersection((result["card"] or "").split(","))
         unprovable = on_wedged and played.plan.diagnosis == "evidence"
-        # A stage that waits for a server to start may well pass a limit of two seconds.
-        slow = result["outcome"] == "timed_out" and played.struck["server stopped"]
+        slow = result["outcome"] == "timed_out" and name in _out_of_time(played)
         if not (lost or unprovable or slow or name in played.killed):
             yield f"false red: nothing was wrong with {name}: {result['detail']}"

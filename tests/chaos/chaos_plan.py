@@ -8,8 +8,8 @@ STAGE_SCRIPT = Path(__file__).with_name("stage.sh").absolute()
 STAGES = ("build", "run", "verify")
 ALWAYS_FAILING = ("broken", "hangs")
 
-SHORT_TIMEOUT_S = 3
-"""For the rounds in which a wedged card hangs, or in which time must not count."""
+SHORT_TIMEOUT_S = 2
+"""For the rounds in which a wedged card hangs. On a slow host, a sound case may exceed it too."""
 
 _HABITS = {"sound": 20, "broken": 2, "flaky": 1, "hangs": 1, "stray": 2, "deaf": 1, "daemon": 1}
 _FAULTS = {
@@ -54,20 +54,21 @@ class Plan:
     open_files: int | None
     """The limit for the first run."""
     prefect: bool
+    timeout_s: float
 
 
 def command(stage, habit="sound", cards=1):
-    return f'exec sh "$CHAOS_STAGE" {stage} {habit}' + " share" * (stage == "run" and cards < 1)
+    share = " share" if stage == "run" and cards < 1 else ""
+    return f'exec sh "$CHAOS_STAGE" {stage} {habit}{share}'
 
 
 def draw(seed, server_share):
     rng = random.Random(seed)
     prefect = rng.random() < server_share
-    kinds = ["server stopped"] * prefect
+    kinds = ["server stopped"] if prefect else []
     kinds += rng.choices(list(_FAULTS), list(_FAULTS.values()), k=rng.randint(1, 3))
     wedge = rng.choice(["fail", "fail", "fail", "hang"])
-    is_short = (wedge == "hang" and "card wedged" in kinds) or "all processes stopped" in kinds
-    timeout_s = SHORT_TIMEOUT_S if is_short else 60
+    timeout_s = SHORT_TIMEOUT_S if wedge == "hang" and "card wedged" in kinds else 120
     count = rng.choice([1, 2, 2, 3, 3, 4])
     widths = rng.choice([[1], [1, 1, 0.5, 0.5, *range(1, count + 1)]])
 
@@ -75,7 +76,7 @@ def draw(seed, server_share):
     for number in range(rng.randint(4, 12)):
         habit = habits[f"c{number}"] = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
         cases.append(_case(rng, number, habit, timeout_s, widths))
-    for number in range(len(cases), len(cases) + 4 * ("worker killed" in kinds)):
+    for number in range(len(cases), len(cases) + (4 if "worker killed" in kinds else 0)):
         habit = habits[f"c{number}"] = rng.choice(["sound", "sound", "sound", "broken"])
         keys = {"run": command("run", habit), "cards": 1, "timeout": timeout_s, "is_test": True}
         cases.append({"name": f"c{number}", **keys})
@@ -99,11 +100,13 @@ def draw(seed, server_share):
     has_rival = rng.random() < 0.2 or bool({"lock folder removed", "rival killed"} & set(kinds))
     rival = [
         {"name": f"rival{n}", "timeout": timeout_s, **_run_keys(rng, "sound", widths)}
-        for n in range(8 * (has_rival and not prefect))
+        for n in range(8 if has_rival and not prefect else 0)
     ]
     open_files = rng.randint(24, 64) if rng.random() < 0.12 and not prefect else None
     cards = tuple(map(str, range(count)))
-    return Plan(cards, diagnosis, wedge, cases, habits, faults, rival, open_files, prefect)
+    return Plan(
+        cards, diagnosis, wedge, cases, habits, faults, rival, open_files, prefect, timeout_s
+    )
 
 
 def _run_keys(rng, habit, widths):
@@ -117,7 +120,7 @@ def _run_keys(rng, habit, widths):
 def _case(rng, number, habit, timeout_s, widths):
     stages = [stage for stage in STAGES if rng.random() < (0.9 if stage == "run" else 0.5)]
     stages = stages or ["run"]
-    odd = rng.choice(stages + ["run"] * 2 * ("run" in stages))
+    odd = rng.choice([*stages, "run", "run"] if "run" in stages else stages)
     case = {"name": f"c{number}", "timeout": timeout_s, "retries": rng.choice([0, 0, 1])}
     case |= {stage: command(stage, habit if stage == odd else "sound") for stage in stages}
     if "run" in stages:

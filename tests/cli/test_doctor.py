@@ -8,6 +8,7 @@ import pytest
 from commands import npuflow
 from fake_smi import FakeSmi
 from presmoke_checkout import Checkout
+from signals import send
 
 from npuflow.cli import doctor as command
 from npuflow.history.database import history_path
@@ -20,8 +21,8 @@ def smi(tmp_path):
 
 @pytest.fixture
 def doctor(smi, monkeypatch, capsys):
-    """In this process, with a tool that is soon given up."""
-    monkeypatch.setattr(os, "environ", smi.environ(NPUFLOW_SMI_TIMEOUT_S="2"))
+    """In this process."""
+    monkeypatch.setattr(os, "environ", smi.environ())
     return lambda *args: (command.doctor(*args), capsys.readouterr().out)
 
 
@@ -100,10 +101,10 @@ def test_a_holder_is_named_and_is_a_problem_only_when_stopped(doctor):
             assert code == 0
             assert "Card 5 is held by the nightly" in shown
             assert f"pid {process.pid}, priority 7" in shown
-            process.send_signal(signal.SIGSTOP)
+            send(process, signal.SIGSTOP)
             os.waitpid(process.pid, os.WUNTRACED)
             code, shown = doctor()
             assert code == 3
             assert f"kill -CONT {process.pid}" in shown
         finally:
-            process.kill()
+            send(process, signal.SIGKILL)

@@ -1,12 +1,13 @@
 import re
-import time
-from pathlib import Path
 
 import pytest
+from commands import eventually
 from fake_smi import FakeSmi, uuid
+from process_marks import is_alive, pid_in
 
 from npuflow.devices.ascend import parse_health
 from npuflow.devices.discovery import check_health, find_cards, presmoke_arch
+from npuflow.processes.clock import Clock
 from npuflow.suites.errors import InputError, MachineError
 
 
@@ -188,16 +189,14 @@ def test_a_broken_driver_is_an_error_and_no_fallback(machine, device):
         ids(environ)
 
 
-def test_a_hanging_tool_is_given_up_and_ended(machine):
+def test_a_hanging_tool_is_given_up_and_ended(machine, monkeypatch):
     smi, environ = machine(NPUFLOW_SMI_TIMEOUT_S="1")
     smi.hang()
+    hung = smi.folder / "hung"
+    monkeypatch.setattr(Clock, "now", lambda _: 1 if hung.exists() and hung.read_text() else 0)
     with pytest.raises(MachineError, match="`npu-smi info -m` gave no answer within 1 s"):
         ids(environ)
-    process = Path("/proc", (smi.folder / "hung").read_text().strip())
-    deadline = time.monotonic() + 20
-    while process.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    eventually(lambda: not is_alive(pid_in(hung)))
 
 
 @pytest.mark.parametrize("device", ["ascend", "cuda"])

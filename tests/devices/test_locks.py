@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from itertools import combinations
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from signals import send
 
 from npuflow.devices.lock_file import LockFile, LockRange, lock_dir
 from npuflow.devices.locks import PATIENCE_S, CardLock, FolderLock, Ticket, holders
@@ -147,7 +149,7 @@ def test_a_killed_waiter_is_gone_at_once():
         with subprocess.Popen([sys.executable, "-c", waiter], **pipes) as process:
             assert process.stdout.readline() == b"False\n"
             assert holder.should_yield(idle=False)
-            process.kill()
+            send(process, signal.SIGKILL)
         assert not holder.should_yield(idle=True)
 
 
@@ -184,7 +186,7 @@ def test_a_lock_file_that_was_cleaned_away_still_excludes(host):
 
 
 def is_free_in_the_folder(key):
-    """All that another container, or the previous release, can see of the lock."""
+    """All that another container can see of the lock."""
     with closing(LockFile(f"{key}.lock")) as file:
         return LockRange(file).try_lock(0, 1)
 
@@ -251,17 +253,6 @@ def test_a_run_that_gathers_in_vain_lets_the_others_go_first_ever_more_rarely(ho
         host.now_s += PATIENCE_S + 1
         renewals.add(round((ticket.since_s - start_s) / PATIENCE_S))
     assert renewals == {0, 2, 6, 14}
-
-
-def test_a_card_excludes_and_is_excluded_by_a_run_of_the_first_release():
-    its_byte = 1 << 24  # for the only slot of a card
-    with (
-        closing(LockFile("ascend-0.lock")) as old,
-        closing(CardLock("ascend-0", 0, 1, 0, "new")) as new,
-    ):
-        assert old.try_lock(its_byte) and not new.try_acquire()
-        old.unlock()
-        assert new.try_acquire() and not old.try_lock(its_byte)
 
 
 def test_lock_files_are_open_to_all_whatever_the_umask(host):

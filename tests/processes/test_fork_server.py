@@ -1,10 +1,12 @@
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
+from signals import send
 
 from npuflow.processes.commands import Command, Supervisor, start_fork_server
 from npuflow.runner.flow.link import FlowLink
@@ -42,7 +44,7 @@ def test_a_server_that_started_early_forks_the_supervisors_and_ends_with_the_las
 
 def test_a_server_that_was_killed_early_is_an_error_and_no_hang():
     server, process = started()
-    process.kill()
+    send(process, signal.SIGKILL)
     supervisor = Supervisor(os.environ, exclusive=True)
     Supervisor.spawn([supervisor], server)
     with pytest.raises(MachineError, match="supervisor process could not start"):

@@ -40,7 +40,7 @@ def test_a_named_pipe_in_the_place_of_a_log_is_an_error_and_no_hang(tmp_path):
 
 @given(padding=st.integers(0, 20_000), piece=st.integers(1, 9000), newline=st.booleans())
 def test_a_marker_is_found_however_the_output_is_cut(padding, piece, newline):
-    data = b"\xff" * padding + "érror 507015".encode() + b"\n" * newline
+    data = b"\xff" * padding + "érror 507015".encode() + (b"\n" if newline else b"")
     search = Markers([r"érror \d{6}"])
     piece = max(piece, padding // 100)
     for start in range(0, len(data), piece):

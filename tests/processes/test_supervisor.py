@@ -8,10 +8,13 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
-from process_marks import STRAYS, is_alive, pid_in
+from commands import eventually
+from process_marks import STRAYS, is_alive, pid_in, planted
+from signals import send, shell_kill
 
 from npuflow.processes.commands import Command, Supervisor
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
@@ -35,12 +38,20 @@ def command(tmp_path):
     return lambda shell, **more: Command(shell, tmp_path, tmp_path / "log", **more)
 
 
-def run(command, exclusive=True, environ=os.environ, then=lambda: None):
-    """`then` is called as the next command would start, before the supervisor's last sweep."""
+def run(command, exclusive=True, environ=os.environ, then=lambda: None, time_out_at=None):
+    """`then` is called as the next command would start, before the supervisor's last sweep.
+
+    The command's time is up once it has written a pid to the file `time_out_at`.
+    """
 
     async def main():
         async with supervising(exclusive, environ) as supervisor:
-            finished = await supervisor.run(command)
+            ended = asyncio.get_running_loop().create_future()
+            running = supervisor.start(command, ended.set_result)
+            if time_out_at:
+                await asyncio.to_thread(pid_in, time_out_at)
+                running.set_timeout(0.01)
+            finished = await ended
             then()
             return finished
 
@@ -93,28 +104,32 @@ def test_a_builds_daemon_serves_later_builds_and_ends_with_the_run(command, tmp_
 @pytest.mark.slow
 def test_a_timeout_ends_a_deaf_command_and_its_detached_child(command, tmp_path, exclusive):
     shell = f"trap '' TERM; {STRAYS['in a session of its own']}; sleep 300"
-    finished = run(command(shell, timeout_s=1), exclusive, then=gone(tmp_path / "pid"))
+    finished = run(
+        command(shell), exclusive, then=gone(tmp_path / "pid"), time_out_at=tmp_path / "pid"
+    )
     assert (finished.rc, finished.timed_out, finished.survivors) == (124, True, 0)
 
 
 def test_a_command_gets_term_first_and_exit_0_is_then_still_a_timeout(command, tmp_path):
-    finished = run(command("trap 'echo tidied; exit 0' TERM; sleep 300 & wait", timeout_s=1))
+    shell = "trap 'echo tidied; exit 0' TERM; sleep 300 & echo $$ > pid; wait"
+    finished = run(command(shell), time_out_at=tmp_path / "pid")
     assert finished.timed_out and finished.rc == 124
     assert (tmp_path / "log").read_text().endswith("\ntidied\n")
 
 
+# It stops by itself before it has used all of a host's 32,768 pids.
 HOPPER = """
-import fcntl, os, signal, sys, time
+import fcntl, os, signal, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 lock = open("held", "w")
 fcntl.flock(lock, fcntl.LOCK_EX)
 os.setsid() if os.fork() == 0 else os._exit(0)
-until = time.monotonic() + 60
-while time.monotonic() < until:
+for _ in range(20_000):
     if os.fork():
         os._exit(0)
     if sys.argv[1] == "sessions":
         os.setsid()
+open("escaped", "w")
 """
 
 
@@ -122,7 +137,7 @@ while time.monotonic() < until:
 @pytest.mark.parametrize("changing", ["pids", "sessions"])
 def test_a_child_that_keeps_forking_and_exiting_is_caught(command, tmp_path, changing):
     def nobody_holds_the_file():
-        assert is_free(tmp_path / "held")
+        assert is_free(tmp_path / "held") and not (tmp_path / "escaped").exists()
 
     shell = shlex.join([sys.executable, "-S", "-c", HOPPER, changing])
     finished = run(command(shell), then=nobody_holds_the_file)
@@ -145,7 +160,7 @@ def test_one_commands_timeout_touches_neither_its_neighbour_nor_a_stranger(comma
             asyncio.run(main())
             assert stranger.poll() is None
         finally:
-            stranger.kill()
+            send(stranger, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +176,7 @@ def test_a_killed_supervisor_fails_its_command_leaves_nothing_and_is_replaced(
         async with supervising() as supervisor:
             running = asyncio.ensure_future(supervisor.run(command(shell)))
             pid = await asyncio.to_thread(pid_in, tmp_path / "supervisor")
-            os.kill(-os.getpgid(pid) if guard_too else pid, signal.SIGKILL)
+            assert send(pid, signal.SIGKILL, group=guard_too)
             finished = await running
             assert finished.rc == 137 and "supervisor was killed" in finished.error
             assert not any(is_alive(pid_in(tmp_path / name)) for name in ("pid", "bare"))
@@ -179,7 +194,7 @@ def test_a_supervisor_that_is_told_to_end_does_not_take_the_next_command_with_it
                 assert first.stopped
                 supervisor.start(command("true"), second.set_result)
 
-            supervisor.start(command("kill $PPID; sleep 300"), start_the_next)
+            supervisor.start(command(f"{shell_kill('TERM', '$PPID')}; sleep 300"), start_the_next)
             assert (await asyncio.wait_for(second, 60)).rc == 0
 
     asyncio.run(main())
@@ -234,9 +249,9 @@ WAIT = "until [ -e go ]; do sleep 0.02; done"
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "timeout", "stop"])
 def test_commands_on_one_card_end_their_own_daemons_and_no_others(tmp_path, ending):
-    def with_daemon(name, then, **more):
+    def with_daemon(name, then):
         (folder := tmp_path / name).mkdir()
-        return Command(f"{STRAYS['a full daemon']}; {then}", folder, folder / "log", **more)
+        return Command(f"{STRAYS['a full daemon']}; {then}", folder, folder / "log")
 
     async def main():
         async with supervising() as supervisor:
@@ -246,12 +261,13 @@ def test_commands_on_one_card_end_their_own_daemons_and_no_others(tmp_path, endi
             assert not clean.leaked
 
             ended = asyncio.get_running_loop().create_future()
-            then, timeout_s = "true" if ending == "exit" else "sleep 300", ending == "timeout"
-            command = with_daemon("ends", then, timeout_s=timeout_s or None)
+            command = with_daemon("ends", "true" if ending == "exit" else "sleep 300")
             running = supervisor.start(command, ended.set_result)
             own = await asyncio.to_thread(pid_in, tmp_path / "ends" / "pid")
             if ending == "stop":
                 running.stop()
+            elif ending == "timeout":
+                running.set_timeout(0.01)
             finished = await ended
             seen = {
                 "exit": finished.leaked,
@@ -288,7 +304,7 @@ def test_a_child_that_keeps_forking_is_caught_beside_a_neighbour(command, tmp_pa
             await asyncio.sleep(0)
             shell = shlex.join(["env", "-i", sys.executable, "-S", "-c", HOPPER, "sessions"])
             assert (await supervisor.run(command(shell))).leaked
-            assert is_free(tmp_path / "held")
+            assert is_free(tmp_path / "held") and not (tmp_path / "escaped").exists()
             (tmp_path / "go").touch()
             assert (await neighbour).rc == 0
 
@@ -348,12 +364,43 @@ def test_a_signal_is_told_from_its_exit_code_and_raw_output_is_bare(
     assert (tmp_path / "raw").read_text() == "out\n"
 
 
-def test_a_running_command_can_be_given_a_new_timeout(command):
+def test_raw_output_is_capped_and_what_was_cut_passes_nothing(command, tmp_path):
+    small = "import npuflow.processes.supervised as module; module.RAW_BYTES = 1000"
+    flood = command(f"head -c {3 * TAIL_BYTES} /dev/zero", raw_output=tmp_path / "raw")
+    finished = run(flood)
+    assert not finished.fatal_marker and (tmp_path / "raw").stat().st_size == 3 * TAIL_BYTES
+    with patch.dict(os.environ, planted(tmp_path / "planted", small)):
+        finished = run(flood)
+    assert "too much to be searched" in finished.fatal_marker
+    assert (tmp_path / "raw").stat().st_size < TAIL_BYTES + 2000
+
+
+def test_a_timeout_stands_still_during_a_pause(command):
     async def main():
         async with supervising() as supervisor:
             ended = asyncio.get_running_loop().create_future()
-            supervisor.start(command("sleep 300"), ended.set_result).set_timeout(0.01)
+            running = supervisor.start(command("sleep 300"), ended.set_result)
+            supervisor.pause(True)
+            running.set_timeout(0.01)
+            await asyncio.sleep(0.3)
+            assert not ended.done()
+            supervisor.pause(False)
             assert (await ended).timed_out
+
+    asyncio.run(main())
+
+
+def test_time_for_which_a_supervisor_is_stopped_does_not_count(command, tmp_path):
+    async def main():
+        async with supervising() as supervisor:
+            running = asyncio.ensure_future(supervisor.run(command(f"echo $PPID > pid; {WAIT}")))
+            process = psutil.Process(await asyncio.to_thread(pid_in, tmp_path / "pid"))
+            send(process, signal.SIGSTOP)
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+            await asyncio.sleep(0.8)
+            send(process, signal.SIGCONT)
+            (tmp_path / "go").touch()
+            assert (await running).paused_s > 0.5
 
     asyncio.run(main())
 

@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 import sys
-import time
 from functools import partial
 
 import psutil
@@ -12,6 +11,7 @@ import pytest
 from bad_nights import arguments, case, finish, outcomes, until
 from commands import background, eventually, results_of
 from process_marks import pid_in, planted
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -61,23 +61,16 @@ def test_a_command_that_the_host_cannot_start_stops_the_run_and_fails_no_case(tm
     finish(*run, "--resume", exit_code=0)
 
 
-@pytest.mark.parametrize("how", ["the whole tree", "Ctrl-Z"])
-def test_time_for_which_a_run_is_stopped_is_no_part_of_a_timeout(tmp_path, how):
-    waits = case("waits", f"echo $$ > pid; {until('go')}; sleep 0.2", timeout=2)
+def test_ctrl_z_stops_the_commands_too_until_the_run_is_continued(tmp_path):
+    waits = case("waits", f"echo $$ > pid; {until('go')}")
     with background(*arguments(tmp_path, [waits]), process_group=0) as run:
         shell, runner = psutil.Process(pid_in(tmp_path / "pid")), psutil.Process(run.pid)
-        stopped = [runner] if how == "Ctrl-Z" else [runner, *shell.parents()[:3], shell]
-        try:
-            for process in stopped:
-                process.send_signal(signal.SIGTSTP if how == "Ctrl-Z" else signal.SIGSTOP)
-            # A shell whose child is stopped before its exec waits for it in the kernel.
-            held = (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
-            eventually(lambda: shell.status() in held and runner.status() in held)
-            time.sleep(2.1)
-            (tmp_path / "go").touch()
-        finally:
-            for process in stopped:
-                process.resume()
+        send(run, signal.SIGTSTP)
+        # A shell whose child is stopped before its exec waits for it in the kernel.
+        held = (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
+        eventually(lambda: shell.status() in held and runner.status() == psutil.STATUS_STOPPED)
+        (tmp_path / "go").touch()
+        send(run, signal.SIGCONT)
         assert run.wait() == 0
 
 

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from bad_nights import arguments, case, names_run, until
 from commands import background, eventually
+from signals import send
 
 from npuflow.devices.discovery import find_cards
 from npuflow.devices.lock_file import lock_dir
@@ -56,14 +57,14 @@ def test_a_name_is_held_during_the_run_stage_only(tmp_path):
 def test_removing_the_lock_folder_frees_no_card_or_name_even_of_a_stopped_run(tmp_path):
     with background(*arguments(tmp_path, [case("c", until("go"), locks=["port"])])) as runner:
         eventually(lambda: names_run(tmp_path))
-        runner.send_signal(signal.SIGSTOP)
+        send(runner, signal.SIGSTOP)
         shutil.rmtree(lock_dir(), ignore_errors=True)
         with (
             closing(CardLock("host-0", 0, 1, 0, "second")) as card,
             closing(HostNames(0, "second")) as names,
         ):
             assert not card.try_acquire() and not names.take(("port",))
-        runner.send_signal(signal.SIGCONT)
+        send(runner, signal.SIGCONT)
         assert eventually(lambda: holders("host-0"))[0].pid == runner.pid
         (tmp_path / "go").touch()
         assert runner.wait(60) == 0

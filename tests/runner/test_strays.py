@@ -1,6 +1,5 @@
 """Nothing outlives its turn."""
 
-import os
 import signal
 import subprocess
 from itertools import pairwise
@@ -10,6 +9,7 @@ import pytest
 from bad_nights import arguments, case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, results_of
 from process_marks import STRAYS, is_alive, pid_in, planted
+from signals import send, shell_kill
 
 from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, StageStarted
@@ -29,7 +29,7 @@ def test_whatever_a_run_leaves_is_dead_before_the_next_and_marks_it_leaky(tmp_pa
     cases = []
     for name, shell in STRAYS.items():
         cases += [case(name, shell), case(f"after {name}", STRAY_IS_GONE, after=[name])]
-    cases.append(case("holds the output", "sleep 30 & exit 0", timeout=20))
+    cases.append(case("holds the output", "sleep 300 & exit 0", timeout=200))
     for earlier, later in pairwise(cases):
         later["after"] = [earlier["name"]]
     finish(*arguments(tmp_path, cases), exit_code=0)
@@ -55,23 +55,22 @@ def test_after_kill_9_the_card_is_free_once_the_old_case_is_gone_and_no_sooner(t
                 journal = new / "out" / "journal.jsonl"
                 eventually(lambda: journal.exists() and '"queued"' in journal.read_text())
                 if victims != "runner":
-                    runner.send_signal(signal.SIGSTOP)
-                    with_its_guard = -os.getpgid(supervisor)
-                    os.kill(with_its_guard if victims == "all" else supervisor, signal.SIGKILL)
-                runner.kill()
+                    send(runner, signal.SIGSTOP)
+                    assert send(supervisor, signal.SIGKILL, group=victims == "all")
+                send(runner, signal.SIGKILL)
                 if victims == "all":  # nobody is left to end the case, so it keeps its card
                     with pytest.raises(subprocess.TimeoutExpired):
                         second.wait(0.5)
-                    os.killpg(os.getpgid(pid_in(old / "pid")), signal.SIGKILL)
+                    send(pid_in(old / "pid"), signal.SIGKILL, group=True)
                 assert second.wait() == 0
             eventually(lambda: not is_alive(supervisor))
             assert stranger.poll() is None
         finally:
-            stranger.kill()
+            send(stranger, signal.SIGKILL)
 
 
 def test_a_killed_supervisor_costs_one_attempt_and_the_run_goes_on(tmp_path):
-    killer = f"{STRAYS['in a session of its own']}; kill -9 $PPID; sleep 300"
+    killer = f"{STRAYS['in a session of its own']}; {shell_kill('KILL', '$PPID')}; sleep 300"
     stray_is_dead = "! grep -qs ') [RSD] ' /proc/$(cat pid)/stat"
     cases = [case("killer", killer), case("next", stray_is_dead, after=["killer"])]
     finish(*arguments(tmp_path, cases), exit_code=1)
@@ -100,11 +99,10 @@ def test_a_process_that_survives_kill_quarantines_its_card_and_keeps_it_locked(t
         with background(*arguments(new, [case("new")])) as second:
             journal = new / "out" / "journal.jsonl"
             eventually(lambda: journal.exists() and '"queued"' in journal.read_text())
-            os.kill(pid_in(old / "pid"), signal.SIGKILL)
+            send(pid_in(old / "pid"), signal.SIGKILL)
             assert second.wait() == 0
     finally:
-        if is_alive(pid := pid_in(old / "pid")):
-            os.kill(pid, signal.SIGKILL)
+        send(pid_in(old / "pid"), signal.SIGKILL)
 
 
 # Python passes over an error in such a file, so the last line shows that the target was found.

@@ -1,7 +1,6 @@
 """Cases that take several cards, in one run and between runs."""
 
 import json
-import os
 import signal
 
 import psutil
@@ -11,6 +10,7 @@ from commands import background, eventually
 from fake_smi import FakeSmi
 from process_marks import is_alive, pid_in
 from real_server import with_patience
+from signals import send
 
 from npuflow.devices.locks import CardLock, holders
 
@@ -73,7 +73,7 @@ def test_a_run_that_gathers_keeps_its_cards_until_it_is_killed_and_names_the_hol
             eventually(lambda: journal.exists() and "held by the test" in journal.read_text())
             told = "Waiting for card 0, card 1, card 2, held by npuflow run early (user "
             assert told in journal.read_text() and f"process {gatherer.pid})" in journal.read_text()
-            gatherer.kill()
+            send(gatherer, signal.SIGKILL)
             assert second.wait(60) == 0
     held.close()
     assert ran(late) == [("wide", "0,1,2")]
@@ -87,7 +87,7 @@ def test_every_card_of_a_wide_case_stays_locked_while_it_outlives_all_of_npuflow
         ours = [runner.pid, *(p.pid for p in family if "npuflow.processes" in str(p.cmdline()))]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in ours:
-                os.kill(pid, number)
+                send(pid, number)
         eventually(lambda: not any(map(is_alive, ours)))
     try:
         assert all(holders(f"host-{card}") for card in range(3))

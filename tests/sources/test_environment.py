@@ -3,6 +3,7 @@ import signal
 
 import psutil
 import pytest
+from signals import send
 
 from npuflow.sources import environment
 from npuflow.sources.environment import suite_environment
@@ -39,7 +40,7 @@ def test_exports_come_back_whatever_else_the_script_does(source):
 def test_a_daemon_of_the_script_is_not_waited_for(source):
     daemon = int(source("sleep 100 & export DAEMON=$!")["DAEMON"])
     assert psutil.Process(daemon).status() != psutil.STATUS_ZOMBIE
-    os.kill(daemon, signal.SIGKILL)
+    send(daemon, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(

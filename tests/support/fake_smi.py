@@ -17,7 +17,7 @@ _START = """#!/bin/sh
 PATH=/usr/bin:/bin
 cd {folder}
 echo "$*" >> calls
-hang() {{ echo $$ >> hung; exec sleep 60; }}
+hang() {{ echo $$ >> hung; exec sleep 300; }}
 read_health() {{
     health=$(cat "health/$1" 2>/dev/null)
     [ "$health" = hang ] && hang
@@ -87,6 +87,7 @@ class FakeSmi:
         return kept | {
             "PATH": f"{self.tool.parent}{os.pathsep}{os.environ['PATH']}",
             "NPU_CARD_DEV_GLOB": f"{self.folder}/dev/davinci[0-9]*",
+            "NPUFLOW_SMI_TIMEOUT_S": "120",  # a test of a hang sets its own
             **more,
         }
 
