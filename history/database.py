@@ -1,5 +1,6 @@
 """The history's SQLite file: its place, its transactions, and what to do when it is broken."""
 
+import fcntl
 import sqlite3
 import time
 import zlib
@@ -13,8 +14,7 @@ from npuflow.records.home import home
 
 BUSY_TIMEOUT_S = 15.0
 
-# Plain ERROR is a missing table or column. Every other code is the machine's fault, not the file's.
-_BROKEN = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_BROKEN = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class HistoryError(Exception):
 
 
 class BrokenHistoryError(HistoryError):
-    """The file's content is at fault."""
+    """SQLite or zlib has found the file corrupt."""
 
 
 def history_path() -> Path:
@@ -51,8 +51,10 @@ def transact(work: Callable[[sqlite3.Connection], T], *, write: bool) -> T | Non
             f"{getattr(error, 'strerror', None) or error}. "
             "Check its disk and permissions, or set NPUFLOW_HOME to another folder."
         ) from None
-    except (ValueError, TypeError, LookupError, zlib.error):
-        raise BrokenHistoryError(f"{path} is broken: a row is not what we wrote.") from None
+    except zlib.error as error:
+        raise BrokenHistoryError(f"{path} is broken: {error}.") from None
+    except (ValueError, TypeError, LookupError) as error:  # the fault may be ours, not the file's
+        raise HistoryError(f"{path} is not understood ({error!r}), and is left alone.") from None
 
 
 def check_integrity() -> None:
@@ -62,17 +64,23 @@ def check_integrity() -> None:
         raise BrokenHistoryError(f"{history_path()} is broken: SQLite finds damaged pages.")
 
 
-def set_aside() -> Path | None:
-    """Where the file now is, or None if it could not be moved."""
+def transact_or_start_anew(
+    work: Callable[[sqlite3.Connection], T], warn: Callable[[str], None], *, write: bool
+) -> T | None:
+    """As `transact`, but a corrupt file is renamed, and `work` is done on a new one."""
+    with suppress(BrokenHistoryError):
+        return transact(work, write=write)
     path = history_path()
-    aside = path.with_name(f"{path.name}.broken-{time.time_ns()}")
-    try:
-        path.rename(aside)
-    except OSError:
-        return None
-    with suppress(OSError):
-        Path(f"{path}-journal").rename(f"{aside}-journal")
-    return aside
+    # Look again under a lock. Another run may have begun a new file, which must stay.
+    with suppress(OSError), path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            return transact(work, write=write)
+        except BrokenHistoryError as error:
+            aside = path.rename(f"{path}.broken-{time.time_ns()}")
+            warn(f"{error} It is kept as {aside.name}, and a new history begins.")
+            Path(f"{path}-journal").rename(f"{aside}-journal")
+    return transact(work, write=write)
 
 
 def _at_our_version(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
 
-from npuflow.history.database import BrokenHistoryError, HistoryError, set_aside, transact
+from npuflow.history.database import HistoryError, transact, transact_or_start_anew
 from npuflow.history.past import Pasts
 from npuflow.history.retention import FORGET_AFTER_S, prune
 from npuflow.history.runs import Run, Viewpoint, listed_families, run_of, samples_of
@@ -28,12 +28,9 @@ class RecordedSuite:
 
 def recorded_suites() -> list[RecordedSuite]:
     """The latest first. Unlike History, this raises HistoryError and moves no file."""
-
-    def read(db: Connection) -> list[RecordedSuite]:
-        query = "SELECT key, card_kind, case_count, written_epoch_s FROM suites ORDER BY 4 DESC"
-        return [RecordedSuite(*row) for row in db.execute(query)]
-
-    return transact(read, write=False) or []
+    query = "SELECT key, card_kind, case_count, written_epoch_s FROM suites ORDER BY 4 DESC"
+    rows = transact(lambda db: db.execute(query).fetchall(), write=False)
+    return [RecordedSuite(*row) for row in rows or ()]
 
 
 class History:
@@ -126,13 +123,7 @@ class History:
 
     def _attempt(self, work: Callable[[Connection], T], *, write: bool) -> T | None:
         try:
-            try:
-                return transact(work, write=write)
-            except BrokenHistoryError as error:
-                if (aside := set_aside()) is None:
-                    raise
-                self._warn(f"{error} It is kept as {aside.name}, and a new history begins.")
-                return transact(work, write=write)
+            return transact_or_start_anew(work, self._warn, write=write)
         except HistoryError as error:
             if str(error) not in self._warned:
                 self._warned.add(str(error))

@@ -131,9 +131,7 @@ def change(statement):
     [
         lambda: history_path().write_text("not a database" * 100),
         lambda: history_path().write_bytes(history_path().read_bytes()[:5000]),
-        lambda: change("DROP TABLE runs"),
         lambda: change("UPDATE runs SET marks = x'0102'"),
-        lambda: change("DELETE FROM figures"),
     ],
 )
 def test_a_broken_file_is_kept_aside_and_a_new_one_begins(damage):
@@ -148,6 +146,31 @@ def test_a_broken_file_is_kept_aside_and_a_new_one_begins(damage):
     (aside,) = home().glob("*.broken-*")
     assert aside.read_bytes() == broken
     assert [aside.name in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("statement", ["DROP TABLE runs", "DELETE FROM figures"])
+def test_a_sound_file_that_is_not_understood_stays_in_place(history, statement):
+    history.add(night(0, 1))
+    change(statement)
+    before, warnings = history_path().read_bytes(), []
+    assert History("suite", "host", warnings.append).past() == {}
+    assert ["without the history" in warning for warning in warnings] == [True]
+    assert history_path().read_bytes() == before
+
+
+def test_a_mistake_in_a_reader_costs_no_history(history):
+    history.add(night(0, 1))
+    assert History("suite", "host", print).read(lambda table: table.case_ids[99]) is None
+    assert len(history.samples("add")) == 1
+
+
+def test_runs_that_find_a_broken_file_at_once_set_it_aside_once():
+    home().mkdir()
+    history_path().write_text("not a database" * 100)
+    history = History("suite", "host", print)
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(history.add, [night(number, 1) for number in range(8)]))
+    assert len(history.samples("add")) == 8 and len(list(home().glob("*.broken-*"))) == 1
 
 
 def test_a_newer_version_is_left_alone(history):
