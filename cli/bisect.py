@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from npuflow.cli.options import RunFlags, notify
-from npuflow.runner.bisect.bisection import Answer, Bisection, ignored_options
+from npuflow.runner.bisect.bisection import BisectAnswer, Bisection, ignored_options
 from npuflow.runner.bisect.ends import range_of
 from npuflow.runner.bisect.target import target_of
 from npuflow.runner.options import RunOptions
@@ -74,7 +74,7 @@ def _progress(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def _document(answer: Answer) -> dict[str, object]:
+def _document(answer: BisectAnswer) -> dict[str, object]:
     return {
         "first_bad": answer.first_bad and answer.first_bad.hash,
         "candidates": [commit.hash for commit in answer.candidates],
@@ -86,7 +86,7 @@ def _document(answer: Answer) -> dict[str, object]:
     }
 
 
-def _text(case: str, answer: Answer) -> str:
+def _text(case: str, answer: BisectAnswer) -> str:
     if commit := answer.first_bad:
         lines = [
             f"The first bad commit of {one_line(case)} is {commit.hash}",

@@ -1,15 +1,17 @@
 """One suite's history, as a person asks for it: find it, add timing files to it, and read it."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from npuflow.history.overview import Overview, ids_named, overview_of
-from npuflow.history.runs import Run, Viewpoint
+from npuflow.history.runs import Run, Viewpoint, merged, run_of, samples_of
 from npuflow.history.samples import Sample
 from npuflow.history.store import History, recorded_suites
 from npuflow.history.suite_identity import suite_key
-from npuflow.history.timing_import import read_import
+from npuflow.history.timing_files import read_rows, timing_files
+from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean, quoted_list
 from npuflow.suites.suite import Suite
@@ -32,11 +34,32 @@ def import_timings(
     store = History(suite_key(suite.name, suite.path), None, warn)
     last_kind = next(iter(recorded_kinds(suite.name, suite.path)), None)
     # All are read first, so that one bad file imports nothing.
-    for file, imported in [(file, read_import(file, suite)) for file in files]:
-        kind = card_kind or imported.card_kind or last_kind or kind_of_this_machine()
-        if imported.samples and not store.add_run(imported.run, imported.samples, kind):
+    for file, (run, samples, own_kind) in [(file, _imported(file, suite)) for file in files]:
+        kind = card_kind or own_kind or last_kind or kind_of_this_machine()
+        if samples and not store.add_run(run, samples, kind):
             raise MachineError(f"{file} was not imported.")
-        yield file, len(imported.samples), kind
+        yield file, len(samples), kind
+
+
+def _imported(path: Path, suite: Suite) -> tuple[Run, dict[str, Sample], str | None]:
+    """The file as a run, whose id is always the same, with its samples and its kind of card."""
+    prefixes = tuple(entry.prefix for entry in suite.entries)
+    rows = read_rows(path, suite.cases, prefixes)
+    file = timing_files(path)[0]
+    # The journal of one of our runs says more, and lets the history see that it has this run.
+    if (file.parent / JOURNAL_NAME).is_file():
+        record = read_record(file.parent)
+        results = {} if record.start.dry_run else dict(samples_of(record))
+        return run_of(record.start, [record]), results, record.start.card_kind
+    digest = hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
+    run = Run(f"import-{digest}", file.stat().st_mtime)
+    known = {case.id for case in suite.cases}
+    samples = {
+        case_id: merged([Sample(run.run_id, run.at_epoch_s, r.outcome, r.seconds) for r in own])
+        for case_id, own in rows.items()
+        if case_id in known or case_id.startswith(prefixes)
+    }
+    return run, samples, None
 
 
 class SuiteHistory:

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from npuflow.history.estimates import PartialEstimate, typical
 from npuflow.history.timing_rows import (
-    MAX_SECONDS,
+    Time,
     TimedStep,
     TimingRow,
     outcome_of,
@@ -33,15 +33,6 @@ _IN_A_FOLDER = (
     "*/results/report.json",
 )
 
-_Time = Annotated[float, Field(ge=0, lt=MAX_SECONDS, allow_inf_nan=False)]
-
-
-class _Step(BaseModel, defer_build=True):
-    kind: str
-    duration_s: _Time
-    wait_s: _Time | None = None
-    npu_slot: bool = False
-
 
 class _Result(BaseModel, defer_build=True):
     example: str
@@ -49,8 +40,8 @@ class _Result(BaseModel, defer_build=True):
     mode: str | None = None
     status: str = ""
     outcome: str = ""
-    duration_s: _Time | None = None
-    steps: tuple[_Step, ...] = ()
+    duration_s: Time | None = None
+    steps: tuple[TimedStep, ...] = ()
 
 
 class _Report(BaseModel, defer_build=True):
@@ -104,18 +95,11 @@ def estimate_of(rows: Sequence[TimingRow]) -> Estimate:
 
 
 def timing_files(path: Path) -> list[Path]:
-    try:
-        if not path.is_dir():
-            return [path]
-        for pattern in _IN_A_FOLDER:
+    for pattern in _IN_A_FOLDER:
+        with suppress(OSError):  # reading the path reports the cause
             if files := sorted(path.glob(pattern)):
                 return files
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    raise InputError(
-        f"{path}: this folder has no report.json and no ALL_CASE_TIMINGS.tsv. "
-        "Name the results folder of a run."
-    )
+    return [path]
 
 
 def _read(path: Path) -> list[TimingRow]:
@@ -128,16 +112,14 @@ def _read(path: Path) -> list[TimingRow]:
                     "Name the report of a single run."
                 )
     except OSError as error:
-        raise _unreadable(path, error) from None
+        is_folder = isinstance(error, IsADirectoryError)
+        cause = "it has no report.json and no ALL_CASE_TIMINGS.tsv" if is_folder else error.strerror
+        raise InputError(
+            f"{path}: {cause}. Name a report.json, a table of timings or a results folder."
+        ) from None
     text = content.decode(json.detect_encoding(content), errors="replace")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     return _parse_report(path, text) if is_json else parse_table(path, text)
-
-
-def _unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(
-        f"{path}: {error.strerror}. Name a report.json, a table of timings or a results folder."
-    )
 
 
 def _parse_report(path: Path, text: str) -> list[TimingRow]:
@@ -162,8 +144,8 @@ def _parse_report(path: Path, text: str) -> list[TimingRow]:
 
 
 def _row(result: _Result, is_ours: bool) -> TimingRow:
-    steps = [TimedStep(s.kind, s.duration_s, s.npu_slot, s.wait_s or 0) for s in result.steps]
     outcome = outcome_of(result.outcome or result.status)
     # Our steps never include a wait, so there is nothing to tell from the duration.
-    seconds = passed_only(stage_seconds(steps, None if is_ours else result.duration_s), outcome)
-    return TimingRow(result.example, variant_of(result.arch, result.mode), outcome, seconds)
+    seconds = stage_seconds(result.steps, None if is_ours else result.duration_s)
+    variant = variant_of(result.arch, result.mode)
+    return TimingRow(result.example, variant, outcome, passed_only(seconds, outcome))

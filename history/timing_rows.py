@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, Field
 
 from npuflow.history.samples import Seconds
 from npuflow.records.events import Outcome
@@ -9,6 +12,7 @@ from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 from npuflow.suites.case import Variant
 
 MAX_SECONDS = 1e9
+Time = Annotated[float, Field(ge=0, lt=MAX_SECONDS, allow_inf_nan=False)]
 
 _STAGE_OF_KIND = {"clean": BUILD, "build": BUILD, "run": RUN, "verify": VERIFY}
 _OUTCOME_OF_STATUS = {
@@ -27,12 +31,13 @@ class TimingRow:
     seconds: Seconds
 
 
-@dataclass(frozen=True, slots=True)
-class TimedStep:
+class TimedStep(BaseModel, defer_build=True):
+    """With the names that it has in a report.json."""
+
     kind: str
-    seconds: float
-    on_card: bool
-    wait_s: float
+    duration_s: Time
+    wait_s: Time | None = None
+    npu_slot: bool = False
 
 
 def variant_of(arch: str | None, mode: str | None) -> Variant | None:
@@ -47,14 +52,16 @@ def outcome_of(status: str) -> Outcome:
 def stage_seconds(steps: Sequence[TimedStep], duration_s: float | None) -> list[float | None]:
     """Early presmoke had more kinds of step, and counted the wait for the card as run time."""
     # The case's duration has the wait once, so steps that leave no room for it must include it.
-    claimed_s = sum(step.seconds + step.wait_s for step in steps)
+    claimed_s = sum(step.duration_s + (step.wait_s or 0) for step in steps)
     includes_wait = duration_s is not None and claimed_s > duration_s + 0.005
     seconds: list[float | None] = [None, None, None]
     for step in steps:
         by_position = BUILD if seconds[RUN] is None else VERIFY
-        stage = RUN if step.on_card else _STAGE_OF_KIND.get(step.kind, by_position)
-        wait_s = step.wait_s if includes_wait and step.wait_s <= step.seconds else 0
-        seconds[stage] = round((seconds[stage] or 0) + step.seconds - wait_s, 6)
+        stage = RUN if step.npu_slot else _STAGE_OF_KIND.get(step.kind, by_position)
+        wait_s = step.wait_s or 0
+        if not includes_wait or wait_s > step.duration_s:
+            wait_s = 0
+        seconds[stage] = round((seconds[stage] or 0) + step.duration_s - wait_s, 6)
     return seconds
 
 

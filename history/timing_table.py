@@ -163,4 +163,4 @@ def _step(text: str, place: str) -> TimedStep:
     kind, flags = step[1].lower(), step[3].split("/")
     wait = next((flag.removeprefix("wait=") for flag in flags if flag.startswith("wait=")), "0")
     seconds, wait_s = (_seconds(time, ".", place, f"the step {kind}") for time in (step[2], wait))
-    return TimedStep(kind, seconds, "npu" in flags, wait_s)
+    return TimedStep(kind=kind, duration_s=seconds, wait_s=wait_s, npu_slot="npu" in flags)

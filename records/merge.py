@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from itertools import chain, zip_longest
 from pathlib import PurePosixPath
@@ -21,12 +21,13 @@ from npuflow.records.events import (
     StageStarted,
     Stop,
 )
-from npuflow.records.record import CaseRecord, Record
+from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.shard_checks import shard_of
 from npuflow.scheduling.workload import Pools
 from npuflow.suites.case import Variant
 
 _PRESMOKE_ID = re.compile(r"(.+) \[(\S+) (\S+)\]")
+_OF_A_STAGES_END = {f.name for f in fields(StageEnded)} & {f.name for f in fields(StageRecord)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +120,9 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         for placeholder, names in shard.record.placeholders.items()
     }
     run_ids = tuple(start.run_id for start in starts)
+    order = _abreast(start.order for start in starts)
+    run_order = _abreast(start.run_order or start.order for start in starts)
+    verify_order = _abreast(start.verify_order or start.order for start in starts)
     predictions = [start.predicted_s for start in starts if start.order]
     return replace(
         whole,
@@ -139,13 +143,9 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
             for case in whole.cases
             for each in discovered.get(case.id, [planned.get(case.id, case)])
         ),
-        order=_abreast(start.order for start in starts),
-        run_order=_abreast(s.run_order or s.order for s in starts)
-        if any(s.run_order for s in starts)
-        else None,
-        verify_order=_abreast(s.verify_order or s.order for s in starts)
-        if any(s.verify_order for s in starts)
-        else None,
+        order=order,
+        run_order=None if run_order == order else run_order,
+        verify_order=None if verify_order == order else verify_order,
         batches=tuple(batch for start in starts for batch in start.batches),
         predicted_s=None if None in predictions else max(filter(None, predictions), default=None),
         repeat_command=repeats[0].command,
@@ -215,22 +215,9 @@ def _of_case(shard: _Placed, case: CaseRecord) -> Iterator[Event]:
             slot=stage.slot,
         )
         at_s = max(at_s, stage.end_s)
-        yield StageEnded(
-            at_s=at_s,
-            case=name,
-            stage=stage.stage,
-            attempt=stage.attempt,
-            ending=stage.ending,
-            steps=tuple(replace(s, start_s=s.start_s + shard.offset_s) for s in stage.steps),
-            reason=stage.reason,
-            detail=stage.detail,
-            leaked=stage.leaked,
-            marker=stage.marker,
-            inconclusive=stage.inconclusive,
-            logged=stage.logged,
-            tests=stage.tests,
-            metrics=stage.metrics,
-        )
+        ended = {field: getattr(stage, field) for field in _OF_A_STAGES_END}
+        ended["steps"] = tuple(replace(s, start_s=s.start_s + shard.offset_s) for s in stage.steps)
+        yield StageEnded(at_s=at_s, case=name, **ended)
     if case.ended:
         yield replace(case.ended, at_s=max(at_s, case.ended.at_s))
 

@@ -68,12 +68,12 @@ def run_suite(
     `adjust` may change the cases, once they are selected.
     """
     with ExitStack() as held:
-        return _Run(options, flow, notify, held, reading or held).carry_out(
+        return _HostRun(options, flow, notify, held, reading or held).carry_out(
             target, listener, adjust
         )
 
 
-class _Run:
+class _HostRun:
     """Nothing is written and no command starts until all input has been accepted. The exception
     is a suite with entries, whose tests can be listed only after `prepare`."""
 
@@ -109,7 +109,7 @@ class _Run:
         version = suite_fingerprint(suite)
         if not options.dry_run:
             self._held_fds += self._held.enter_context(self._locked(suite.folder, suite))
-        self._held.enter_context(setup.git.checking_status(self._notify))
+        setup.git.check_status(self._notify)
         if earlier and options.resume:
             self._resumed = read_record(earlier.folder)  # it may have gone on while we waited
             check_unchanged(self._resumed, version, setup.git.head.commit)
@@ -198,14 +198,12 @@ class _Run:
         try:
             yield
         except OSError as error:
-            fix = "--resume continues the run" if self._can_resume() else "start the run again"
+            can_resume = self._has_journal and (self._folder / JOURNAL_NAME).is_file()
+            fix = "--resume continues the run" if can_resume else "start the run again"
             raise MachineError(
                 f"Cannot write {error.filename or 'the results'}: {error.strerror}. "
                 f"Once that is fixed, {fix}."
             ) from error
-
-    def _can_resume(self) -> bool:
-        return self._has_journal and (self._folder / JOURNAL_NAME).is_file()
 
     @contextmanager
     def _locked(self, folder: Path, suite: Suite) -> Iterator[tuple[int, ...]]:

@@ -1,14 +1,14 @@
 """Find the first bad commit of a case, between a good commit and a bad one."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from npuflow.runner.bisect.commits import Commit
-from npuflow.runner.bisect.search import Verdict, bounds, next_commits
-from npuflow.runner.bisect.target import Target
-from npuflow.runner.bisect.trial import Finding, Result, TrialOptions
+from npuflow.runner.bisect.search import Judgement, bounds, next_commits
+from npuflow.runner.bisect.target import BisectTarget
+from npuflow.runner.bisect.trial import Result, TrialFinding, TrialOptions
 from npuflow.runner.bisect.trials import StoppedEarlyError, Trials
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
@@ -32,7 +32,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class BisectAnswer:
     reason: str
     """Whole sentences."""
     candidates: Sequence[Commit] = ()
@@ -48,13 +48,8 @@ class Answer:
 def ignored_options(options: RunOptions) -> list[str]:
     """Those that are given, and mean nothing for one case at many commits."""
     fields = type(options).model_fields
-    grouped = {
-        name
-        for name, field in fields.items()
-        if (SELECTION in field.metadata or ORDER in field.metadata)
-        and name not in ("stages", "branch", "no_history")
-    }
-    idle = grouped | _NOT_FOR_ONE_CASE
+    grouped = {n for n in fields if SELECTION in fields[n].metadata or ORDER in fields[n].metadata}
+    idle = (grouped - {"stages", "branch", "no_history"}) | _NOT_FOR_ONE_CASE
     return [name for name, value in options if name in idle and value != fields[name].default]
 
 
@@ -63,7 +58,7 @@ class Bisection:
 
     def __init__(
         self,
-        target: Target,
+        target: BisectTarget,
         case: str,
         between: Range,
         options: RunOptions,
@@ -78,13 +73,13 @@ class Bisection:
         given = options.model_dump(include=kept, exclude_defaults=True)
         trial_options = TrialOptions(**given, exact_filter=[case])
         self._trials = Trials(target, trial_options, max(2, options.repeat or RUNS), stopped)
-        self._findings: dict[int, list[Finding]] = {}
+        self._findings: dict[int, list[TrialFinding]] = {}
         self._cards = len(set(split_ids(options.cards) or ())) or 1
         guilty = [at for at, commit in enumerate(self._commits) if commit.hash in suspects]
         self._suspects = {at - step for at in guilty for step in (0, 1)}
         self._builds = self._rounds = 0
 
-    def run(self) -> Answer:
+    def run(self) -> BisectAnswer:
         with self._trials.opened(self._say):
             tried = self._trials.commits()
             if earlier := [at for at, commit in enumerate(self._commits) if commit.hash in tried]:
@@ -94,12 +89,13 @@ class Bisection:
                 while not (answer := self._answer()):
                     self._try(self._next())
             except StoppedEarlyError:
-                return self._narrowed("The bisect was stopped before it had an answer.")
+                answer = self._narrowed("The bisect was stopped before it had an answer.")
             except InputError:
                 self._trials.finish()
                 raise
-            self._trials.finish()
-            return answer
+            else:
+                self._trials.finish()
+        return replace(answer, builds=self._builds, rounds=self._rounds)
 
     def _next(self) -> list[int]:
         """With nothing left to try, a build that failed only once is still to be confirmed."""
@@ -124,27 +120,27 @@ class Bisection:
         for at in sorted(tried):
             self._say(f"  {verdicts[at]:<7} {self._commits[at]}: {self._findings[at][-1].detail}")
 
-    def _verdicts(self) -> dict[int, Verdict]:
+    def _verdicts(self) -> dict[int, Judgement]:
         # What is looked for is what went wrong at the bad end: the case itself, or a build.
         broken = self._findings[self._last][0].broken if self._last in self._findings else ""
         ran = (Result.PASSED, Result.FAILED, Result.MIXED)
         present = [at for at, own in self._findings.items() if own[0].result is not Result.ABSENT]
 
-        def verdict(at: int, finding: Finding) -> Verdict:
+        def verdict(at: int, finding: TrialFinding) -> Judgement:
             if finding.result is Result.ABSENT:
                 # Before a case was written it was not failing. A later gap tells nothing.
                 is_early = at < min(present, default=self._last)
-                return Verdict.GOOD if is_early else Verdict.SKIPPED
+                return Judgement.GOOD if is_early else Judgement.SKIPPED
             if finding.result not in ran:
-                return Verdict.BAD if broken and finding.broken == broken else Verdict.SKIPPED
+                return Judgement.BAD if broken and finding.broken == broken else Judgement.SKIPPED
             if broken or finding.result is Result.PASSED:
-                return Verdict.GOOD
-            return Verdict.BAD if finding.result is Result.FAILED else Verdict.FLAKY
+                return Judgement.GOOD
+            return Judgement.BAD if finding.result is Result.FAILED else Judgement.FLAKY
 
         seen = {at: {verdict(at, finding) for finding in own} for at, own in self._findings.items()}
-        return {at: own.pop() if len(own) == 1 else Verdict.FLAKY for at, own in seen.items()}
+        return {at: own.pop() if len(own) == 1 else Judgement.FLAKY for at, own in seen.items()}
 
-    def _answer(self) -> Answer | None:
+    def _answer(self) -> BisectAnswer | None:
         if file := max((f.shadowing for own in self._findings.values() for f in own), default=""):
             raise InputError(
                 f"The tests import {file} from your checkout, so they do not test each commit's "
@@ -152,7 +148,7 @@ class Bisection:
                 "with a relative path, as in PYTHONPATH=src, or pytest's `-o pythonpath=src`."
             )
         verdicts = self._verdicts()
-        if flaky := [at for at, verdict in verdicts.items() if verdict is Verdict.FLAKY]:
+        if flaky := [at for at, verdict in verdicts.items() if verdict is Judgement.FLAKY]:
             at = min(flaky)
             details = ", and then ".join(finding.detail for finding in self._findings[at])
             return self._flaky(f"At {self._commits[at].hash[:12]}, {details}.")
@@ -167,22 +163,23 @@ class Bisection:
         if bad - good > 1:
             skipped = counted(bad - good - 1, "commit")
             return self._narrowed(f"The {skipped} before the first failure cannot be tested.")
-        is_new = self._findings[good][0].result is Result.ABSENT
-        reason = f"There, {first.detail}." + " The commit before it lacks the case." * is_new
+        reason = f"There, {first.detail}."
+        if self._findings[good][0].result is Result.ABSENT:
+            reason += " The commit before it lacks the case."
         return self._narrowed(reason, first_bad=self._commits[bad])
 
-    def _wrong_end(self, verdicts: dict[int, Verdict]) -> Answer | None:
-        for at, wanted in ((self._last, Verdict.BAD), (0, Verdict.GOOD)):
+    def _wrong_end(self, verdicts: dict[int, Judgement]) -> BisectAnswer | None:
+        for at, wanted in ((self._last, Judgement.BAD), (0, Judgement.GOOD)):
             if at not in verdicts:
                 return None
             if verdicts[at] is wanted:
                 continue
             fact = f"At the {wanted} end, {self._commits[at].hash[:12]}, "
             fact += f"{self._findings[at][0].detail}."
-            if verdicts[at] is Verdict.GOOD and self._range.bad_is_recorded:
+            if verdicts[at] is Judgement.GOOD and self._range.bad_is_recorded:
                 return self._flaky(f"{fact} It failed there before.")
-            if verdicts[at] is Verdict.BAD and self._range.good_is_recorded:
-                return Answer(
+            if verdicts[at] is Judgement.BAD and self._range.good_is_recorded:
+                return BisectAnswer(
                     f"{fact} It passed there before, so the cause is outside these commits. Look "
                     "at the driver, the toolkit, the card, the files that git does not track, and "
                     "any package that is installed from your checkout."
@@ -191,24 +188,14 @@ class Bisection:
             raise InputError(f"{fact} Name a commit where the case {should}, with --{wanted}.")
         return None
 
-    def _flaky(self, evidence: str) -> Answer:
+    def _flaky(self, evidence: str) -> BisectAnswer:
         """A pass of a flaky case proves nothing, so no commit is cleared."""
-        failed = [at for at, verdict in self._verdicts().items() if at and verdict is Verdict.BAD]
-        return Answer(
-            f"The case is flaky, so no commit can be blamed. {evidence}",
-            self._commits[1 : min(failed, default=self._last) + 1],
-            flaky=True,
-            builds=self._builds,
-            rounds=self._rounds,
-        )
+        failed = [at for at, verdict in self._verdicts().items() if at and verdict is Judgement.BAD]
+        possible = self._commits[1 : min(failed, default=self._last) + 1]
+        reason = f"The case is flaky, so no commit can be blamed. {evidence}"
+        return BisectAnswer(reason, possible, flaky=True)
 
-    def _narrowed(self, reason: str, first_bad: Commit | None = None) -> Answer:
+    def _narrowed(self, reason: str, first_bad: Commit | None = None) -> BisectAnswer:
         good, bad = bounds(self._verdicts(), self._last)
-        return Answer(
-            reason,
-            self._commits[good + 1 : bad + 1],
-            first_bad,
-            report=self._trials.report(self._commits[bad].hash),
-            builds=self._builds,
-            rounds=self._rounds,
-        )
+        report = self._trials.report(self._commits[bad].hash)
+        return BisectAnswer(reason, self._commits[good + 1 : bad + 1], first_bad, report=report)

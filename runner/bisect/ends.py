@@ -9,7 +9,7 @@ from npuflow.history.suite_history import recorded_kinds
 from npuflow.history.suite_identity import suite_key
 from npuflow.runner.bisect.bisection import Range
 from npuflow.runner.bisect.commits import first_parents, resolve
-from npuflow.runner.bisect.target import Target
+from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.git.state import GitState
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
@@ -17,7 +17,12 @@ from npuflow.suites.messages import Notify
 
 
 def range_of(
-    target: Target, case: str, good: str | None, bad: str | None, options: RunOptions, warn: Notify
+    target: BisectTarget,
+    case: str,
+    good: str | None,
+    bad: str | None,
+    options: RunOptions,
+    warn: Notify,
 ) -> Range:
     """With no failure in the history, the bad end is the commit that is checked out."""
     top = target.top
@@ -56,7 +61,7 @@ def range_of(
     )
 
 
-def _past(target: Target, case: str, options: RunOptions, warn: Notify) -> Past:
+def _past(target: BisectTarget, case: str, options: RunOptions, warn: Notify) -> Past:
     """On the last kind of card where the case fails, or else on the last where it ran."""
     key = suite_key(target.name, target.path)
     head = GitState(target.top, options.branch).head

@@ -7,7 +7,7 @@ from pathlib import Path
 from npuflow.records.record import Record
 from npuflow.reports.changes import changes_against_history
 from npuflow.reports.markdown import escaped
-from npuflow.runner.bisect.bisection import Answer, Bisection, Range
+from npuflow.runner.bisect.bisection import BisectAnswer, Bisection, Range
 from npuflow.runner.bisect.commits import Commit, first_parents, resolve
 from npuflow.runner.bisect.target import target_of
 from npuflow.runner.options import RunOptions
@@ -34,19 +34,19 @@ def bisect_new_failures(
     failing = changes_against_history(record).newly_failing
     start, deadline_s = record.start, time.monotonic() + limit_s
     options = options.model_copy(update={"priority": LOWEST_PRIORITY, "results": None})
-    answers: dict[str, Answer] = {}
+    answers: dict[str, BisectAnswer] = {}
 
     def is_over() -> bool:
         return stopped() or time.monotonic() >= deadline_s
 
-    def bisect(case: str) -> Answer:
+    def bisect(case: str) -> BisectAnswer:
         good = record.cases[case].case.last_good
         if not good or not start.commit or start.dirty:
             raise InputError("Its last pass and this failure are not both at a known commit.")
         target = target_of(load_suite(suite))
         good = resolve(target.top, good, "The last good commit")
         if not (commits := first_parents(target.top, good, start.commit)):
-            return Answer(
+            return BisectAnswer(
                 "No commit came since it passed. It is flaky, or the machine has changed."
             )
         notify(f"Bisecting {one_line(case)}")
@@ -63,11 +63,11 @@ def bisect_new_failures(
         try:
             answers[case] = bisect(case)
         except NpuflowError as error:
-            answers[case] = Answer(str(error))
+            answers[case] = BisectAnswer(str(error))
     return _markdown(answers, failing, limit_s) if failing else ""
 
 
-def _markdown(answers: dict[str, Answer], failing: Sequence[str], limit_s: float) -> str:
+def _markdown(answers: dict[str, BisectAnswer], failing: Sequence[str], limit_s: float) -> str:
     lines = ["# Which commit did it", ""]
     for case, answer in list(answers.items())[:_CASES_SHOWN]:
         found = f"The first bad commit is {_commit(answer.first_bad)}. " if answer.first_bad else ""

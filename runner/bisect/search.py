@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from enum import StrEnum
 
 
-class Verdict(StrEnum):
+class Judgement(StrEnum):
     GOOD = "good"
     BAD = "bad"
     SKIPPED = "skipped"
@@ -12,15 +12,15 @@ class Verdict(StrEnum):
     FLAKY = "flaky"
 
 
-def bounds(verdicts: Mapping[int, Verdict], last: int) -> tuple[int, int]:
+def bounds(verdicts: Mapping[int, Judgement], last: int) -> tuple[int, int]:
     """The latest good commit and the first bad one after it, for a case may have broken twice."""
-    good = max((at for at, verdict in verdicts.items() if verdict is Verdict.GOOD), default=0)
-    bad = (at for at, verdict in verdicts.items() if verdict is Verdict.BAD and at > good)
+    good = max((at for at, verdict in verdicts.items() if verdict is Judgement.GOOD), default=0)
+    bad = (at for at, verdict in verdicts.items() if verdict is Judgement.BAD and at > good)
     return good, min(bad, default=last)
 
 
 def next_commits(
-    verdicts: Mapping[int, Verdict], last: int, count: int, suspects: Collection[int] = ()
+    verdicts: Mapping[int, Judgement], last: int, count: int, suspects: Collection[int] = ()
 ) -> list[int]:
     """Up to `count`: the ends, then `suspects`, then those that divide the rest evenly."""
     good, bad = bounds(verdicts, last)

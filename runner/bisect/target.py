@@ -19,7 +19,7 @@ _SOURCE_FOLDER = "CMAKE_HOME_DIRECTORY"
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class BisectTarget:
     top: Path
     """Of the user's checkout."""
     name: str
@@ -79,7 +79,7 @@ class Target:
             link.symlink_to(path)
 
 
-def target_of(suite: Suite, links: Sequence[Path] = ()) -> Target:
+def target_of(suite: Suite, links: Sequence[Path] = ()) -> BisectTarget:
     entry = suite.entries[0] if suite.entries and not suite.entries[0].prefix else None
     source = _cmake_cache(suite.path).get(_SOURCE_FOLDER) if entry else None
     try:
@@ -92,7 +92,7 @@ def target_of(suite: Suite, links: Sequence[Path] = ()) -> Target:
     for link in borrowed:
         if not link.exists() or not link.is_relative_to(top):
             raise InputError(f"--link {link}: name a file or folder inside {top}.")
-    return Target(top, suite.name, suite.path, entry, borrowed)
+    return BisectTarget(top, suite.name, suite.path, entry, borrowed)
 
 
 def _must_exist(path: Path) -> None:

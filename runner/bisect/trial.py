@@ -15,11 +15,12 @@ from pydantic import BaseModel
 
 from npuflow.files.atomic import write_atomically
 from npuflow.files.removal import remove
-from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped
+from npuflow.processes.descendants import descendant
+from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped, send_signal
 from npuflow.records.layout import WORK
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import why
-from npuflow.runner.bisect.target import Target
+from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.git.checkout import check_out, remove_checkout
 from npuflow.runner.options import RunOptions
@@ -49,7 +50,7 @@ class Result(StrEnum):
     SKIPPED = "skipped"
 
 
-class Finding(BaseModel, frozen=True, defer_build=True):
+class TrialFinding(BaseModel, frozen=True, defer_build=True):
     result: Result
     detail: str
     """For people, as a clause: "it passes"."""
@@ -63,7 +64,7 @@ class Finding(BaseModel, frozen=True, defer_build=True):
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    target: Target
+    target: BisectTarget
     commit: str
     options: TrialOptions
     """They select the case."""
@@ -71,7 +72,7 @@ class Trial:
     folder: Path
 
 
-def _try(trial: Trial) -> Finding:
+def _try(trial: Trial) -> TrialFinding:
     asked: set[str] = set()
 
     def repeated(setup: RunSetup) -> RunSetup:
@@ -106,8 +107,10 @@ def _try(trial: Trial) -> Finding:
     except InputError as error:
         said = one_line(str(error).replace(f"{tree}/", ""), 600).rstrip(".")
         if isinstance(error, NoSuchCaseError):
-            return Finding(result=Result.ABSENT, detail=f"it lacks the case: {said}")
-        return Finding(result=Result.BROKEN, detail=f"the suite is refused: {said}", broken="suite")
+            return TrialFinding(result=Result.ABSENT, detail=f"it lacks the case: {said}")
+        return TrialFinding(
+            result=Result.BROKEN, detail=f"the suite is refused: {said}", broken="suite"
+        )
     if record.stop and record.stop.exit_code != 1:
         raise MachineError(f"The run stopped: {record.stop.reason}.")
     result, detail, broken = _judged(record, asked)
@@ -115,7 +118,9 @@ def _try(trial: Trial) -> Finding:
     files = {file for text in lists for file in text.split("\0")}
     shadowing = one_line(str(trial.target.shadowing(files, tree) or ""))
     cards = len(record.start.cards)
-    return Finding(result=result, detail=detail, broken=broken, cards=cards, shadowing=shadowing)
+    return TrialFinding(
+        result=result, detail=detail, broken=broken, cards=cards, shadowing=shadowing
+    )
 
 
 def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
@@ -147,7 +152,7 @@ def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
 def _stop_when_orphaned() -> None:
     """The bisect closes our standard input to stop us, and so does its death."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    send_signal(descendant(os.getpid()), signal.SIGTERM)
 
 
 def main() -> int:

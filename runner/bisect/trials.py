@@ -13,9 +13,9 @@ from pathlib import Path
 from npuflow.devices.locks import FolderLock
 from npuflow.files.removal import remove
 from npuflow.records.home import home
-from npuflow.runner.bisect.target import Target
-from npuflow.runner.bisect.trial import FINDING, RESULTS, Finding, Trial, TrialOptions
-from npuflow.runner.git.checkout import remove_checkout
+from npuflow.runner.bisect.target import BisectTarget
+from npuflow.runner.bisect.trial import FINDING, RESULTS, Trial, TrialFinding, TrialOptions
+from npuflow.runner.git.checkout import remove_checkout, remove_with_checkout
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import MACHINE
@@ -36,7 +36,7 @@ class Trials:
     """Each has a folder, COMMIT-N, that holds its worktree and then only its logs and finding."""
 
     def __init__(
-        self, target: Target, options: TrialOptions, runs: int, stopped: Callable[[], bool]
+        self, target: BisectTarget, options: TrialOptions, runs: int, stopped: Callable[[], bool]
     ) -> None:
         self._target, self._options, self._runs, self._stopped = target, options, runs, stopped
         fields = type(options).model_fields
@@ -75,9 +75,9 @@ class Trials:
         """Those that have a finding."""
         return {path.parent.name.partition("-")[0] for path in self.folder.glob(f"*/{FINDING}")}
 
-    def findings(self, commit: str) -> list[Finding]:
+    def findings(self, commit: str) -> list[TrialFinding]:
         files = sorted(self.folder.glob(f"{commit}-*/{FINDING}"))
-        return [Finding.model_validate_json(file.read_bytes()) for file in files]
+        return [TrialFinding.model_validate_json(file.read_bytes()) for file in files]
 
     def report(self, commit: str) -> Path | None:
         path = self.folder / f"{commit}-1" / RESULTS / "report.html"
@@ -105,7 +105,7 @@ class Trials:
     @contextmanager
     def _started(self, commit: str) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
         folder = self.folder / f"{commit}-{len(self.findings(commit)) + 1}"
-        _remove_trial(folder)
+        remove_with_checkout(folder)
         folder.mkdir()
         trial = Trial(self._target, commit, self._options, self._runs, folder)
         with (
@@ -135,12 +135,7 @@ class Trials:
                 is_old = folder.stat().st_mtime < time.time() - KEPT_FOR_S
                 if is_old or (folder == self.folder and (folder / _FINISHED).exists()):
                     for trial in folder.glob("*-*"):
-                        _remove_trial(trial)
+                        remove_with_checkout(trial)
                     remove(folder)
         for trial in self.folder.glob("*-*"):
             remove_checkout(trial)  # of a trial that was killed
-
-
-def _remove_trial(folder: Path) -> None:
-    remove_checkout(folder)
-    remove(folder)

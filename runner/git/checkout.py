@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from npuflow.devices.locks import FolderLock
+from npuflow.files.removal import remove
 from npuflow.runner.git.commands import commit_named, git, split_remote, try_git
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify
@@ -66,6 +67,11 @@ def remove_checkout(results: Path) -> None:
         if (tree / ".git").is_file():
             try_git(tree, "worktree", "remove", "--force", "--force", str(tree))
     shutil.rmtree(results / CHECKOUT, ignore_errors=True)
+
+
+def remove_with_checkout(results: Path) -> None:
+    remove_checkout(results)
+    remove(results)
 
 
 def _fetch(top: Path, ref: str, notify: Notify) -> str:

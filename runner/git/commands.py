@@ -3,11 +3,11 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from npuflow.processes.commands import without_prefect
+from npuflow.processes.signals import send_signal
 from npuflow.suites.errors import MachineError
 from npuflow.suites.text import one_line
 
@@ -36,36 +36,27 @@ def git(folder: Path, *arguments: str) -> str:
 
 def try_git(folder: Path, *arguments: str) -> GitResult:
     """Raises MachineError only if git cannot be started, or does not end."""
-    with start_git(folder, *arguments, stderr=subprocess.PIPE) as process:
-        try:
-            output, errors = map(os.fsdecode, process.communicate(timeout=_TIMEOUT_S))
-        except subprocess.TimeoutExpired:
-            raise MachineError(
-                f"git {arguments[0]} in {folder} had not ended after {_TIMEOUT_S:g} s."
-            ) from None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGTERM)  # which lets git remove its lock files
-    said = one_line(" ".join(as_text(errors).split()), 600)
-    return GitResult(process.returncode, output.removesuffix("\n"), said)
-
-
-def start_git(
-    folder: Path, *arguments: str, stderr: int = subprocess.DEVNULL
-) -> subprocess.Popen[bytes]:
     environ = {k: v for k, v in without_prefect(os.environ).items() if k not in _REDIRECTING}
     try:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             ["git", "-C", folder, *arguments],
             env=environ | _SETTINGS,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=stderr,
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
     except OSError as error:
         raise MachineError(f"git cannot be started: {error.strerror}. Install it.") from None
+    with process:
+        try:
+            output, errors = map(os.fsdecode, process.communicate(timeout=_TIMEOUT_S))
+        except subprocess.TimeoutExpired:
+            raise MachineError(f"git {arguments[0]} in {folder} took {_TIMEOUT_S:g} s.") from None
+        finally:
+            send_signal(process, signal.SIGTERM, group=True)  # git then removes its lock files
+    said = one_line(" ".join(as_text(errors).split()), 600)
+    return GitResult(process.returncode, output.removesuffix("\n"), said)
 
 
 def commit_named(folder: Path, revision: str) -> str | None:

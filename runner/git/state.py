@@ -1,17 +1,15 @@
 """Where a run stands in its repository: the commit, the branch, and whether the tree is dirty."""
 
 import os
-import select
-import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple
 
 from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Viewpoint
 from npuflow.records.events import RunKind
-from npuflow.runner.git.commands import as_text, split_remote, start_git, try_git
+from npuflow.runner.git.commands import as_text, split_remote, try_git
 from npuflow.runner.options import PlanOptions
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
@@ -49,39 +47,31 @@ class GitState:
 
     def __init__(self, folder: Path, branch: str | None = None) -> None:
         self._folder, self._branch = folder, branch
-        self._status: subprocess.Popen[bytes] | None = None
-        self._dirty = False
+        self._status = Thread(target=self._read_status, daemon=True)
+        self._dirty: bool | None = False
 
     @cached_property
     def head(self) -> Head:
         head = _head(self._folder)
         return head._replace(branch=self._branch or head.branch)
 
-    @contextmanager
-    def checking_status(self, notify: Notify) -> Iterator[None]:
+    def check_status(self, notify: Notify) -> None:
         """`git status` takes seconds in a large tree, so it works while the run goes on."""
         if self.head.problem:
             notify(f"The commit is unknown, since {self.head.problem}")
-        if not self.head.commit:
-            yield
-            return
+        if self.head.commit:
+            self._dirty = None
+            self._status.start()
+
+    def _read_status(self) -> None:
         # As for `git describe --dirty`, untracked files do not count: builds and results are such.
-        with start_git(self._folder, "status", "--porcelain", "--untracked-files=no") as status:
-            self._status = status
-            try:
-                yield
-            finally:
-                self._status = None
-                status.kill()
+        status = try_git(self._folder, "status", "--porcelain", "--untracked-files=no")
+        self._dirty = bool(status.output or status.rc)
 
     def dirty(self, wait_s: float = 0.0) -> bool | None:
         """Whether a tracked file has changed. None if git has not answered yet."""
-        if self._status and (output := self._status.stdout):
-            answer = select.poll()
-            answer.register(output, select.POLLIN)
-            if not answer.poll(1000 * wait_s):
-                return None
-            self._dirty, self._status = bool(output.read(1)), None
+        if self._dirty is None:
+            self._status.join(wait_s)
         return self._dirty
 
     def viewpoint(self, suite: Suite, options: PlanOptions) -> Viewpoint:

@@ -3,15 +3,12 @@
 import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
-from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
-from npuflow.runner.git.checkout import CHECKOUT, remove_checkout
+from npuflow.runner.git.checkout import remove_with_checkout
 from npuflow.runner.results.folder import new_results
 from npuflow.suites.errors import MachineError
 
@@ -34,31 +31,21 @@ def kept_results(root: Path, keep: int) -> Iterator[Path]:
             yield folder
         finally:
             if not (folder / JOURNAL_NAME).exists():
-                _remove(folder)
+                remove_with_checkout(folder)
             for old in _newest_first(root)[keep:]:
                 with suppress(OSError), _in_use(old):
-                    _remove(old)
+                    remove_with_checkout(old)
 
 
 def _newest_first(root: Path) -> list[Path]:
-    """Whatever else the user keeps there is left alone."""
-    dated = (p for p in root.glob("*") if _DATED.fullmatch(p.name) and not p.is_symlink())
-    return sorted(filter(_is_a_runs, dated), key=_last_written, reverse=True)
-
-
-def _is_a_runs(folder: Path) -> bool:
-    """It has a journal, or only what a run leaves that is killed before its first case."""
-    early = {folder / name for name in (CHECKOUT, LOGS, WORK, f"{LOGS}/{PREPARE_LOG}")}
-    held = chain(folder.glob("*"), folder.glob(f"{LOGS}/*"), folder.glob(f"{WORK}/*"))
-    return folder.is_dir() and ((folder / JOURNAL_NAME).exists() or early.issuperset(held))
-
-
-def _last_written(folder: Path) -> float:
-    """Names would mislead: they are in local time, and one that was freed may come again."""
-    for path in (folder / JOURNAL_NAME, folder):
-        with suppress(OSError):
-            return path.stat().st_mtime
-    return 0.0
+    """Only a journal proves that a folder is a run's. Whatever else is there is left alone."""
+    written_s = {}
+    for folder in root.glob("*"):
+        if _DATED.fullmatch(folder.name) and not folder.is_symlink():
+            # Names would mislead: they are in local time, and one that was freed may come again.
+            with suppress(OSError):
+                written_s[folder] = (folder / JOURNAL_NAME).stat().st_mtime
+    return sorted(written_s, key=written_s.__getitem__, reverse=True)
 
 
 @contextmanager
@@ -70,8 +57,3 @@ def _in_use(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
-
-
-def _remove(folder: Path) -> None:
-    remove_checkout(folder)
-    shutil.rmtree(folder, ignore_errors=True)

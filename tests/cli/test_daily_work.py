@@ -81,7 +81,7 @@ def checkout(top, files, environment):
 def day(request, tmp_path_factory, own_environment):
     files, only_add = KINDS[request.param]
     day = checkout(tmp_path_factory.mktemp("day") / "top", files, own_environment)
-    arch = ["--arch", "dav-2201"] * (files is PRESMOKE)
+    arch = ["--arch", "dav-2201"] if files is PRESMOKE else []
     day.only_add, day.flags = only_add, ["--device", "host", "--cards", "1", *arch]
     day.night = day.call("run", "--no-prefect", "--live", *day.flags)
     return day

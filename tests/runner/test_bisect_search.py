@@ -7,9 +7,9 @@ import pytest
 
 from npuflow.runner.bisect.bisection import Bisection, Range
 from npuflow.runner.bisect.commits import Commit
-from npuflow.runner.bisect.search import Verdict, bounds, next_commits
-from npuflow.runner.bisect.target import Target
-from npuflow.runner.bisect.trial import FINDING, Finding, Result
+from npuflow.runner.bisect.search import Judgement, bounds, next_commits
+from npuflow.runner.bisect.target import BisectTarget
+from npuflow.runner.bisect.trial import FINDING, Result, TrialFinding
 from npuflow.runner.bisect.trials import StoppedEarlyError, Trials
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
@@ -40,13 +40,16 @@ def bisect(monkeypatch):
                 result, broken = FINDINGS[(later or line if number > 1 else line)[int(commit)]]
                 folder = trials.folder / f"{commit}-{number}"
                 folder.mkdir()
-                finding = Finding(result=result, detail=f"it is {result}", broken=broken)
+                finding = TrialFinding(result=result, detail=f"it is {result}", broken=broken)
                 (folder / FINDING).write_text(finding.model_dump_json())
                 run.tried.append(int(commit))
 
         monkeypatch.setattr(Trials, "run", scripted)
         commits = [Commit(str(at), "", "") for at in range(len(line))]
-        target, between = Target(Path("/top"), "", Path("/top")), Range(commits, recorded, recorded)
+        target, between = (
+            BisectTarget(Path("/top"), "", Path("/top")),
+            Range(commits, recorded, recorded),
+        )
         options = RunOptions(cards=cards)
         return Bisection(target, "case", between, options, print, suspects=suspects).run()
 
@@ -126,8 +129,8 @@ def search(last, culprit, skipped, width):
         assert len(set(chosen) - verdicts.keys()) == len(chosen) <= width
         rounds += 1
         for at in chosen:
-            honest = Verdict.BAD if at >= culprit else Verdict.GOOD
-            verdicts[at] = Verdict.SKIPPED if at in skipped else honest
+            honest = Judgement.BAD if at >= culprit else Judgement.GOOD
+            verdicts[at] = Judgement.SKIPPED if at in skipped else honest
     return bounds(verdicts, last), len(verdicts), rounds
 
 

@@ -103,14 +103,13 @@ def test_old_results_go_with_their_worktrees_unless_a_run_is_using_them(clone, t
 
 def test_a_dated_folder_that_no_run_made_is_neither_removed_nor_counted(tmp_path):
     theirs = [tmp_path / "2020-01-01_00-00-00/notes.txt", tmp_path / "2020-01-02_00-00-00/logs/a"]
-    killed_early = tmp_path / "2020-01-03_00-00-00/logs/prepare~.log"
-    for path in (*theirs, killed_early):
+    theirs.append(tmp_path / "2020-01-03_00-00-00/checkout/notes.txt")
+    for path in theirs:
         path.parent.mkdir(parents=True)
         path.touch()
     with kept_results(tmp_path, keep=1) as folder:
         (folder / JOURNAL_NAME).touch()
     assert all(path.exists() for path in (*theirs, folder))
-    assert not killed_early.parents[1].exists()
 
 
 def test_a_git_older_than_2_29_can_fetch(tmp_path, monkeypatch):

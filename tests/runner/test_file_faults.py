@@ -48,7 +48,7 @@ def test_a_full_disk_is_exit_3_and_no_cases_failure_and_the_run_can_be_resumed(t
 @pytest.mark.slow
 @pytest.mark.parametrize(("what", "limit"), [("logs/loud.run.log", 2**20), ("journal", 2**13)])
 def test_a_log_or_a_journal_that_cannot_grow_is_exit_3(tmp_path, what, limit):
-    cases = [case("loud", f"head -c {2**21 * (what != 'journal')} /dev/zero")]
+    cases = [case("loud", "true" if what == "journal" else f"head -c {2**21} /dev/zero")]
     cases += [case(f"c{number}") for number in range(15)]
     limited = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (limit, limit))
     args = (*arguments(tmp_path, cases), "--no-history")

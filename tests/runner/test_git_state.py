@@ -23,8 +23,8 @@ def repository(tmp_path, monkeypatch):
 
 def is_dirty(folder):
     state = GitState(folder)
-    with state.checking_status(pytest.fail):
-        return state.dirty(wait_s=60)
+    state.check_status(pytest.fail)
+    return state.dirty(wait_s=60)
 
 
 def test_a_folder_with_no_commit_has_no_problem_either(tmp_path):
@@ -76,7 +76,7 @@ def test_only_tracked_files_make_a_tree_dirty(repository):
 def test_the_first_case_does_not_wait_for_a_slow_git_status(repository, tmp_path):
     """Here `git status` ends only once the case has run."""
     hook, ran = tmp_path / "monitor", tmp_path / "ran"
-    commit_suite(repository, [{"name": "a", "run": f"touch {ran}; sleep 0.3"}])
+    commit_suite(repository, [{"name": "a", "run": f"touch {ran}"}])
     hook.write_text(f"#!/bin/sh\nuntil test -e {ran}; do sleep 0.02; done; exit 1\n")
     hook.chmod(0o755)
     git(repository, "config", "core.fsmonitor", hook)
