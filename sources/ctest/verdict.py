@@ -1,6 +1,7 @@
 """Run one test, and judge it as CTest does."""
 
 import asyncio
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +11,10 @@ from typing import NamedTuple
 from npuflow.processes.commands import Command, Finished, Supervisor
 from npuflow.records.events import Ending
 from npuflow.sources.ctest.listing import Test
-from npuflow.sources.ctest.patterns import Search
+from npuflow.sources.ctest.patterns import matches
 
 _PASS, _FAIL, _SKIP = (f"{name}_REGULAR_EXPRESSION" for name in ("PASS", "FAIL", "SKIP"))
 _AFTER_MATCH = "TIMEOUT_AFTER_MATCH"
-_PIECE_BYTES = 2**14
 _WATCH_EVERY_S = 0.05
 
 
@@ -24,73 +24,51 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-class _Output:
-    """Searches a test's output as CTest stores it: in lines that each end with one newline."""
-
-    def __init__(self, test: Test, path: Path) -> None:
-        patterns = {name: test.values(name) for name in (_PASS, _FAIL, _SKIP)}
-        patterns[_AFTER_MATCH] = test.properties.get(_AFTER_MATCH, {}).get("regex", ())
-        self.searches = {name: Search(own) for name, own in patterns.items() if own}
-        self._path = path
-        self._offset = 0
-        self._returns = 0
-        self._in_line = False
-
-    async def catch_up(self) -> None:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            while piece := file.read(_PIECE_BYTES):
-                self._offset += len(piece)
-                self._take(piece)
-                if len(piece) == _PIECE_BYTES:
-                    await asyncio.sleep(0)
-
-    def finish(self) -> set[str]:
-        if self._in_line:
-            self._feed(b"\r" * self._returns + b"\n")
-        self._path.unlink(missing_ok=True)
-        return {name for name, search in self.searches.items() if search.found}
-
-    def _take(self, piece: bytes) -> None:
-        """Carriage returns are held back until it is known whether they end their line."""
-        lines = piece.replace(b"\0", b"\n").split(b"\n")
-        kept = [line.rstrip(b"\r") for line in lines]
-        self._feed(b"\r" * (self._returns if kept[0] else 0) + b"\n".join(kept))
-        still_held = self._returns if len(lines) == 1 and not kept[0] else 0
-        self._returns = still_held + len(lines[-1]) - len(kept[-1])
-        self._in_line = bool(lines[-1])
-
-    def _feed(self, text: bytes) -> None:
-        for search in self.searches.values():
-            search.feed(text)
-
-
 async def run_test(
     test: Test, command: Command, supervisor: Supervisor, scratch_file: Path, timeout_detail: str
 ) -> tuple[Finished, Verdict]:
-    output = _Output(test, scratch_file)
     ended: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
-    if output.searches:
+    has_patterns = any(map(test.values, (_PASS, _FAIL, _SKIP)))
+    trigger = test.properties.get(_AFTER_MATCH)
+    if has_patterns or trigger:
         command = replace(command, raw_output=scratch_file)
     running = supervisor.start(command, ended.set_result)
-    while _AFTER_MATCH in output.searches and not ended.done():
-        await asyncio.wait([ended], timeout=_WATCH_EVERY_S)
-        await output.catch_up()
-        if output.searches[_AFTER_MATCH].found:
-            del output.searches[_AFTER_MATCH]
-            seconds = test.properties[_AFTER_MATCH]["timeout"]
-            running.set_timeout(seconds or None)
-            timeout_detail = f"still running {seconds:g} s after {_AFTER_MATCH} matched"
+    if trigger and await _is_printed(trigger["regex"], scratch_file, ended):
+        running.set_timeout(trigger["timeout"] or None)
+        timeout_detail = f"still running {trigger['timeout']:g} s after {_AFTER_MATCH} matched"
     finished = await asyncio.shield(ended)
-    matched = set()
-    if command.raw_output:
-        await output.catch_up()
-        matched = output.finish()
+    matched = await asyncio.to_thread(_matched, test, scratch_file) if has_patterns else set()
+    scratch_file.unlink(missing_ok=True)
     if finished.timed_out:
         return finished, Verdict(Ending.TIMED_OUT, "timeout", timeout_detail)
     return finished, _judge(test, finished, matched)
+
+
+async def _is_printed(
+    patterns: Sequence[str], output: Path, ended: asyncio.Future[Finished]
+) -> bool:
+    """Wait until a whole line makes the output match, or until the test has ended."""
+    searched_bytes = 0
+    while not (await asyncio.wait([ended], timeout=_WATCH_EVERY_S))[0]:
+        if output.exists() and (size := output.stat().st_size) > searched_bytes:
+            searched_bytes = size
+            text = await asyncio.to_thread(_stored, output)
+            if await asyncio.to_thread(matches, patterns, text[: text.rfind(b"\n") + 1]):
+                return True
+    return False
+
+
+def _matched(test: Test, output: Path) -> set[str]:
+    text = _stored(output) if output.exists() else b""
+    if text and not text.endswith(b"\n"):
+        text += b"\n"
+    return {name for name in (_PASS, _FAIL, _SKIP) if matches(test.values(name), text)}
+
+
+def _stored(output: Path) -> bytes:
+    """As CTest stores it: a null byte ends a line too, and no line ends in carriage returns."""
+    text = output.read_bytes().replace(b"\0", b"\n")
+    return re.sub(rb"(?<!\r)\r++\n", b"\n", text) if b"\r" in text else text
 
 
 def not_run(why: str) -> Verdict:

@@ -4,16 +4,10 @@ from random import Random
 
 import pytest
 
-from npuflow.sources.ctest.patterns import Search
+from npuflow.sources.ctest.patterns import matches
 
-PIECES = (*"aab.*+?|()^$-]", "[ab]", "[^a]", "[]a]", "[a-c]", "[b-]", "[", r"\.", r"\d", "(a|b)")
-
-
-def found(pattern, *pieces):
-    search = Search([pattern])
-    for piece in pieces:
-        search.feed(piece)
-    return search.found
+BRACKETS = ("[ab]", "[^a]", "[]a]", "[a-c]", "[b-]", "[a-b-d]", "[--a]", "[c-a]", "[^]", "[")
+PIECES = (*"aaabb..*+?|()^$-]", *BRACKETS, r"\.", r"\d", "(a|b)", "(a|)", "(b*)", "{1}")
 
 
 @pytest.mark.slow
@@ -35,22 +29,16 @@ def test_generated_patterns_match_as_in_cmake(tmp_path):
         answers.append([int(n) for n in said.split("\n") if n.isdecimal()])
 
     assert dict(zip(patterns, answers, strict=True)) == {
-        pattern: [n for n, text in enumerate(texts) if found(pattern, text.encode())]
+        pattern: [n for n, text in enumerate(texts) if matches([pattern], text.encode())]
         for pattern in patterns
     }
     assert sum(map(bool, answers)) > 200
 
 
-def test_a_match_may_span_the_pieces_of_the_output():
-    assert found("^one.two$", b"on", b"e\nt", b"wo")
-    assert not found("^two", b"one\n", b"two")
-
-
 def test_a_pattern_that_would_backtrack_for_ever_gets_its_answer():
-    assert not found("(a+)+b", b"a" * 100_000)
+    assert not matches(["(a+)+b"], b"a" * 100_000)
 
 
-def test_a_pattern_with_more_states_than_are_kept_still_matches():
-    text = bytes(Random(3).choices(b"ab", k=20_000))
-    assert not found("a" + "." * 14 + "c", text)
-    assert found("a" + "." * 14 + "c", text, b"a" + b"b" * 14 + b"c")
+def test_a_pattern_matches_bytes_as_in_cmake():
+    assert matches(["^é..$"], "éé".encode())
+    assert matches(["a.b"], b"a\xffb")
