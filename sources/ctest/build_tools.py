@@ -60,7 +60,8 @@ class Ninja(BuildTool):
         return [self._program, "-f", self._manifest, self._manifest]
 
     def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
-        goals = ["all"] * with_all + [target.name for target in targets]
+        goals = ["all"] if with_all else []
+        goals += (target.name for target in targets)
         return [self._program, "-f", self._manifest, "-j", str(jobs), "-k", "0", *goals]
 
     def progress_file(self, log: Path) -> Path:
@@ -110,10 +111,8 @@ class Make(BuildTool):
         return [self._program, "cmake_check_build_system"]
 
     def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
-        goals = ["all"] * with_all + [
-            str(Path(target.folder, "CMakeFiles", f"{target.name}.dir", "all"))
-            for target in targets
-        ]
+        goals = ["all"] if with_all else []
+        goals += (str(Path(t.folder, "CMakeFiles", f"{t.name}.dir", "all")) for t in targets)
         return [self._program, "-f", self._RULES, "-j", str(jobs), "-k", *goals]
 
     def linked(self, progress: str, targets: Targets) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import filecmp
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
@@ -146,14 +147,14 @@ class Builder:
 
     async def _remove_files_of(self, names: Iterable[str]) -> None:
         """An object library's files stay: no test reads them, and most of them may be good."""
-        removed: set[tuple[str, int]] = set()
+        stale: list[str] = []
         for target in (self.targets[name] for name in names):
             if target.kind == "UTILITY":
                 for path in await self._custom_outputs(target):
                     path.unlink(missing_ok=True)
             elif target.kind != "OBJECT_LIBRARY":
-                removed |= _remove(target.artifacts)
-        await asyncio.to_thread(_remove_copies, self.tool.tree, removed)
+                stale += filter(_exists, target.artifacts)
+        _remove([*stale, *await asyncio.to_thread(_copies, self.tool.tree, stale)])
 
     async def _custom_outputs(self, target: Target) -> list[Path]:
         """The build tool also names the files of the targets that this one depends on."""
@@ -211,22 +212,18 @@ def _exists(path: str) -> bool:
     return Path(path).exists()
 
 
-def _remove(paths: Iterable[str]) -> set[tuple[str, int]]:
-    """Return the name and size of each file, by which a copy of it is known."""
-    removed: set[tuple[str, int]] = set()
+def _remove(paths: Iterable[str]) -> None:
     for path in map(Path, paths):
-        # A library with a version is a link to the real file.
-        files = [file for file in (path.resolve(), path) if file.is_file()]
-        removed.update((file.name, file.stat().st_size) for file in files)
-        for file in files:
-            file.unlink(missing_ok=True)
-    return removed
+        path.resolve().unlink(missing_ok=True)  # a library with a version is a link to the file
+        path.unlink(missing_ok=True)
 
 
-def _remove_copies(tree: Path, removed: Collection[tuple[str, int]]) -> None:
+def _copies(tree: Path, paths: Iterable[str]) -> list[str]:
     """Projects often copy a plugin or a program next to their tests."""
-    names = {name for name, _ in removed}
-    for folder, _, files in os.walk(tree) if removed else ():
-        for path in (Path(folder, name) for name in names.intersection(files)):
-            if (path.name, path.lstat().st_size) in removed:
-                path.unlink()
+    originals = {file.name: file for p in map(Path, paths) for file in (p, p.resolve())}
+    return [
+        str(copy)
+        for folder, _, files in (os.walk(tree) if originals else ())
+        for copy in (Path(folder, name) for name in originals.keys() & files)
+        if not copy.is_symlink() and filecmp.cmp(copy, originals[copy.name], shallow=False)
+    ]

@@ -77,7 +77,7 @@ class Targets(dict[str, Target]):
         programs = [n for n in self._in(test.command, test) if self[n].kind == "EXECUTABLE"]
         # A launcher may be a target too. The file that lists the tests is named for the right one.
         file = Path(test.defined_in).name
-        return max(programs, key=lambda name: len(name) * file.startswith(name), default=None)
+        return max(programs, key=lambda n: len(n) if file.startswith(n) else 0, default=None)
 
     def _in(self, words: Iterable[str], test: Test) -> tuple[str, ...]:
         cwd = test.properties["WORKING_DIRECTORY"]

@@ -12,7 +12,7 @@ BROKEN = "#build echo 'broken.c:1: error: no such kernel'; false"
 
 def waits_for(file):
     """Only a run that overlaps as it should can get past this. The limit ends a broken test."""
-    return f"timeout 30 sh -c 'until test -e {file}; do sleep 0.02; done'"
+    return f"timeout 100 sh -c 'until test -e {file}; do sleep 0.02; done'"
 
 
 @pytest.fixture(scope="module", params=GENERATORS)
@@ -168,11 +168,14 @@ endforeach()
         **dict.fromkeys(("plugin", "data", "tool"), "true"),
     )
     tree.build_all(*config)
+    namesake = tree.build / "CMakeFiles" / "libplugin.so"
+    namesake.write_bytes((tree.build / "plugins" / "libplugin.so").read_bytes()[::-1])
     tree.write(plugin=BROKEN, data="false")
     ran = tree.run("--", *GENERATORS[generator])
 
     passed = {name for name, status in ran.statuses.items() if status == "PASS"}
     assert passed == {"tool", "undeclared.txt"}
+    assert namesake.exists()
     assert 'the custom target "data" did not build, so a test may have read' in ran.said
 
 

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
+from commands import eventually
 from git_repos import commit_all
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -80,11 +83,12 @@ def test_a_rerun_has_the_failed_tests_and_those_of_a_target_that_now_builds(tree
 
 
 def test_a_stopped_run_resumes_with_the_tests_that_it_had_not_discovered(tree):
-    stop_once = "#build if mkdir stopped; then kill -TERM $(cat ../pid); exec sleep 60; fi"
+    stop_once = "#build if mkdir stopped; then exec sleep 600; fi"
     discovering(tree).write(beta=f"{stop_once}\n{program('B', 'one', 'bad')}")
     results = tree.build.with_name("out")
     with tree.started("--jobs", "1", "--schedule", "default", results=results) as process:
-        tree.build.with_name("pid").write_text(str(process.pid))
+        eventually((tree.build / "stopped").exists)
+        send(process, signal.SIGTERM)
         assert process.wait(120) == 143
     assert tree.run("--resume", results=results).statuses == EVERYTHING
 

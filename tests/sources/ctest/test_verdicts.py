@@ -173,7 +173,7 @@ def test_each_repeat_has_a_fixture_of_its_own(ordered):
 def test_a_set_up_with_no_card_may_leave_a_server_for_its_tests(tree):
     tree.only_tests("""
 add_test(set_up sh -c "sleep 100 > /dev/null 2>&1 & echo $! > pid")
-add_test(use sh -c "kill $(cat pid)")
+add_test(use sh -c "kill -0 $(cat pid)")
 set_tests_properties(set_up PROPERTIES FIXTURES_SETUP db)
 set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db RESOURCE_GROUPS gpus:1)
 """)
