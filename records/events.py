@@ -11,10 +11,10 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from npuflow.scheduling.workload import Estimate, Pools
-from npuflow.suites.case import Stage, Variant, case_id
+from npuflow.suites.case import Definition, Stage, Variant, case_id
 from npuflow.suites.suite import Suggestion
 
-JOURNAL_VERSION = 2
+JOURNAL_VERSION = 3
 
 Status = Literal["PASS", "FAIL", "SKIP"]
 RunKind = Literal["full", "partial", "repeat", "bisect"]
@@ -64,6 +64,19 @@ class Ending(StrEnum):
 FAILED_ENDINGS = (Ending.FAILED, Ending.TIMED_OUT)
 
 
+class Doubt(StrEnum):
+    """Evidence that an attempt which did not pass says nothing about its case."""
+
+    DAMAGED_PROCESS = "damaged_process"
+    """An earlier test broke its process or its device. That test must fail the run."""
+    EARLY_START = "early_start"
+    """It started before the build had ended. The case is held until its executor releases it."""
+    NOISY_METRIC = "noisy_metric"
+    """A `metrics` rule failed, and nothing else did."""
+    TOO_FEW_CARDS = "too_few_cards"
+    """It skipped, and would not have with more of the run's cards."""
+
+
 class SlotState(StrEnum):
     """Slots start FREE. Each state lasts until the slot's next."""
 
@@ -90,6 +103,7 @@ class PlannedCase:
     stages: tuple[Stage, ...]
     variant: Variant | None = None
     family: str | None = None
+    definition: Definition | None = None
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     group: str | None = None
@@ -282,6 +296,17 @@ class InnerTest:
     message: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """The error that failed a test, where its tool tells."""
+
+    type: str
+    place: str
+    """Where it was raised, as "FILE:LINE"."""
+    message: str
+    """With all of its lines."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StageEnded:
     event: Literal["stage_ended"] = "stage_ended"
@@ -299,8 +324,12 @@ class StageEnded:
     """How many processes it left behind."""
     marker: str = ""
     """The output that a fatal marker matched."""
+    error: Raised | None = None
+    doubt: Doubt | None = None
+    cards_wanted: int = 0
+    """With `Doubt.TOO_FEW_CARDS`, how many to try."""
     inconclusive: bool = False
-    """It failed, perhaps for an outside cause. The case is tried again, and this does not count."""
+    """Whether the retry policy accepted the doubt, and so the case was tried again."""
     logged: bool = True
     """False if it had no output, and so no log was made."""
     tests: tuple[InnerTest, ...] = ()

@@ -11,12 +11,14 @@ from npuflow.records.events import (
     CardQuarantined,
     CaseEnded,
     CasesAdded,
+    Doubt,
     Ending,
     Event,
     InnerTest,
     Notice,
     Outcome,
     PlannedCase,
+    Raised,
     Replanned,
     RunEnded,
     RunFailed,
@@ -52,6 +54,8 @@ class StageRecord:
     detail: str = ""
     leaked: int = 0
     marker: str = ""
+    error: Raised | None = None
+    doubt: Doubt | None = None
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
@@ -91,7 +95,10 @@ class CaseRecord:
 
     @property
     def last_attempt(self) -> list[StageRecord]:
-        return [stage for stage in self.stages if stage.attempt == self.stages[-1].attempt]
+        """The last one that counts. A pass that came after a failure which stands does not."""
+        failed = [stage for stage in self.stages if stage.failed] if self.status == "FAIL" else []
+        deciding = failed if failed and self.outcome is not Outcome.XPASSED else self.stages
+        return [stage for stage in self.stages if stage.attempt == deciding[-1].attempt]
 
     @property
     def own_failures(self) -> list[StageRecord]:
@@ -181,7 +188,7 @@ class Record:
                 stage.end_s, stage.ending, stage.steps = event.at_s, event.ending, event.steps
                 stage.reason, stage.detail, stage.leaked = event.reason, event.detail, event.leaked
                 stage.inconclusive, stage.logged = event.inconclusive, event.logged
-                stage.marker = event.marker
+                stage.marker, stage.error, stage.doubt = event.marker, event.error, event.doubt
                 stage.tests, stage.metrics = event.tests, event.metrics
             case Replanned():
                 self._replan(event)

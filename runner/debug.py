@@ -25,7 +25,6 @@ from npuflow.runner.run import run_suite
 from npuflow.runner.selection.case_options import build_only
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.executor import Placement
-from npuflow.sources.shell import shell_of
 from npuflow.sources.shell_syntax import simple_commands, wrapped
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
@@ -69,7 +68,7 @@ def prepare_case(
         own = found[0]
         # What comes after the case, such as a fixture's clean-up, would undo what it needs.
         others = [case for case in cases if case is not own and own.id not in case.after]
-        return without_outside_edges([*others, *[build_only(own)] * bool(own.build)])
+        return without_outside_edges([*others, build_only(own)] if own.build else others)
 
     def adjust(setup: RunSetup) -> RunSetup:
         setups.append(setup)
@@ -115,7 +114,7 @@ def run_on_terminal(
         started = StageStarted(at_s=0.0, case=case.id, stage=stage, attempt=1, log=log)
         request = context.request(case, started, placement)
         request.work_dir.parent.mkdir(exist_ok=True)  # a run that built nothing leaves none
-        request.make_work_dir(empty=False)
+        request.make_work_dir()
         env = {**setup.environ, **request.env, "PWD": str(case.cwd)}
         if case.entry:
             env |= setup.executors[case.entry].variables(case, placement)
@@ -131,7 +130,7 @@ def run_on_terminal(
             return _call([os.environ.get("SHELL") or "bash"], case.cwd, env, fds)
         for command in commands:
             notify(f"Running: {command}")
-            if rc := _call([*shell_of(setup.suite), command], case.cwd, env, fds):
+            if rc := _call([*setup.suite.shell, command], case.cwd, env, fds):
                 return rc
         if checks and not wrapper:
             notify("The verify stage was left out. Add --shell to run that too.")

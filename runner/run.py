@@ -112,7 +112,7 @@ class _HostRun:
         setup.git.check_status(self._notify)
         if earlier and options.resume:
             self._resumed = read_record(earlier.folder)  # it may have gone on while we waited
-            check_unchanged(self._resumed, version, setup.git.head.commit)
+            check_unchanged(self._resumed, suite, setup.git.head.commit)
 
         if suite.entries:
             setup = self._listed(setup, self._resumed or earlier)

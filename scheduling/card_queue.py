@@ -71,6 +71,11 @@ class CardQueue:
         """The cases whose demand can be more than their size."""
         self._special.update(compress(count(), workload.groups))
 
+    def resized(self, workload: Workload) -> None:
+        """One of its cases now takes more cards."""
+        self._workload = workload
+        self._slots.packs = self._is_choosy = True
+
     def open(self, slot: int) -> None:
         self._slots.open_slot(slot)
 

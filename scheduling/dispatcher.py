@@ -2,7 +2,7 @@
 
 The simulator drives it with estimates and the pipeline with real processes, so a plan predicts a
 run. Tell it what happened, then ask it for `starts()`. Whether a failure is final is for the
-driver to say (see `triage`): until then the case is parked, and its edges do not fire.
+retry policy to say. Until then the case is parked, and its edges do not fire.
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -31,6 +31,7 @@ __all__ = ["NO_SLOT", "Dispatcher"]
 
 # A case that is in no stage is in one of these states.
 _NEEDS, _HELD, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 12)
+_LATE_RANK = 2**62
 
 
 class Dispatcher:
@@ -55,7 +56,8 @@ class Dispatcher:
 
         self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
         self._held = set(held)
-        self._pools = pools
+        self._late: set[int] = set()
+        self.pools = pools
         self._jobs, self._budget = pools.jobs, pools.memory_bytes
         self._placeholders: list[int] = []
         """For each case that was added, the one whose place it took."""
@@ -130,6 +132,18 @@ class Dispatcher:
         self.cards.expect_again(case, avoid)
         self._begin(case)
 
+    def widen(self, case: int, cards: int) -> None:
+        """Start a parked case again on more cards, once the runs that are ready have started.
+
+        Such runs then follow each other, so that the cards are gathered only once.
+        """
+        if not self._late:
+            self.workload = self._cpu.workload = self.workload.with_own_sizes()
+        self._late.add(case)
+        self.workload.resize(case, cards)
+        self.cards.resized(self.workload)
+        self._begin(case)
+
     def replan(self, plan: Plan) -> None:
         """Follow a better plan for the same cases, in all that has not started yet."""
         self._rank_by(plan)
@@ -141,7 +155,7 @@ class Dispatcher:
             for heap in heaps:
                 heap.sort()
                 for index, (rank, case) in enumerate(heap):
-                    if rank >= 0:  # a negative rank is not the plan's
+                    if 0 <= rank < _LATE_RANK:  # any other rank is not the plan's
                         heap[index] = ranks[case] if ranks else next(self._arrivals), case
                 heap.sort()
 
@@ -220,9 +234,9 @@ class Dispatcher:
                 load[slot] = load.get(slot, 0) + min(self.workload.cards[case], 1)
         assert max(load.values(), default=0) < 1 + 1e-6
         assert self.locks.runs == len(runs)
-        assert self._building == states.count(BUILD) <= self._pools.jobs
-        assert self._verifying == states.count(VERIFY) <= self._pools.jobs
-        assert 0 <= self._cpu.free <= self._pools.cpu_slots
+        assert self._building == states.count(BUILD) <= self.pools.jobs
+        assert self._verifying == states.count(VERIFY) <= self.pools.jobs
+        assert 0 <= self._cpu.free <= self.pools.cpu_slots
         assert self.unfinished == sum(state < _PASSED for state in states)
 
     def _rank_by(self, plan: Plan) -> None:
@@ -306,6 +320,8 @@ class Dispatcher:
         rank = self._run_rank[case] if self._run_rank else next(self._arrivals)
         if (piece := self._sequences.fronts.get(case)) and piece.begun:
             rank = BEGUN_RANK
+        elif case in self._late:
+            rank = _LATE_RANK + case
         (self.cards if self.workload.cards[case] else self._cpu).add(case, rank)
 
     def _queue_verify(self, case: int) -> None:

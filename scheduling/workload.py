@@ -189,6 +189,16 @@ class Workload:
         vars(other)["seconds"] = seconds
         return other
 
+    def with_own_sizes(self) -> Self:
+        """A copy that may be resized."""
+        other = copy(self)
+        vars(other)["cards"] = list(self.cards)
+        return other
+
+    def resize(self, case: int, cards: float) -> None:
+        vars(self)["cards"][case] = cards
+        vars(self).pop("has_mixed_sizes", None)
+
     def with_split_sequences(self) -> Self:
         return replace(self, splittable=set(self.sequences.values()))
 

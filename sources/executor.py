@@ -7,7 +7,7 @@ from typing import Protocol
 
 from npuflow.devices.card import Card
 from npuflow.processes.commands import Supervisor
-from npuflow.records.events import Ending, InnerTest, Outcome, StepResult, Stop
+from npuflow.records.events import Doubt, Ending, InnerTest, Outcome, Raised, StepResult, Stop
 from npuflow.suites.case import Case, Stage
 
 
@@ -38,10 +38,11 @@ class StageRequest:
     work_dir: Path
     """The case's own folder. The executor makes it if the case needs one."""
 
-    def make_work_dir(self, *, empty: bool) -> None:
-        """With `empty`, the folder of an earlier attempt is first moved aside."""
+    def make_work_dir(self) -> None:
+        """An attempt starts with an empty folder, so that of an earlier one is moved aside."""
         folder = self.work_dir
-        if empty and self.attempt > 1 and folder.exists():
+        is_retry = self.attempt > 1 and self.stage is self.case.stages[0]
+        if is_retry and folder.is_dir() and any(folder.iterdir()):
             folder.rename(folder.with_name(f"{folder.name}~attempt-{self.attempt - 1}"))
         folder.mkdir(exist_ok=True)
 
@@ -63,7 +64,12 @@ class StageResult:
     outcome: Outcome | None = None
     """The case's final outcome, if its tool has decided one that `ending` cannot say."""
     marker: str = ""
-    inconclusive: bool = False
+    error: Raised | None = None
+    doubt: Doubt | None = None
+    """An executor never runs a case again by itself. It reports this, and the policy decides."""
+    culprit: str = ""
+    """With `Doubt.DAMAGED_PROCESS`, the id of the case that did the damage."""
+    cards_wanted: int = 0
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -80,10 +86,8 @@ class RunControl(Protocol):
     @property
     def results(self) -> Path: ...
 
-    def hold(self, case_id: str) -> None:
-        """Keep the case's next attempt from beginning. Call it before the current one ends."""
-
-    def release(self, case_id: str) -> None: ...
+    def release(self, case_id: str) -> None:
+        """Let a case begin that started held, or that reported `Doubt.EARLY_START`."""
 
     def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
         """Put `cases` in the place of a case that is held. They start held themselves.
@@ -127,4 +131,4 @@ class Executor:
         """The reports are in `results`. This comes last, after `close`, and may block."""
 
     async def close(self) -> None:
-        """The run is over. This is called even if `begin` was not."""
+        """The run is over, and can still be failed. This is called even if `begin` was not."""

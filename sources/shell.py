@@ -15,18 +15,12 @@ from npuflow.sources.executor import Executor, StageRequest, StageResult
 from npuflow.suites.case import Stage, Step
 from npuflow.suites.suite import Suite
 
-_STRICT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 _FULL_DISK_BYTES = 2**16
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
-def shell_of(suite: Suite) -> tuple[str, ...]:
-    """The words before each of the suite's commands."""
-    return suite.shell or (_STRICT_SHELL if suite.strict else ("/bin/sh", "-c"))
-
-
 def in_shell_of(suite: Suite, command: Command) -> Command:
-    return replace(command, argv=(*shell_of(suite), command.shell))
+    return replace(command, argv=(*suite.shell, command.shell))
 
 
 def exit_detail(rc: int) -> str:
@@ -61,7 +55,7 @@ class _Steps:
         self._fault = ""
         if request.stage is request.case.stages[0]:
             try:
-                request.make_work_dir(empty=executor.suite.strict)
+                request.make_work_dir()
             except OSError as error:
                 self._fault = f"{error.filename}: {error.strerror}"
 
@@ -140,7 +134,7 @@ class _Steps:
             return Ending.TIMED_OUT, "timeout", self._request.timeout_detail
         if finished.stopped:
             return Ending.FAILED, "nonzero rc", "its supervisor was told to stop"
-        skips = finished.rc in self._request.case.skip_exit_codes and not finished.error
+        skips = finished.rc in self._request.case.skip_codes and not finished.error
         if finished.rc and not skips:
             return Ending.FAILED, "nonzero rc", finished.error or exit_detail(finished.rc)
         if finished.fatal_marker:

@@ -55,17 +55,6 @@ def simple_commands(text: str) -> Iterator[SimpleCommand]:
         yield command
 
 
-def can_hide_a_failure(text: str) -> bool:
-    """Whether plain `sh` could end with 0 although one of the commands failed."""
-    if not re.search(r"[|;\n]", text.strip()):
-        return False
-    operators = {command.after for command in simple_commands(text)}
-    stops = re.search(r"\bset +(-\w*e|-o +errexit)", text)
-    return bool(operators & {"|", "|&"} and "pipefail" not in text) or bool(
-        operators & {";", "\n"} and not stops
-    )
-
-
 def wrapped(commands: Sequence[str], wrapper: str) -> list[str]:
     """`commands`, with `wrapper` in front of the one program that is most likely under test.
 

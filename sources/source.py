@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from npuflow.devices.card import Card
 from npuflow.devices.discovery import Found
+from npuflow.records.events import Status
 from npuflow.sources.executor import Executor, Placement
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
@@ -45,10 +46,8 @@ class Host:
     """Whether `--max-cards` was given, so that a case with more than `max_cards` is skipped."""
     sharded: bool
     """Whether other shards must list the same cases, whatever each host has built."""
-    open_placeholders: frozenset[str] | None
-    """Under `--resume` and `--rerun-failed`, the ids that have no result yet or did not pass."""
-    failed_earlier: frozenset[str]
-    """Under `--resume` and `--rerun-failed`, the ids that failed."""
+    earlier: Mapping[str, Status] | None
+    """Under `--resume` and `--rerun-failed`, how each case stood in the earlier run."""
     will_run: bool
     """False under `plan`, `list` and `--dry-run`, which must build and change nothing."""
     scratch: Path
@@ -101,7 +100,6 @@ def one_entry_suite(
         folder=path,
         cases=(template,),
         entries=(Entry(source, settings, template),),
-        strict=True,
         command=tuple(command),
         command_end=tuple(end),
     )

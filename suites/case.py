@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 DEFAULT_RUN_TIMEOUT_S = 120.0
+USUAL_SKIP_CODES = (77,)  # as in Automake and Meson
 ALL_CARDS = math.inf
 """For `Case.cards`, until the run knows how many cards it has."""
 
@@ -30,6 +31,8 @@ class Step:
 
     kind: str
     command: str
+    uses_card: bool = False
+    """Whether this last step of a build needs the card, and so is moved to the run stage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,17 @@ class MetricRule:
     """A fraction of the baseline: 0.05 is 5%."""
 
 
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """Where a case is written, and what sets it apart from the others of its function."""
+
+    file: str = ""
+    """Relative to the suite's folder."""
+    function: str = ""
+    """A test function with its class, or a matrix entry."""
+    params: Mapping[str, str] = field(default_factory=dict)
+
+
 def case_id(name: str, variant: Variant | None) -> str:
     """What a case is known by in edges, history and the journal."""
     return f"{name} [{variant.arch} {variant.mode}]" if variant else name
@@ -66,6 +80,7 @@ class Case:
     variant: Variant | None = None
     family: str | None = None
     """The matrix entry that the case came from; its siblings share it."""
+    definition: Definition | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
     """Ids of the cases that must have passed before this one builds."""
@@ -86,21 +101,18 @@ class Case:
     memory_bytes: int | None = None
     """What the build needs, if declared."""
     batch: bool = True
-    skip_exit_codes: tuple[int, ...] = ()
+    skip_exit_codes: tuple[int, ...] | None = ()
+    """None is `USUAL_SKIP_CODES`."""
     tags: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     """Globs, relative to the suite's folder, of the files whose change affects the case."""
     junit: tuple[str, ...] = ()
     """Globs, relative to `cwd`, of the JUnit files that the case must write."""
     metrics: Mapping[str, MetricRule] = field(default_factory=dict)
-    isolate: bool = False
-    """Whether a listed test gets a process of its own."""
 
     # No suite file has keys for the fields below. Sources set them.
     entry: str | None = None
     """The name of the entry that listed the case. That entry's executor carries it out."""
-    test_id: str | None = None
-    """What the entry's own tool calls the case."""
     sequence: str | None = None
     """The runs of one sequence follow each other in the suite's order, on the same cards."""
     splittable: bool = False
@@ -113,12 +125,8 @@ class Case:
     """Ids of the cases that are selected whenever this one is, such as its fixtures."""
     keeps_timeout: bool = False
     """Whether `--timeout` leaves `run_timeout` alone."""
-    host_variables: frozenset[str] = frozenset()
-    """The names in `env` that describe the host or the run, and not the case."""
     writes_in_cwd: bool = False
     """Whether its run leaves files in `cwd`, so that two repeats of it must not overlap."""
-    build_uses_card: bool = False
-    """Whether the last step of its build needs the card, and so is moved to its run stage."""
     always_selected: bool = False
     """Whether it is left out only by `--exclude`, or by names that are all found elsewhere. It is
     for a file whose tests could not be listed, since any of them might fit the selection."""
@@ -140,6 +148,10 @@ class Case:
     @property
     def uses_card(self) -> bool:
         return self.cards > 0
+
+    @property
+    def skip_codes(self) -> tuple[int, ...]:
+        return USUAL_SKIP_CODES if self.skip_exit_codes is None else self.skip_exit_codes
 
     @property
     def needs_whole_cards(self) -> bool:

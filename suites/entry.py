@@ -1,7 +1,7 @@
 """An entry that stands for all the tests of another tool, such as a pytest suite."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES, MAX_EDGES
 
 _ADDED_UP = ("tags", "locks", "paths", "needs", "after")
+_CASE_FIELDS = {field.name for field in fields(Case)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +20,7 @@ class Override:
     match: str | None
     tag: str | None
     changes: Mapping[str, Any]
-    """Values for fields of `Case`."""
+    """Values for fields of `Case`, and for the keys that only one source reads."""
 
     def applies_to(self, test_id: str, tags: Sequence[str]) -> bool:
         # An id such as test_add[fp16] is not a glob that matches itself.
@@ -48,27 +49,35 @@ class Entry:
     def case_name(self, test_id: str) -> str:
         return self.prefix + test_id
 
+    def test_id(self, case: Case) -> str:
+        """What the entry's own tool calls the case."""
+        return (case.repeat_of or case.name).removeprefix(self.prefix)
+
     def case(self, test_id: str, **own: Any) -> Case:
-        """The case of one test. Its `own` fields win over the template, and overrides win last.
+        keys = self.keys(test_id, own)
+        changes = {name: keys[name] for name in keys.keys() & _CASE_FIELDS}
+        return replace(self.template, name=self.case_name(test_id), entry=self.name, **changes)
+
+    def keys(self, test_id: str, own: Mapping[str, Any]) -> dict[str, Any]:
+        """A test's `own` keys win over the template, and overrides win last.
 
         Variables, tags, locks, paths and edges add up instead.
         """
-        fields: dict[str, Any] = {}
-        self._change(fields, own)
+        keys: dict[str, Any] = {}
+        self._change(keys, own)
         for override in self.overrides:
-            if override.applies_to(test_id, fields.get("tags", self.template.tags)):
-                self._change(fields, override.changes)
-        fields.update(name=self.case_name(test_id), entry=self.name, test_id=test_id)
-        return replace(self.template, **fields)
+            if override.applies_to(test_id, keys.get("tags", self.template.tags)):
+                self._change(keys, override.changes)
+        return keys
 
-    def _change(self, fields: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    def _change(self, keys: dict[str, Any], changes: Mapping[str, Any]) -> None:
         for name, value in changes.items():
-            before = fields.get(name, getattr(self.template, name))
+            before = keys.get(name, getattr(self.template, name, None))
             if name in _ADDED_UP and before:
                 value = tuple(dict.fromkeys((*before, *value)))
             elif name == "env" and before:
                 value = {**before, **value}
-            fields[name] = value
+            keys[name] = value
 
 
 def with_tests(cases: Sequence[Case], tests: Mapping[str, Sequence[Case]]) -> tuple[Case, ...]:

@@ -39,11 +39,10 @@ class Suite:
     """Where its sources are checked out, if that is not `folder`, as for a CTest build folder."""
     entries: tuple[Entry, ...] = ()
     """Each stands among `cases` as its template, until its source has listed its tests."""
-    strict: bool = False
-    """The rules of `version: 2`: bash with -e and pipefail, an empty work folder for each retry,
-    and no xfail for a build."""
-    shell: tuple[str, ...] = ()
-    """The words before each command, if they are not those that `strict` implies."""
+    shell: tuple[str, ...] = ("bash", "-e", "-o", "pipefail", "-c")
+    """The words before each command."""
+    host_variables: frozenset[str] = frozenset()
+    """The names in the cases' `env` that describe the host or the run, and not the case."""
     env_script: Path | None = None
     """Sourced once, for the environment of every command."""
     prepare: tuple[str, ...] = ()
@@ -57,8 +56,6 @@ class Suite:
     """A regular expression. A step that exits 0 with matching output skips its case."""
     nightly: Nightly = Nightly()
     suggestions: tuple[Suggestion, ...] = ()
-    notices: tuple[str, ...] = field(default=(), compare=False)
-    """What a run should tell the user about the suite itself."""
     ignore_paths: tuple[str, ...] = ()
     """Globs of the files whose change affects only the cases that name them in `paths`."""
     literal_filters: bool = False

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import TypeVar
 
-from npuflow.records.events import FAILED_ENDINGS, Ending, InnerTest
+from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, InnerTest
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.runner.execution.baseline import REGRESSED, Metrics
 from npuflow.sources import junit
@@ -45,8 +45,6 @@ class CaseOutputs:
         self._attempts: dict[str, _Attempt] = {}
         self._builds: dict[str, _Attempt] = {}
         """Under `--repeat`, what each case's build reported. Every repeat starts from that."""
-        self._suspected: set[str] = set()
-        """The cases that were worse than their baseline once."""
 
     def stage_starts(self, request: StageRequest) -> None:
         case = request.case
@@ -112,10 +110,8 @@ class CaseOutputs:
         ]
         if not any(worse):
             return result
-        is_first = case.id not in self._suspected
-        self._suspected.add(case.id)
         failure = _failure(result, REGRESSED, "; ".join(filter(None, worse)))
-        return replace(failure, inconclusive=is_first)
+        return replace(failure, doubt=Doubt.NOISY_METRIC)
 
 
 def _failure(result: StageResult, reason: str, detail: str) -> StageResult:

@@ -73,8 +73,6 @@ class CaseRunner:
         recorder = self._recorder = self._open(record, listener, began_s)
         for message in notices:
             recorder.add(Notice(at_s=record.now_s, message=message), is_news=False)
-        for message in setup.suite.notices:
-            recorder.add(Notice(at_s=record.now_s, message=message))
         self._end_skipped(setup, recorder)
         recorder.flush()
         self._flow.follow(record.folder, self._offset)

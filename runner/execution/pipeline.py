@@ -99,6 +99,7 @@ class Pipeline:
         self._tracker = ResultTracker(
             setup, self._cases, options, self._dispatcher, recorder, self._case_ended, pins
         )
+        self._policy = self._tracker.policy
         self._keeper = SlotKeeper(
             resources.slots,
             setup.pools.slots,
@@ -125,6 +126,7 @@ class Pipeline:
         await self._keeper.release_all()
         await asyncio.wait([self._search])  # so a whole run's journal always has the same plan
         self._tracker.close()
+        await self._resources.close_executors()
         self._recorder.flush()
         await self._cleanup.finish()
         return self._stop
@@ -141,9 +143,6 @@ class Pipeline:
         for supervisor in self._resources.supervisors:
             supervisor.stop_all()
         self._wake()
-
-    def hold(self, case_id: str) -> None:
-        self._dispatcher.hold(self._numbers[case_id])
 
     def release(self, case_id: str) -> None:
         """The selection may have left an added case out, and `--repeat` may have copied it."""
@@ -263,7 +262,7 @@ class Pipeline:
     def _advance(self) -> None:
         if self._over.is_set():
             return
-        for card in self._tracker.pass_verdicts():
+        for card in self._tracker.record_decisions():
             self._keeper.request_probe(card)
         if not self._stop and (why := self._tracker.reason_to_stop() or self._recorder.fault):
             self.stop(why)
@@ -283,7 +282,7 @@ class Pipeline:
     def _at_rest(self) -> None:
         """Nothing is under way, and nothing waits for a card."""
         self._names.cancel_reservations()
-        if self._tracker.triage.verdicts or self._tracker.settle():
+        if self._policy.decisions or self._policy.settle():
             self._wake()
         elif not self._dispatcher.locks.refused and (why := self._tracker.too_few_cards()):
             self.stop(why)
@@ -294,7 +293,7 @@ class Pipeline:
             slots = [self._keeper.slots[slot] for slot in self._dispatcher.cards.slots_of(number)]
             placement = placement_on(slots)
             self._keeper.occupy(slots)
-            self._tracker.triage.run_started(number, slots[0].card_number)
+            self._policy.run_started(number)
         if case.locks and stage is Stage.RUN:
             env = {**placement.env, LOCKS_VARIABLE: ",".join(case.locks)}
             placement = replace(placement, env=env)
@@ -340,7 +339,8 @@ class Pipeline:
             self.stop(Stop(result.machine_fault, MachineError.exit_code))
         if result.survivors:
             self._survived(case, slots)
-        self._tracker.stage_ended(number, self._context.event(request, result), result.outcome)
+        event, culprit = self._context.event(request, result), self._numbers.get(result.culprit)
+        self._recorder.add(self._policy.stage_ended(number, event, result.outcome, culprit))
         if case.locks and request.stage is Stage.RUN:
             self._with_locks(partial(self._names.release, case.locks))
         self._with_locks(partial(self._keeper.vacate, slots))
@@ -350,13 +350,13 @@ class Pipeline:
         what = f'a process of "{case.id}" survived KILL for {KILL_S:g} s'
         for slot in slots:
             slot.wedged = True
-            self._tracker.triage.quarantine(slot.card_number, what)
+            self._policy.quarantine(slot.card_number, what)
         if not slots:
             self._recorder.notify(f"On the CPU, {what}.")
 
     async def _check_at_start(self, card: int) -> None:
         if fault := await reported_fault(self._setup.cards[card], self._setup.environ):
-            self._tracker.triage.quarantine(card, fault)
+            self._policy.quarantine(card, fault)
         self._keeper.unchecked.discard(card)
 
     async def _probe(self, slot: Slot) -> None:
@@ -364,7 +364,7 @@ class Pipeline:
             return
         fault = await probe(slot, self._context, self._setup.environ, self._recorder.notify)
         if fault or not self._stop:  # a probe that was cut short clears no card
-            self._tracker.triage.probed(slot.card_number, fault)
+            self._policy.probed(slot.card_number, fault)
 
     def _show(self, slot: Slot, state: SlotState) -> None:
         index = slot.number % self._setup.pools.slots

@@ -135,6 +135,10 @@ class Resources:
             self._is_released, self.on_stop = True, None
             self.run(self._release())
 
+    async def close_executors(self) -> None:
+        executors, self.executors[:] = list(self.executors), []
+        await asyncio.gather(*(executor.close() for executor in executors))
+
     async def _connect(self) -> None:
         """One at a time, since `ulimit -n` also caps the descriptors that a user has in transit."""
         for supervisor in self.supervisors:
@@ -143,7 +147,7 @@ class Resources:
     async def _release(self) -> None:
         self._listing_locks.close()
         try:
-            await asyncio.gather(*(executor.close() for executor in self.executors))
+            await self.close_executors()
         finally:
             for supervisor in self.supervisors:
                 supervisor.hang_up()

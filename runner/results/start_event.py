@@ -103,6 +103,7 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
         stages=case.stages,
         variant=case.variant,
         family=case.family,
+        definition=case.definition,
         needs=case.needs,
         after=case.after,
         group=case.group,

@@ -32,7 +32,7 @@ def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Selectio
     selection = select(suite, *filters, reasons)
     for notice in selection.notices:
         notify(notice)
-    cases = as_options_say(suite, selection.cases, options)
+    cases = as_options_say(selection.cases, options)
     wide = [c.id for was, c in zip(selection.cases, cases, strict=True) if c.skip and not was.skip]
     if wide and options.stages == "all":
         notify(f"Skipped, because of --max-cards {options.max_cards}: {quoted_list(wide)}.")
@@ -42,7 +42,7 @@ def chosen_cases(suite: Suite, options: PlanOptions, notify: Notify) -> Selectio
     return replace(selection, cases=tuple(cases))
 
 
-def admitted(suite: Suite, options: PlanOptions, cards: int, cases: Sequence[Case]) -> list[Case]:
+def admitted(options: PlanOptions, cards: int, cases: Sequence[Case]) -> list[Case]:
     """Of the tests that were discovered during the run, those that the selection keeps.
 
     One that wants more cards than the run has raises InputError, as it would at the start.
@@ -52,7 +52,7 @@ def admitted(suite: Suite, options: PlanOptions, cards: int, cases: Sequence[Cas
         (c.id for c in passing_filters(cases, *filters)), {c.id: c for c in cases}
     )
     chosen = [case for case in cases if case.id in kept]
-    return list(fitted_to_cards(as_options_say(suite, chosen, options), cards, options))
+    return list(fitted_to_cards(as_options_say(chosen, options), cards, options))
 
 
 def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
@@ -80,10 +80,10 @@ def _idle_options(suite: Suite, options: PlanOptions) -> Iterator[str]:
         yield "--schedule-frontload-count has no effect without --schedule frontload-build-desc."
 
 
-def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) -> Sequence[Case]:
+def as_options_say(cases: Sequence[Case], options: PlanOptions) -> Sequence[Case]:
     if options.stages == "build":
-        cases = _builds_only(cases, suite)
-    cases = [_with_build_on_card(case) if case.build_uses_card else case for case in cases]
+        cases = _builds_only(cases)
+    cases = list(map(_with_build_on_card, cases))
     if (most := options.max_cards) is not None:
         cases = [
             replace(case, skip=f"needs {_cards(case)}, and --max-cards is {most}")
@@ -98,8 +98,9 @@ def as_options_say(suite: Suite, cases: Sequence[Case], options: PlanOptions) ->
 
 
 def _with_build_on_card(case: Case) -> Case:
-    run = (*case.build[-1:], *case.run)
-    return replace(case, build=case.build[:-1], run=run, build_uses_card=False)
+    if not (case.build and case.build[-1].uses_card):
+        return case
+    return replace(case, build=case.build[:-1], run=(case.build[-1], *case.run))
 
 
 def most_cards(count: int, options: PlanOptions) -> int:
@@ -113,7 +114,7 @@ def fitted_to_cards(cases: Sequence[Case], count: int, options: PlanOptions) -> 
         return cases
     if wide := [c for c in split_skipped(cases)[0] if c.run and c.cards > max(count, 1)]:
         widest = max(wide, key=lambda case: case.cards)
-        others = f" {len(wide) - 1:,} more cases do not fit either." * (len(wide) > 1)
+        others = f" {len(wide) - 1:,} more cases do not fit either." if len(wide) > 1 else ""
         raise InputError(
             f'Case "{widest.id}" needs {_cards(widest)}, and this run has {count}.{others} '
             f"Give more with --cards, or skip such cases with --max-cards {count}."
@@ -140,7 +141,7 @@ def build_only(case: Case) -> Case:
     return replace(cut, xfail=None, junit=(), metrics={})
 
 
-def _builds_only(cases: Sequence[Case], suite: Suite) -> Sequence[Case]:
+def _builds_only(cases: Sequence[Case]) -> Sequence[Case]:
     """A case with no build is skipped, and holds no other build back."""
 
     def cut(case: Case) -> Case:
@@ -148,8 +149,6 @@ def _builds_only(cases: Sequence[Case], suite: Suite) -> Sequence[Case]:
             return case
         if not case.build:
             return replace(case, skip="has no build, and --stages is build", needs=())
-        if case.xfail and not suite.strict:
-            return replace(case, skip=f"may be expected not to build: {case.xfail}")
         return build_only(case)
 
     built = {case.id: case for case in without_outside_edges([c for c in cases if c.build])}

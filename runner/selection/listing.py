@@ -39,8 +39,7 @@ def with_entries_listed(
         lock_cards=partial(resources.lock_cards, notify),
         skips_wide_cases=options.max_cards is not None,
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
-        open_placeholders=_unsettled(earlier) if earlier else None,
-        failed_earlier=_failed(earlier) if earlier else frozenset(),
+        earlier={name: case.status for name, case in earlier.cases.items()} if earlier else None,
         will_run=will_run,
         scratch=resources.scratch,
         notify=notify,
@@ -63,17 +62,9 @@ def with_entries_listed(
         suite=suite,
         cases=selection.cases,
         asked=selection.asked,
-        admit=partial(admitted, suite, options, len(setup.card_ids)),
+        admit=partial(admitted, options, len(setup.card_ids)),
         executors=executors,
     )
-
-
-def _unsettled(earlier: Record) -> frozenset[str]:
-    return frozenset(name for name, case in earlier.cases.items() if case.status != "PASS")
-
-
-def _failed(earlier: Record) -> frozenset[str]:
-    return frozenset(name for name, case in earlier.cases.items() if case.status == "FAIL")
 
 
 def listed_only(

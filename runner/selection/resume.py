@@ -15,6 +15,7 @@ from npuflow.sources.registry import locate_suite
 from npuflow.suites.blocking import blocked, dependents_in
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
+from npuflow.suites.fingerprint import is_fingerprint_of
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.selection import with_all_they_need, without_outside_edges
 from npuflow.suites.suite import Suite
@@ -59,13 +60,13 @@ def with_kept(earlier: Record, options: RunOptions) -> RunOptions:
     return type(options).model_validate(kept | given | fixed)
 
 
-def check_unchanged(earlier: Record, fingerprint: str, commit: str | None) -> None:
+def check_unchanged(earlier: Record, suite: Suite, commit: str | None) -> None:
     start = earlier.start
     if start.dry_run:
         raise InputError(f"{earlier.folder}: that was a dry run. Leave --resume out.")
     if start.kind == "repeat":
         raise InputError(f"{earlier.folder}: repeats cannot be resumed. Start them again.")
-    if (start.fingerprint, start.commit) != (fingerprint, commit):
+    if start.commit != commit or not is_fingerprint_of(suite, start.fingerprint):
         raise InputError(
             f"{earlier.folder}: the suite has changed since that run started, so its results "
             "would not be this suite's. Start a new run."
@@ -87,7 +88,7 @@ def rest_of(earlier: Record, setup: RunSetup, options: RunOptions) -> RunSetup:
         raise InputError(
             f"{earlier.folder}: the suite no longer lists {quoted_list(gone)}. Start a new run."
         )
-    cases = [case for case in as_options_say(setup.suite, cases, options) if case.id in unfinished]
+    cases = [case for case in as_options_say(cases, options) if case.id in unfinished]
     cases = _with_blocked(earlier, cases)
     return replace(setup, cases=without_outside_edges(cases), pools=start.pools)
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from npuflow.records.events import Ending, StepResult, Stop
+from npuflow.records.events import Doubt, Ending, StepResult, Stop
 from npuflow.records.logs import first_error, log_excerpt
 from npuflow.sources.ctest.builder import Builder, Failure
 from npuflow.sources.ctest.project import Project
@@ -96,9 +96,10 @@ class BuildSequence:
         if self._is_stopped or case.id not in self._waiting:
             self._end_soon(case.id)
 
-    def retry_after_whole_build(self, case: Case) -> None:
-        if not self._builder.is_whole:
-            self._run.hold(case.id)
+    def release_after_whole_build(self, case: Case) -> None:
+        if self._builder.is_whole:
+            self._run.release(case.id)
+        else:
             self._retries.append(case.id)
             self._wanted.set()
         self._test_ended(case)
@@ -289,8 +290,7 @@ class BuildSequence:
             request, done = stage
             result = self._result(request)
             if request.case.placeholder and result.ending is Ending.PASSED:
-                self._run.hold(name)
-                done(replace(result, ending=Ending.SKIPPED, inconclusive=True))
+                done(replace(result, ending=Ending.SKIPPED, doubt=Doubt.EARLY_START))
                 self._expand(request.case)
             else:
                 if result.ending is Ending.PASSED:

@@ -66,7 +66,7 @@ class Catalog:
         self._declares_resources = False
 
     def __getitem__(self, case: Case) -> Listed:
-        return self.listed[case.test_id or ""]
+        return self.listed[self._entry.test_id(case)]
 
     @property
     def has_tests(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 
 from npuflow.processes.commands import Command, Finished
-from npuflow.records.events import Ending, Outcome, StepResult
+from npuflow.records.events import Doubt, Ending, Outcome, StepResult
 from npuflow.sources.ctest.build_sequence import BuildSequence, Done
 from npuflow.sources.ctest.catalog import Listed
 from npuflow.sources.ctest.launch import argv_of
@@ -26,7 +26,7 @@ class CTestExecutor(Executor):
         self._builds: BuildSequence | None = None
         self._building: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._failed = set(project.host.failed_earlier)
+        self._failed = {n for n, status in (project.host.earlier or {}).items() if status == "FAIL"}
         """Names of cases. A resumed run does not run a failed set-up fixture again."""
         self._is_stopping = False
 
@@ -91,8 +91,6 @@ class CTestExecutor(Executor):
             )
         # A test that lacks a file may also skip itself.
         again = is_early and not final and verdict.ending not in (Ending.PASSED, Ending.INTERRUPTED)
-        if again and self._builds:
-            self._builds.retry_after_whole_build(case)
         step = StepResult(
             "run",
             case.run[0].command,
@@ -109,12 +107,14 @@ class CTestExecutor(Executor):
                 verdict.reason,
                 verdict.detail,
                 marker=finished.fatal_marker,
-                inconclusive=again,
+                doubt=Doubt.EARLY_START if again else None,
                 leaked=finished.leaked,
                 survivors=finished.survivors,
                 machine_fault=fault,
             )
         )
+        if again and self._builds:
+            self._builds.release_after_whole_build(case)
 
     def _failed_set_up(self, listed: Listed) -> str:
         failed = next((name for name in listed.set_ups if name in self._failed), None)
@@ -128,7 +128,7 @@ class CTestExecutor(Executor):
             if not (test.cwd / name).exists():
                 return _not_started(request, f"its required file {name} does not exist")
         with suppress(OSError):  # the log cannot be written either then, which stops the run
-            request.make_work_dir(empty=project.host.suite.strict)
+            request.make_work_dir()
         command = Command(
             case.run[0].command,
             case.cwd,

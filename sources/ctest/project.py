@@ -138,9 +138,9 @@ class Project:
             await self._build_now(builder, builder.default)
         if self._arguments.by_number or any(map(self.links_to_others, self._discovered)):
             deferred = set()
-        elif host.open_placeholders is not None:
+        elif host.earlier is not None:
             names = {n: self.catalog.placeholder_name(n) for n in self._discovering}
-            deferred = {n for n, name in names.items() if name in host.open_placeholders}
+            deferred = {n for n, name in names.items() if host.earlier.get(name, "PASS") != "PASS"}
         else:
             deferred = set(self._discovering) if host.sharded else unsure
         if unsure - deferred:

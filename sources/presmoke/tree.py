@@ -106,6 +106,7 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
             "werror": int(settings.werror),
         },
         env_script=settings.env_script.absolute() if settings.env_script else None,
+        host_variables=HOST_VARIABLES,
         fatal_markers=FATAL_MARKERS,
         skip_marker=SKIP_MARKER,
         suggestions=tuple(suggestions),
@@ -172,6 +173,8 @@ def _case(
     clean, build, run, verify = (
         Step(kind, f"bash {script} {kind}") for kind in ("clean", "build", "run", "verify")
     )
+    if mode == "npu" and rules.case in special_cases.BUILD_USES_CARD:
+        build = replace(build, uses_card=True)
     example = Path("examples", rules.source_case or rules.case)
     runs = settings.stages == "all"
     limits_s = {"npu": float(settings.timeout_s), "cpu": float(settings.cpu_run_timeout_s)}
@@ -187,12 +190,10 @@ def _case(
         group=special_cases.GROUPS.get(rules.case) if runs and mode == "npu" else None,
         cards=int(mode == "npu"),
         keeps_timeout=mode != "npu",  # --cpu-run-timeout is for those
-        host_variables=HOST_VARIABLES,
         run_timeout=limits_s.get(mode),
         skip=rules.reason_to_skip(mode),
         paths=(glob.escape(str(CASES / rules.case)), glob.escape(str(example))),
         writes_in_cwd=True,
-        build_uses_card=mode == "npu" and rules.case in special_cases.BUILD_USES_CARD,
     )
 
 

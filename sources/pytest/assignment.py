@@ -30,7 +30,7 @@ class Assignment:
         self._collects_all = False
         self._files: defaultdict[str | None, set[str]] = defaultdict(set)
         for case in cases:
-            self._files[case.sequence].add(tests[case.test_id].path)
+            self._files[case.sequence].add(tests[case.original_id].path)
 
     @property
     def is_over(self) -> bool:
@@ -41,10 +41,14 @@ class Assignment:
             return Setting((), {**request.case.env, **self._precompile.env}, precompiles=True)
         return Setting(request.placement.slots, request.case.env)
 
-    async def take(self, request: StageRequest) -> Worker:
+    async def take(self, request: StageRequest, fresh: bool = False) -> Worker:
         """The worker is busy until `put_back`, and holds no fixture that the test must not find."""
         case, setting = request.case, self.setting(request)
-        while fits := [worker for worker in self._pool.idle(setting) if self._fits(worker, case)]:
+        while fits := [
+            worker
+            for worker in self._pool.idle(setting)
+            if self._fits(worker, case) and not (fresh and worker.last)
+        ]:
             worker = max(fits, key=lambda each: _affinity(each, case))
             worker.is_busy = True
             if await self._tear_down_for(worker, case):
@@ -115,9 +119,13 @@ class Assignment:
     async def _tear_down_for(self, worker: Worker, case: Case) -> bool:
         """Return whether the worker is still alive."""
         process = worker.process
-        if worker.expects and worker.expects.test_id != case.test_id and not process.finished:
+        if (
+            worker.expects
+            and worker.expects.original_id != case.original_id
+            and not process.finished
+        ):
             output = Tail()
-            order = {"next": self._tests[case.test_id].key}
+            order = {"next": self._tests[case.original_id].key}
             reply = await process.ask(order, worker.limit_s, output)
             error = reply["teardown_error"] if reply else ""
             self._pool.on_session_end(worker, SessionEnd(bytes(output), error))
@@ -128,7 +136,9 @@ class Assignment:
     def _unit_of(self, case: Case) -> Unit:
         if self._precompile:
             return None
-        if case.isolate or (self._isolate == "test" and not self._tests[case.test_id].group):
+        if self._tests[case.original_id].isolate or (
+            self._isolate == "test" and not self._tests[case.original_id].group
+        ):
             return case.id
         return None if self._isolate == "none" else case.sequence
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.output import Log
-from npuflow.records.events import FAILED_ENDINGS, Ending, Outcome, StepResult
+from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, StepResult
 from npuflow.sources.executor import StageRequest, StageResult
 from npuflow.sources.pytest.collected import Test
 from npuflow.sources.pytest.process import START_LIMIT_S, WorkerProcess
@@ -36,6 +36,7 @@ class Verdict:
     ended_shared_fixture: bool = False
     """Whether its teardown ended a fixture that other tests had used too."""
     marker: str = ""
+    culprit: str = ""
     stop: str = ""
     """Why a plugin wants the session to stop."""
     survivors: int = 0
@@ -58,7 +59,7 @@ INTERRUPTED = Verdict(Ending.INTERRUPTED, "interrupted")
 
 
 class Attempt:
-    """One attempt at a stage, in which the test may run twice. Only output makes a log file."""
+    """One attempt at a stage. Only output makes a log file."""
 
     def __init__(self, request: StageRequest, test: Test, fatal_markers: Sequence[str]) -> None:
         self.request = request
@@ -140,6 +141,8 @@ class Attempt:
             detail=verdict.message,
             outcome=verdict.outcome,
             marker=verdict.marker,
+            doubt=Doubt.DAMAGED_PROCESS if verdict.culprit else None,
+            culprit=verdict.culprit,
             logged=self._log is not None,
             survivors=verdict.survivors,
             machine_fault=verdict.machine_fault,

@@ -56,7 +56,10 @@ class CaseMaker:
             name = _escaped(test.node_id)
             seen[name] += 1
             number = f" ({seen[name]})" if seen[name] > 1 else ""
-            yield test, self._entry.case(name + number, **self._fields(test))
+            fields = self._fields(test)
+            if self._entry.keys(name + number, fields).get("isolate"):
+                test = replace(test, isolate=True)
+            yield test, self._entry.case(name + number, **fields)
 
     def in_sequences(self, pairs: Sequence[tuple[Test, Case]]) -> list[Case]:
         """A sequence is what one worker runs in order, so its tests must agree on their cards."""

@@ -18,6 +18,7 @@ class Test:
     """Its xdist_group."""
     copy: int = 0
     """How many tests before it have the same path and node id."""
+    isolate: bool = False
     skip: str = ""
     error: str = ""
     output: str = ""
@@ -55,7 +56,7 @@ class Collected:
     """An entry's tests, once all of its collections have been joined."""
 
     tests: dict[str | None, Test] = field(default_factory=dict)
-    """By `Case.test_id`, in the suite's order."""
+    """By the id of its case, in the suite's order."""
     runnable: set[str | None] = field(default_factory=set)
     """Those that the suite does not skip in advance."""
     options: SessionOptions = SessionOptions()

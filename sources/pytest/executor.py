@@ -19,7 +19,6 @@ from npuflow.sources.pytest.work_folders import WorkFolders
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.entry import Entry
-from npuflow.suites.messages import quoted_list
 
 _SKIPPED_BY_PYTEST = (Outcome.SKIPPED, Outcome.XFAILED)
 
@@ -34,6 +33,8 @@ class PytestExecutor(Executor):
         self._folders = WorkFolders()
         self._has_failed: dict[str, bool] = {}
         self._properties: dict[str, Sequence[Sequence[str]]] = {}
+        self._doubted: dict[str, Verdict] = {}
+        """The failures that may be a victim's, until the case has had a fresh process."""
         self._failures = 0
         self._can_precompile = True
         self._is_stopping = False
@@ -45,12 +46,12 @@ class PytestExecutor(Executor):
         tests = self.collected.tests
         turns = {name: turn for turn, name in enumerate(dict.fromkeys(c.sequence for c in cases))}
         places = {test_id: place for place, test_id in enumerate(tests)}
-        cases = sorted(cases, key=lambda case: (turns[case.sequence], places[case.test_id]))
+        cases = sorted(cases, key=lambda case: (turns[case.sequence], places[case.original_id]))
         self._builds, self._runs = (
             Assignment(stage, cases, tests, self._entry.settings, self.pool)
             for stage in (Stage.BUILD, Stage.RUN)
         )
-        self._is_whole_suite = {case.test_id for case in cases} >= self.collected.runnable
+        self._is_whole_suite = {case.original_id for case in cases} >= self.collected.runnable
         return ()
 
     def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
@@ -61,7 +62,10 @@ class PytestExecutor(Executor):
     def case_ended(self, case: Case, outcome: Outcome) -> None:
         for stage in (self._builds, self._runs):
             stage.backlog.remove(case)
-        node_id, has_failed = self.collected.tests[case.test_id].node_id, outcome.status == "FAIL"
+        node_id, has_failed = (
+            self.collected.tests[case.original_id].node_id,
+            outcome.status == "FAIL",
+        )
         if has_failed or outcome.status == "PASS" or outcome in _SKIPPED_BY_PYTEST:
             self._has_failed[node_id] = has_failed or self._has_failed.get(node_id, False)
         if has_failed:
@@ -93,10 +97,10 @@ class PytestExecutor(Executor):
     ) -> None:
         case, suite, is_build = request.case, self._host.suite, stage is self._builds
         markers = () if is_build else suite.fatal_markers
-        attempt = Attempt(request, self.collected.tests[case.test_id], markers)
+        attempt = Attempt(request, self.collected.tests[case.original_id], markers)
         stage.backlog.remove(case)
         try:
-            self._folders.make(request, empty=suite.strict and request.stage is case.stages[0])
+            self._folders.make(request)
             verdict = await (self._precompile(attempt) if is_build else self._test(attempt))
             if stage.running == 1 and not stage.backlog and not self._is_stopping:
                 await self.pool.end_idle(lambda worker: worker.setting.precompiles == is_build)
@@ -146,7 +150,8 @@ class PytestExecutor(Executor):
         if test.error:
             attempt.say(test.output)
             return Verdict(Ending.FAILED, test.error, Outcome.FAILED, rc=2)
-        worker = await self._runs.take(request)
+        first = self._doubted.pop(request.case.id, None)
+        worker = await self._runs.take(request, fresh=first is not None)
         if not self._is_stopping:
             self._runs.start_spare(request, len(self._host.cards))
         follows_error = worker.has_just_raised
@@ -160,35 +165,17 @@ class PytestExecutor(Executor):
             is_assertion = not (verdict.raised or follows_error)
             message = verdict.message
             if verdict.ruined_worker or self._rechecks.is_due(message, test.function, is_assertion):
-                worker, verdict = await self._recheck(worker, attempt, verdict)
+                culprit = [str(name) for name in worker.failures if name != request.case.id][-1]
+                attempt.say(f"npuflow: this process had already failed in {culprit}.")
+                self._doubted[request.case.id] = verdict
+                await self._runs.put_back(worker, is_ruined=True)
+                return replace(verdict, culprit=culprit)
+        if first and verdict.ending is Ending.PASSED:
+            self._rechecks.found_victim(first.message)
+            self._ends.doubt(first.shared_error)
         self._ends.note(verdict)
         await self._runs.put_back(worker, is_ruined=verdict.ruined_worker)
         return replace(verdict, outcome=Outcome.FAILED) if verdict.shared_error else verdict
-
-    async def _recheck(
-        self, worker: Worker, attempt: Attempt, first: Verdict
-    ) -> tuple[Worker, Verdict]:
-        """Run the test in a fresh process. Return the worker that goes on, and the verdict."""
-        own = attempt.request.case.test_id
-        before = quoted_list([name for t, name in reversed(worker.failures.items()) if t != own])
-        attempt.say(f"npuflow: trying a fresh process, since this one had failed in {before}.")
-        if first.ruined_worker:
-            await self.pool.end(worker, is_trusted=False)
-        fresh = self.pool.start(worker.setting, attempt.request.placement, worker.files)
-        second = await self._run_in(fresh, self._runs, attempt)
-        if second.ending is Ending.PASSED:
-            self._rechecks.found_victim(first.message)
-            self._ends.doubt(first.shared_error)
-            second = replace(second, message=f"passed in a fresh process; it failed after {before}")
-            attempt.say(f"npuflow: {second.message}.")
-        elif second.ending is Ending.SKIPPED:
-            second = replace(first, ruined_worker=second.ruined_worker)
-        if second.has_failed and not first.ruined_worker:
-            # The first worker is cleared, and later tests may rely on what earlier ones left in it.
-            await self.pool.end(fresh, is_trusted=False)
-            return worker, first
-        await self.pool.end(worker, is_trusted=False)
-        return fresh, second
 
     async def _run_in(self, worker: Worker, stage: Assignment, attempt: Attempt) -> Verdict:
         request, process = attempt.request, worker.process
@@ -200,11 +187,13 @@ class PytestExecutor(Executor):
         upcoming = stage.backlog.expected_after(request.case)
         limit_s = request.timeout_s or (DEFAULT_TIMEOUT_S if stage is self._builds else None)
         tests = self.collected.tests
-        verdict = await attempt.run(process, tests[upcoming.test_id] if upcoming else None, limit_s)
+        verdict = await attempt.run(
+            process, tests[upcoming.original_id] if upcoming else None, limit_s
+        )
         if verdict.has_run:
             worker.last, worker.limit_s, worker.expects = request.case, limit_s, upcoming
             if verdict.has_failed or (verdict.outcome is Outcome.XFAILED and verdict.raised):
-                worker.failures[request.case.test_id] = request.case.name
+                worker.failures[request.case.id] = request.case.name
                 worker.has_just_raised = verdict.raised
         if self._is_stopping and process.finished and not process.timed_out:
             return replace(INTERRUPTED, start_s=verdict.start_s, duration_s=verdict.duration_s)

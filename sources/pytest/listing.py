@@ -58,8 +58,8 @@ class _Lister:
             wanted = sorted(width for width in widths if width <= self._most_cards)
         pairs = self._joined(found)
         self._check(pairs)
-        self._collected.tests.update((case.test_id, test) for test, case in pairs)
-        self._collected.runnable.update(case.test_id for _, case in pairs if not case.skip)
+        self._collected.tests.update((case.id, test) for test, case in pairs)
+        self._collected.runnable.update(case.id for _, case in pairs if not case.skip)
         return maker.in_sequences(pairs)
 
     def _width(self, cards: float) -> int:

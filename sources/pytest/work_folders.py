@@ -14,7 +14,7 @@ class WorkFolders:
     def __init__(self) -> None:
         self._empty: list[Path] = []
 
-    def make(self, request: StageRequest, *, empty: bool) -> None:
+    def make(self, request: StageRequest) -> None:
         folder = request.work_dir
         if folder in self._empty:
             self._empty.remove(folder)
@@ -23,7 +23,7 @@ class WorkFolders:
                 self._empty[-1].rename(folder)
                 self._empty.pop()
                 return
-        request.make_work_dir(empty=empty and _has_files(folder))
+        request.make_work_dir()
 
     def give_back(self, folder: Path) -> None:
         with suppress(OSError):
@@ -34,7 +34,3 @@ class WorkFolders:
         while self._empty:
             with suppress(OSError):
                 self._empty.pop().rmdir()
-
-
-def _has_files(folder: Path) -> bool:
-    return folder.is_dir() and any(folder.iterdir())

@@ -7,24 +7,17 @@ from npuflow.sources.suite_file.model import CaseKeys, Defaults, EntryKeys
 from npuflow.suites.case import STAGES, Step
 
 _RENAMED = {"timeout": "run_timeout", "memory": "memory_bytes"}
-_COPIED = {*CaseKeys.model_fields, "xfail", "skip", "isolate"} - {"card"}
+_COPIED = {*CaseKeys.model_fields, "xfail", "skip", "isolate"}
 _ADDED_UP = {"tags", "locks", "paths"}
-_CARD_KEYS = {"card", "cards"}
 
 
 def fields_of(keys: CaseKeys) -> dict[str, Any]:
     """The fields that the user gave, apart from the name, the folder and the edges."""
     given = keys.model_fields_set
     fields = {_RENAMED.get(key, key): getattr(keys, key) for key in given & _COPIED}
-    if "card" in given and "cards" not in given:
-        fields["cards"] = int(keys.card)
     for stage in given.intersection(STAGES):
         fields[str(stage)] = tuple(Step(str(stage), command) for command in getattr(keys, stage))
     return fields
-
-
-def contradicts_itself(keys: CaseKeys) -> bool:
-    return keys.model_fields_set >= _CARD_KEYS and keys.card != (keys.cards > 0)
 
 
 def with_defaults(entries: Sequence[EntryKeys], defaults: Defaults | None) -> Sequence[EntryKeys]:
@@ -41,5 +34,5 @@ def _inherited(entry: EntryKeys, defaults: dict[str, Any]) -> Iterable[tuple[str
     for key, value in defaults.items():
         if key in own and key in _ADDED_UP:
             yield key, tuple(dict.fromkeys((*value, *getattr(entry, key))))
-        elif key not in own and not (key in _CARD_KEYS and own & _CARD_KEYS):
+        elif key not in own:
             yield key, value

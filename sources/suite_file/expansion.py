@@ -1,19 +1,17 @@
 """Turn npuflow.yaml into a suite: defaults applied, matrices written out, edges checked."""
 
 import graphlib
-import itertools
 import math
 import os
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from npuflow.sources.shell_syntax import can_hide_a_failure
-from npuflow.sources.suite_file.case_fields import contradicts_itself, fields_of, with_defaults
-from npuflow.sources.suite_file.document import Document, Place, read_document
+from npuflow.sources.suite_file.case_fields import fields_of, with_defaults
+from npuflow.sources.suite_file.document import Document, read_document
 from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
-from npuflow.sources.suite_file.model import SOURCE_KEYS, Defaults, SuiteFile, validate
-from npuflow.suites.case import STAGES, Case, Step
+from npuflow.sources.suite_file.migration import migrate
+from npuflow.sources.suite_file.model import SOURCE_KEYS, SuiteFile, validate
+from npuflow.suites.case import STAGES, Case, Definition, Step
 from npuflow.suites.collector import collector_paused
 from npuflow.suites.entry import Entry, Override
 from npuflow.suites.errors import InputError
@@ -21,7 +19,6 @@ from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_EDGES, MAX_VALUES
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.suite import Nightly, Suite
 
-_SKIP_EXIT_CODE = 77  # as in Automake and Meson
 _EDGE_KEYS = ("needs", "after")
 _CYCLE_SHOWN = 12
 
@@ -29,6 +26,7 @@ _CYCLE_SHOWN = 12
 @collector_paused()
 def read_suite_file(path: Path) -> Suite:
     document = read_document(path)
+    migrate(document)
     file = validate(document)
     script = file.env_script and os.path.expandvars(file.env_script)
     expansion = _Expansion(document, file)
@@ -39,8 +37,6 @@ def read_suite_file(path: Path) -> Suite:
         folder=path.parent,
         cases=cases,
         entries=tuple(expansion.listed),
-        strict=file.version > 1,
-        notices=() if file.version > 1 else _advice_to_upgrade(document, file),
         ignore_paths=file.ignore_paths,
         env_script=_within(path.parent, script) if script else None,
         prepare=file.prepare,
@@ -49,26 +45,6 @@ def read_suite_file(path: Path) -> Suite:
         fatal_markers=file.fatal_markers,
         nightly=Nightly(file.nightly.cron, file.nightly.timezone) if file.nightly else Nightly(),
     )
-
-
-def _advice_to_upgrade(document: Document, file: SuiteFile) -> tuple[str, ...]:
-    """One notice, on the first command whose failure /bin/sh would hide."""
-    owners: list[tuple[Place, Defaults]] = [(("defaults",), file.defaults)] if file.defaults else []
-    owners += ((("cases", index), entry) for index, entry in enumerate(file.cases))
-    commands = [(("prepare",), text) for text in file.prepare]
-    places: Iterator[tuple[Place, str]] = itertools.chain(
-        commands,
-        (((*at, str(s)), text) for at, keys in owners for s in STAGES for text in getattr(keys, s)),
-    )
-    for place, text in places:
-        if can_hide_a_failure(text):
-            shown = textwrap.shorten(text.strip().replace("\n", " \\n "), 100, placeholder=" ...")
-            message = (
-                f"`{place[-1]}: {shown}` can pass although one of its commands fails, because only "
-                "the last one counts. Add `version: 2` to the file, and every command must succeed."
-            )
-            return (str(document.error(place, message)),)
-    return ()
 
 
 def _within(folder: Path, text: str) -> Path:
@@ -82,9 +58,7 @@ class _Expansion:
         self.listed: list[Entry] = []
         """The entries that stand for the tests of another tool."""
         self._document = document
-        self._strict = file.version > 1
-        by_version = (_SKIP_EXIT_CODE,) if self._strict else ()
-        self._skip_exit_codes = by_version if file.skip_exit_codes is None else file.skip_exit_codes
+        self._skip_exit_codes = file.skip_exit_codes
         self._entries = with_defaults(file.cases, file.defaults)
         self._env = file.defaults.env if file.defaults else {}
         self._may_create_folders = bool(file.prepare)
@@ -216,18 +190,15 @@ class _Expansion:
             fields |= {"build": (), "run": (Step("run", source),), "verify": ()}
         elif not (entry.build or entry.run or entry.verify):
             raise self._error(index, (), 'does nothing. Give it "build", "run" or "verify".')
-        elif self._strict and entry.xfail and not (entry.run or entry.verify):
-            message = 'only builds, and xfail covers "run" and "verify". Make the build a "run".'
-            raise self._error(index, ("xfail",), message)
-        if contradicts_itself(entry):
-            raise self._error(index, ("card",), 'has "card" and "cards". Keep "cards" only.')
         fields.setdefault("skip_exit_codes", self._skip_exit_codes)
         fields |= {"needs": self._targets(entry.needs), "after": self._targets(entry.after)}
         overrides = self._overrides(index)
         for combination in combinations(entry):
             fields["env"] = self._env | entry.env | combination
-            family = entry.name if combination else None
-            case = Case(case_name(entry, combination), self._folder(index), family=family, **fields)
+            if combination:
+                fields["family"] = entry.name
+                fields["definition"] = Definition(function=entry.name, params=combination)
+            case = Case(case_name(entry, combination), self._folder(index), **fields)
             if source:
                 settings = getattr(entry, source)
                 self.listed.append(Entry(source, settings, case, given, overrides, f"{case.name}/"))
@@ -251,9 +222,6 @@ class _Expansion:
         for position, keys in enumerate(overrides):
             if not (keys.match or keys.tag):
                 message = 'has an override that names no tests. Give it "match" or "tag".'
-                raise self._error(index, ("overrides", position), message)
-            if contradicts_itself(keys):
-                message = 'has an override with "card" and "cards". Keep "cards" only.'
                 raise self._error(index, ("overrides", position), message)
         return tuple(Override(keys.match, keys.tag, fields_of(keys)) for keys in overrides)
 

@@ -111,7 +111,7 @@ def _axis(value: Any) -> tuple[str, ...]:
     return values
 
 
-def _flag(value: Any) -> bool:
+def parse_flag(value: Any) -> bool:
     if (word := _text(value).lower()) not in _TRUTH:
         raise ValueError(f'"{value}" is neither true nor false. Write one of those.')
     return _TRUTH[word]
@@ -273,7 +273,7 @@ Matrix = Annotated[
     PlainValidator(_variables(_axis, "{dtype: [fp16, fp32]}")),
     _mapping_of({"anyOf": [_TEXT, {"type": "array", "items": _ANY_TEXT, "minItems": 1}]}),
 ]
-Flag = Annotated[bool, PlainValidator(_flag), WithJsonSchema({"enum": [True, False, *_TRUTH]})]
+Flag = Annotated[bool, PlainValidator(parse_flag), WithJsonSchema({"enum": [True, False, *_TRUTH]})]
 Reason = Annotated[
     str | None,
     PlainValidator(_reason),

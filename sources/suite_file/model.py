@@ -26,7 +26,6 @@ class CaseKeys(_Section):
 
     env: kinds.Env = Field(default_factory=dict, description="Variables for every stage.")
     cards: kinds.Cards = Field(1, description="What the run takes: 2, a share of 0.25, 0 or all.")
-    card: kinds.Flag = Field(True, description="With false, the same as `cards: 0`.")
     locks: kinds.Labels = Field((), description="Names that the run holds, across the host.")
     group: kinds.OptionalName = Field(None, description="All runs of a group use one card.")
     timeout: kinds.Limit = Field(DEFAULT_RUN_TIMEOUT_S, description="The run stage's limit.")
@@ -112,7 +111,7 @@ class SuiteFile(_Section):
 
     model_config = ConfigDict(title="npuflow.yaml")
 
-    version: kinds.Version = Field(1, description="The version of this format. Write 2.")
+    version: kinds.Version = Field(2, description="The version of this format.")
     name: kinds.OptionalName = Field(None, description="By default, the name of the folder.")
     defaults: Defaults | None = None
     cases: list[CaseEntry] = Field(min_length=1, fail_fast=True)
@@ -199,6 +198,7 @@ def _fix_for_key(place: Place) -> str:
     if key in SuiteFile.model_fields and key not in CaseEntry.model_fields:
         return "It belongs at the top level."
     if key in CaseEntry.model_fields:
-        return f"It belongs in a case{' or in defaults' * (key in Defaults.model_fields)}."
+        is_default = key in Defaults.model_fields
+        return "It belongs in a case or in defaults." if is_default else "It belongs in a case."
     known = section.model_fields
     return did_you_mean(key, known) or f"The keys are {', '.join(sorted(known))}."

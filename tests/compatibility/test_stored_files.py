@@ -1,17 +1,20 @@
 """What a release stored opens whole."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from commands import npuflow
 
+from npuflow.history.store import History
+from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import read_record
 from npuflow.sources.registry import load_suite
-from npuflow.suites.fingerprint import suite_fingerprint
+from npuflow.suites.fingerprint import is_fingerprint_of
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/npuflow.yaml"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -38,21 +41,43 @@ def keys_of(value, path=""):
     )
 
 
-def test_there_is_a_release_to_check():
-    assert "e136a37" in [path.name for path in RELEASES]
+def test_every_release_is_checked():
+    assert [path.name for path in RELEASES] == ["bda8325", "e136a37"]
 
 
 def test_a_suite_file_defines_the_same_cases(stored):
-    assert (
-        suite_fingerprint(load_suite(stored)) == read_record(stored / "finished").start.fingerprint
-    )
+    start = read_record(stored / "finished").start
+    assert is_fingerprint_of(load_suite(stored), start.fingerprint)
 
 
 @pytest.mark.slow
-def test_a_suite_file_gives_the_same_verdicts(stored):
+def test_a_suite_file_gives_the_same_verdicts_except_where_it_hid_a_failure(stored):
     done = npuflow("run", stored, "--no-prefect", "--cards", "0,1", "--results", stored / "new")
     assert done.returncode == 1
-    assert verdicts(report_in(stored / "new")) == verdicts(report_in(stored / "finished"))
+    old, new = (verdicts(report_in(stored / name)) for name in ("finished", "new"))
+    hidden = {"reference": "FAIL", "flaky": "FAIL"} if stored_version(stored) == 1 else {}
+    assert {name: new[name][0] for name in old if new[name] != old[name]} == hidden
+
+
+def stored_version(stored):
+    return read_record(stored / "finished").start.version
+
+
+@pytest.mark.slow
+def test_a_baseline_still_judges_its_metric(tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("bda8325"), tmp_path / "kernels")
+    arguments = ("run", stored, "--no-prefect", "--filter", "measured", "--results", stored / "new")
+    assert npuflow(*arguments, env=os.environ | {"LATENCY": "20"}).returncode == 1
+    assert "worse than its baseline of 10" in report_in(stored / "new")["results"][0]["detail"]
+
+
+def test_a_history_keeps_every_case(stored):
+    home = Path(os.environ["NPUFLOW_HOME"])
+    home.mkdir(parents=True, exist_ok=True)
+    shutil.copy(stored / "history.sqlite3", home)
+    start = read_record(stored / "finished").start
+    past = History(suite_key(start.suite, Path(start.suite_path)), "host", pytest.fail).past()
+    assert past["broken"].last_status == "FAIL" and past["library"].estimate.build_s > 0.04
 
 
 def test_a_journal_gives_the_same_results_and_every_field_of_its_report(stored):

@@ -7,9 +7,8 @@ from dataclasses import replace
 import pytest
 
 from npuflow.devices.locks import CardLock, holders
-from npuflow.records.events import Outcome, StageStarted, Stop
+from npuflow.records.events import Doubt, Outcome, StageStarted, Stop
 from npuflow.records.journal import read_record
-from npuflow.runner.execution.result_tracker import MAX_INCONCLUSIVE
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Listener
@@ -105,7 +104,7 @@ def discovering(found):
             return ["toy0/later"]
 
         def case_ended(self, case, outcome):
-            if case.test_id == "build":
+            if self.entry.test_id(case) == "build":
                 asyncio.get_running_loop().call_soon(self.discover)
 
         def discover(self):
@@ -157,19 +156,37 @@ def test_added_cases_that_cannot_run_stop_the_run_as_bad_input(run, found, cause
     assert record.exit_code == 2 and cause in record.stop.reason
 
 
-def test_an_inconclusive_failure_is_repeated_for_free_but_not_for_ever(run):
+def test_a_doubted_failure_is_repeated_for_free_once(run):
     class Doubtful(Toy):
         async def tests(self):
             tests = {"once": "! mkdir tried", "always": "false"}
             return [self.entry.case(name, run=runs(shell)) for name, shell in tests.items()]
 
         def judge(self, request, result):
-            return replace(result, inconclusive=bool(result.steps[-1].rc))
+            return replace(result, doubt=Doubt.NOISY_METRIC)
 
     record = run(Doubtful)
     assert outcomes(record) == {"toy0/once": "passed", "toy0/always": "failed"}
     always = record.cases["toy0/always"]
-    assert (len(always.attempts), len(always.own_failures)) == (MAX_INCONCLUSIVE + 1, 1)
+    assert (len(always.attempts), len(always.own_failures)) == (2, 1)
+
+
+def test_a_test_that_wants_more_cards_runs_again_on_them_after_the_others(run):
+    class Counting(Toy):
+        async def tests(self):
+            two = runs('[[ $NPUFLOW_CARD = *,* ]] || exit 77; exit "$RC"')
+            fields = {"run": two, "skip_exit_codes": None}
+            wide = [self.entry.case(f"rc{rc}", env={"RC": rc}, **fields) for rc in "01"]
+            return [*wide, *(self.entry.case(str(number)) for number in range(4))]
+
+        def judge(self, request, result):
+            return replace(result, doubt=Doubt.TOO_FEW_CARDS, cards_wanted=2)
+
+    record = run(Counting, cards="0,1")
+    for name, outcome in {"toy0/rc0": "passed", "toy0/rc1": "failed"}.items():
+        first, second = record.cases[name].stages
+        assert (record.cases[name].outcome, len(first.cards), second.card) == (outcome, 1, "0,1")
+        assert second.start_s > record.cases["toy0/3"].stages[0].start_s
 
 
 def test_the_outcome_that_a_tool_decides_is_final_at_any_stage(run):
@@ -182,7 +199,7 @@ def test_the_outcome_that_a_tool_decides_is_final_at_any_stage(run):
             ]
 
         def judge(self, request, result):
-            return replace(result, outcome=Outcome(request.case.test_id))
+            return replace(result, outcome=Outcome(self.entry.test_id(request.case)))
 
     record = run(Decisive, retries=2)
     for name, case in record.cases.items():

@@ -5,7 +5,7 @@ import pytest
 
 from npuflow.suites.case import Case, Step
 from npuflow.suites.errors import InputError
-from npuflow.suites.fingerprint import fingerprint
+from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.selection import select, split_skipped
 from npuflow.suites.suite import Suite
 
@@ -91,6 +91,10 @@ def test_a_skip_spreads_along_needs_but_not_along_after():
         "model": "prerequisite skipped: keras",
     }
     assert (runnable[-1].name, runnable[-1].after) == ("sweep", ("base",))
+
+
+def fingerprint(cases, folder):
+    return suite_fingerprint(Suite("suite", folder, folder, tuple(cases)))
 
 
 def test_the_fingerprint_ignores_the_place_of_the_folder_and_the_order():

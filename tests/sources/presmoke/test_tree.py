@@ -8,7 +8,7 @@ from npuflow.sources.presmoke.source import CASES
 from npuflow.sources.presmoke.tree import MANIFEST, PresmokeSettings, read_presmoke_tree
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.fingerprint import fingerprint, suite_fingerprint
+from npuflow.suites.fingerprint import is_fingerprint_of, suite_fingerprint
 from npuflow.suites.selection import select, split_skipped
 
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in special_cases.GROUPS}
@@ -127,9 +127,9 @@ def test_filters_see_the_name_and_not_the_checkout_and_pull_nothing_in(tmp_path)
 
 def test_the_fingerprint_is_the_same_in_another_checkout_on_another_host(tmp_path):
     here, there = tree(tmp_path / "a", ["c"]), tree(tmp_path / "it's b", ["c"])
-    expected = fingerprint(load(here).cases, here)
-    assert fingerprint(load(there, make_jobs=9, state_dir=tmp_path).cases, there) == expected
-    assert fingerprint(load(here, werror=True).cases, here) != expected
+    expected = suite_fingerprint(load(here))
+    assert suite_fingerprint(load(there, make_jobs=9, state_dir=tmp_path)) == expected
+    assert suite_fingerprint(load(here, werror=True)) != expected
 
 
 @pytest.mark.parametrize("arch", ["dav-2201", "dav-3510"])
@@ -143,7 +143,9 @@ def test_the_real_manifest_gives_the_cases_that_presmoke_plans(tmp_path, shared_
 
 def test_a_tree_has_the_fingerprint_that_the_first_release_gave_it(tmp_path):
     suite = load(tree(tmp_path, [*CUSTOM_OPS.values(), *special_cases.BUILD_USES_CARD]))
-    assert suite_fingerprint(suite)[:16] == "f607c554ef0129b4"
+    assert is_fingerprint_of(
+        suite, "f607c554ef0129b4b704ba2e068583448d2b763b37d14bf4ec1d403c5b239bae"
+    )
 
 
 def test_a_case_whose_name_no_report_could_hold_is_refused(tmp_path):

@@ -243,7 +243,6 @@ CASE = "cases: [{name: a, run: x}]\n"
         ("cases: [{name: a, run: x, pytest: {}}]", 1, 'both "pytest" and "run"'),
         ("cases: [{name: a, pytest: {arg: x}}]", 1, 'Did you mean "args"'),
         ("cases: [{name: a, pytest: , overrides: [{cards: 2}]}]", 1, "names no tests"),
-        ("version: 2\ncases: [{name: a, build: x, xfail: why}]", 2, "only builds"),
         (CASE + "nightly: {timezone: Asia/Shangai}", 2, '"Asia/Shanghai"'),
         (CASE + "---\n" + CASE, 3, "second YAML document"),
         (CASE.encode() + b"name: caf\xe9\n", 2, "UTF-8"),

@@ -1,4 +1,4 @@
-"""Decide what a failed attempt means: a retry, a failed case, or a faulty card.
+"""Gather the evidence on whether a failure is its case's or its card's.
 
 A failure on a card is held until that card passes a later case, which clears it. A timeout or a
 streak of failures has the card probed. If the probe finds nothing, an experiment decides: the last
@@ -6,27 +6,37 @@ case runs again on the same card, and if it fails again the suspects run on othe
 quarantined only if they pass there, so a commit that breaks every case quarantines none.
 
 That experiment needs a case that had one card to itself, and that means the same when it is run
-alone. After a wide run, a shared one or a test in a sequence, only a probe can condemn a card.
+alone. After a wide run, a shared one, a test in a sequence, a repeat or a skip, only a probe can
+condemn a card.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count, islice
 
 from npuflow.scheduling.dispatcher import Dispatcher
-from npuflow.scheduling.workload import Workload
+from npuflow.suites.case import Case
 
 STREAK = 3  # failures in a row that put a card on trial
 PROOF = 2  # of those cases that must pass elsewhere
+CHANCE = 0.01  # a streak proves nothing if the suite's own failures make it likelier than this
 
 
 @dataclass(frozen=True, slots=True)
-class Failed:
-    """The case's failure is final."""
+class Cleared:
+    """No card is to blame for the case's last attempt, as far as anyone can tell."""
 
     case: int
+
+
+@dataclass(frozen=True, slots=True)
+class Retest:
+    """The case must run again, for evidence or because its card was at fault."""
+
+    case: int
+    avoid: Set[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +53,11 @@ class Quarantined:
     victims: tuple[int, ...]
 
 
-Verdict = Failed | Probe | Quarantined
+Finding = Cleared | Retest | Probe | Quarantined
 
 
 @dataclass(slots=True, eq=False)
-class _Failure:
+class _Suspicion:
     case: int
     card: int
     run_number: int
@@ -56,7 +66,7 @@ class _Failure:
     passed_elsewhere: bool = False
 
 
-class _Trial(Enum):
+class _Experiment(Enum):
     SAME_CARD = auto()
     OTHER_CARDS = auto()
 
@@ -65,65 +75,85 @@ class _Trial(Enum):
 class _Evidence:
     """What stands against one card since its last pass."""
 
-    streak: list[_Failure] = field(default_factory=list)
+    streak: list[_Suspicion] = field(default_factory=list)
     last_pass: int = -1
     trial_at: int = STREAK
-    trial: _Trial | None = None
+    trial: _Experiment | None = None
     awaited: set[int] = field(default_factory=set)
     probing: bool = False
     settling: bool = False
     quarantined_for: str = ""
-    held: dict[int, _Failure] = field(default_factory=dict)
+    held: dict[int, _Suspicion] = field(default_factory=dict)
     """Those of the streak whose cases are parked."""
-    for_probe: list[_Failure] = field(default_factory=list)
+    for_probe: list[_Suspicion] = field(default_factory=list)
     """The failures that no experiment can judge, and that no probe has followed yet."""
-    in_probe: list[_Failure] = field(default_factory=list)
+    in_probe: list[_Suspicion] = field(default_factory=list)
     probe_at: int = STREAK
     """Doubles with each probe that finds nothing, so that plain failures stay cheap."""
-    hung: bool = False
+    is_urgent: bool = False
 
 
 class Triage:
-    """Restarts cases and suspends cards on the dispatcher itself. The rest goes to `verdicts`."""
+    """It suspends and quarantines cards on the dispatcher itself. The rest goes to `findings`."""
 
     def __init__(
         self,
-        workload: Workload,
+        cases: Sequence[Case],
         dispatcher: Dispatcher,
-        retries: Sequence[int],
+        has_retry: Callable[[int], bool],
         can_probe: bool,
         rooted_groups: Iterable[str] = (),
     ) -> None:
-        """`rooted_groups` have a passed run on a card, from before the run was resumed."""
-        self.verdicts: list[Verdict] = []
-        self.held: dict[int, list[_Failure]] = {}
+        """A case that `has_retry` need not wait for a verdict in order to run again.
+
+        `rooted_groups` have a passed run on a card, from before the run was resumed.
+        """
+        self.findings: list[Finding] = []
+        self.held: dict[int, list[_Suspicion]] = {}
         """The parked cases that wait for a verdict, with a failure for each card in question."""
-        self._workload = workload
+        self._cases = cases
         self._dispatcher = dispatcher
         self._cards = dispatcher.cards
-        self._retries = list(retries)
+        self._has_retry = has_retry
         self._can_probe = can_probe
         self._evidence = {card: _Evidence() for card in self._cards.healthy}
         self._run_numbers = count()
         self._runs: dict[int, tuple[Sequence[int], int]] = {}
-        self._failures: defaultdict[int, list[_Failure]] = defaultdict(list)
+        self._failures: defaultdict[int, list[_Suspicion]] = defaultdict(list)
         self._moves: Counter[int] = Counter()
         self._rooted_groups: set[str] = set(rooted_groups)
+        self._passes = self._own_failures = 0
+        """On cards that were known to work."""
 
-    def extend(self, retries: Iterable[int]) -> None:
-        """Follow `Dispatcher.extend`."""
-        self._workload = self._dispatcher.workload
-        self._retries += retries
+    def run_started(self, case: int) -> None:
+        self._runs[case] = (self._cards.cards_of(case), next(self._run_numbers))
 
-    def run_started(self, case: int, card: int) -> None:
-        """`card` is the lowest of its cards."""
-        cards = self._cards.cards_of(case) if self._workload.cards[case] > 1 else (card,)
-        self._runs[case] = (cards, next(self._run_numbers))
+    def reopen(self, case: int, cards: Iterable[int]) -> None:
+        """The case failed on these cards, and the run was stopped before any verdict on them."""
+        for card in cards if self._can_probe else ():
+            evidence = self._evidence[card]
+            evidence.for_probe.append(_Suspicion(case, card, run_number=-1, timed_out=False))
+            evidence.is_urgent = True
+            self._review(card)
+
+    def cards_of(self, case: int) -> Sequence[int]:
+        """Those of the attempt that is under way."""
+        return self._runs[case][0] if case in self._runs else ()
+
+    def is_in_question(self, case: int) -> bool:
+        """Whether a card on which the case failed could still be quarantined for that."""
+        return any(
+            failure.case == case
+            for evidence in self._evidence.values()
+            if not evidence.quarantined_for
+            for failure in (*evidence.streak, *evidence.for_probe, *evidence.in_probe)
+        )
 
     def passed(self, case: int) -> None:
         cards, run_number = self._runs.pop(case, ((), 0))
-        if cards and (group := self._workload.groups[case]):
+        if cards and (group := self._cases[case].group):
             self._rooted_groups.add(group)
+        self._passes += bool(cards)
         failures = self._failures.pop(case, [])
         for failure in failures:
             failure.passed_elsewhere = failure.card not in cards
@@ -137,16 +167,24 @@ class Triage:
         self._review_after(case, {card for card in cards if self._evidence[card].for_probe})
 
     def failed(self, case: int, timed_out: bool) -> None:
+        self._suspect_cards(case, timed_out, is_skip=False)
+
+    def skipped(self, case: int) -> None:
+        """Many suites skip a test that finds no working card."""
+        self._suspect_cards(case, timed_out=False, is_skip=True)
+
+    def _suspect_cards(self, case: int, timed_out: bool, is_skip: bool) -> None:
         cards, run_number = self._runs.pop(case, ((), 0))
         suspects = [card for card in cards if run_number > self._evidence[card].last_pass]
         if not suspects:
-            self._retry_or_fail(case)
+            self._hand_back(case)
         elif sick := [card for card in suspects if self._evidence[card].quarantined_for]:
             reason = self._evidence[sick[0]].quarantined_for
-            self.verdicts.append(Quarantined(sick[0], reason, (case,)))
-            self._dispatcher.restart(case)
+            self.findings.append(Quarantined(sick[0], reason, (case,)))
+            self.findings.append(Retest(case, set()))
         else:
-            self._hold(case, [_Failure(case, card, run_number, timed_out) for card in suspects])
+            failures = [_Suspicion(case, card, run_number, timed_out) for card in suspects]
+            self._hold(case, failures, is_skip)
         self._review_after(case, set(cards))
 
     def probed(self, card: int, fault: str | None) -> None:
@@ -184,17 +222,18 @@ class Triage:
         self._dispatcher.quarantine(card)
         failures = [*evidence.streak, *evidence.in_probe, *evidence.for_probe]
         victims = tuple(dict.fromkeys(failure.case for failure in failures))
-        self.verdicts.append(Quarantined(card, reason, victims))
+        self.findings.append(Quarantined(card, reason, victims))
         parked = [f.case for f in failures if f in self.held.get(f.case, ())]
         healthy = len(self._cards.healthy)
-        self._dispatcher.line_up(case for case in parked if self._workload.cards[case] <= healthy)
+        sizes = self._dispatcher.workload.cards
+        self._dispatcher.line_up(case for case in parked if sizes[case] <= healthy)
         for case in parked:
-            self._restart(case)
+            self._retest(case)
 
-    def _hold(self, case: int, failures: list[_Failure]) -> None:
+    def _hold(self, case: int, failures: list[_Suspicion], is_skip: bool) -> None:
         self._failures[case] += failures
         self.held[case] = failures
-        if self._workload.cards[case] == 1 and case not in self._workload.sequences:
+        if not is_skip and self._suits_an_experiment(case):
             evidence = self._evidence[failures[0].card]
             evidence.streak += failures
             evidence.held[case] = failures[0]
@@ -202,17 +241,25 @@ class Triage:
         for failure in failures if self._can_probe else ():
             evidence = self._evidence[failure.card]
             evidence.for_probe.append(failure)
-            evidence.hung |= failure.timed_out
-        if not self._can_probe or (self._retries[case] and not failures[0].timed_out):
-            self._retry_or_fail(case)
+            evidence.is_urgent |= failure.timed_out
+        must_wait = is_skip or failures[0].timed_out or not self._has_retry(case)
+        if not (self._can_probe and must_wait):
+            self._hand_back(case)
 
-    def _let_stand(self, cleared: Iterable[_Failure]) -> None:
+    def _suits_an_experiment(self, number: int) -> bool:
+        """A user repeats a case because it fails now and then, wherever it runs."""
+        case = self._cases[number]
+        return self._dispatcher.workload.cards[number] == 1 and not (
+            case.sequence or case.repeat_of
+        )
+
+    def _let_stand(self, cleared: Iterable[_Suspicion]) -> None:
         """A case's failure is its own once none of its cards is in question."""
         for failure in cleared:
             if failure in (in_question := self.held.get(failure.case, [])):
                 in_question.remove(failure)
                 if not in_question:
-                    self._retry_or_fail(failure.case)
+                    self._hand_back(failure.case)
 
     def _clear(self, card: int, run_number: int) -> None:
         """A pass shows that the card worked then, so earlier failures on it were the cases' own."""
@@ -228,11 +275,11 @@ class Triage:
         if not evidence.streak:
             return
         for failure in self._held_on(card):
-            if failure.run_number < run_number and not self._try_timeout_elsewhere(failure):
-                self._retry_or_fail(failure.case)
-        evidence.streak = [
-            failure for failure in evidence.streak if failure.run_number > run_number
-        ]
+            if failure.run_number < run_number:
+                self._hand_back(failure.case)
+        later = [failure for failure in evidence.streak if failure.run_number > run_number]
+        self._own_failures += len({f.case for f in evidence.streak if f.run_number < run_number})
+        evidence.streak = later
         if not evidence.streak:
             evidence.trial, evidence.awaited, evidence.trial_at = None, set(), STREAK
 
@@ -252,11 +299,11 @@ class Triage:
         if self._can_probe and self._needs_probe(card):
             if evidence.for_probe:
                 evidence.in_probe, evidence.for_probe = evidence.for_probe, []
-                evidence.probe_at, evidence.hung = 2 * evidence.probe_at, False
+                evidence.probe_at, evidence.is_urgent = 2 * evidence.probe_at, False
             for failure in evidence.streak:
                 failure.probed = True
             evidence.probing = True
-            self.verdicts.append(Probe(card))
+            self.findings.append(Probe(card))
         elif not evidence.awaited:
             self._advance_trial(card)
         if evidence.probing or evidence.trial:
@@ -268,15 +315,18 @@ class Triage:
         cleared = [failure for failure in evidence.streak if failure.passed_elsewhere]
         cases = len({failure.case for failure in cleared})
         repeated = len({failure.case for failure in evidence.streak}) < len(evidence.streak)
-        if cases >= PROOF and (repeated or all(failure.timed_out for failure in cleared)):
-            return f"{cases} cases that failed on it in a row passed on another card"
-        return None
+        if cases < PROOF or not (repeated or all(failure.timed_out for failure in cleared)):
+            return None
+        runs = self._passes + self._own_failures
+        if runs * (self._own_failures / runs) ** len(evidence.streak) > CHANCE:
+            return None
+        return f"{cases} cases that failed on it in a row passed on another card"
 
     def _needs_probe(self, card: int) -> bool:
         evidence = self._evidence[card]
         if evidence.trial:
             return False
-        if evidence.for_probe and (evidence.settling or evidence.hung):
+        if evidence.for_probe and (evidence.settling or evidence.is_urgent):
             return True
         # A probe takes the card away, which would cost a sequence its fixtures.
         if len(evidence.for_probe) >= evidence.probe_at and not self._cards.has_sequence_on(card):
@@ -294,11 +344,11 @@ class Triage:
         held = self._held_on(card)
         due = len(evidence.streak) >= evidence.trial_at
         if evidence.trial is None and due and held and others:
-            evidence.trial, evidence.awaited = _Trial.SAME_CARD, {held[-1].case}
-            self._restart(held[-1].case, avoid=others)
+            evidence.trial, evidence.awaited = _Experiment.SAME_CARD, {held[-1].case}
+            self._retest(held[-1].case, avoid=others)
             return
-        if evidence.trial is _Trial.SAME_CARD:
-            evidence.trial = _Trial.OTHER_CARDS
+        if evidence.trial is _Experiment.SAME_CARD:
+            evidence.trial = _Experiment.OTHER_CARDS
             tried = (failure.case for failure in held[::-1] if self._try_elsewhere(failure.case))
             evidence.awaited = set(islice(tried, STREAK))
             if evidence.awaited:
@@ -317,21 +367,19 @@ class Triage:
         for failure in self._held_on(card):
             # A trial says nothing of a group that could not be tried elsewhere.
             decided = last_word or (
-                acquitted and self._workload.groups[failure.case] not in self._rooted_groups
+                acquitted and self._cases[failure.case].group not in self._rooted_groups
             )
-            final = decided and not self._retries[failure.case]
-            if final and in_doubt and self._try_elsewhere(failure.case):
+            has_retry = self._has_retry(failure.case)
+            if decided and not has_retry and in_doubt and self._try_elsewhere(failure.case):
                 continue
-            if decided or self._retries[failure.case]:
-                self._retry_or_fail(failure.case)
+            if decided or has_retry:
+                self._hand_back(failure.case)
 
-    def _try_timeout_elsewhere(self, failure: _Failure) -> bool:
-        """A hang gets one free try on another card, since a wedged card looks just the same."""
-        first = sum(other.timed_out for other in self._failures[failure.case]) == 1
-        if not (failure.timed_out and first and self._try_elsewhere(failure.case)):
-            return False
-        self._retries[failure.case] = max(0, self._retries[failure.case] - 1)
-        return True
+    def _try_timeout_elsewhere(self, failure: _Suspicion) -> None:
+        """One hang is reason enough for an experiment, since a wedged card looks just the same."""
+        hangs = sum(other.timed_out for other in self._failures[failure.case])
+        if failure.timed_out and hangs == 1:
+            self._try_elsewhere(failure.case)
 
     def _try_elsewhere(self, case: int) -> bool:
         healthy = set(self._cards.healthy)
@@ -340,28 +388,24 @@ class Triage:
             return False
         # A second sick card would seem to clear the first, so ask the least suspect ones.
         best = {card for card, streak in streaks.items() if streak == min(streaks.values())}
-        if group := self._workload.groups[case]:
+        if group := self._cases[case].group:
             # Short of a quarantine, a group moves only while no run of it stands on its card.
             if group in self._rooted_groups or any(
-                self._workload.groups[c] == group for c in self._runs
+                self._cases[c].group == group for c in self._runs
             ):
                 return False
             self._cards.move_group(group, min(best))
         self._moves[case] += 1
-        self._restart(case, avoid=healthy - best)
+        self._retest(case, avoid=healthy - best)
         return True
 
-    def _retry_or_fail(self, case: int) -> None:
-        if self._retries[case]:
-            self._retries[case] -= 1
-            self._restart(case)
-        else:
-            self._stop_holding(case)
-            self.verdicts.append(Failed(case))
-
-    def _restart(self, case: int, avoid: set[int] | None = None) -> None:
+    def _hand_back(self, case: int) -> None:
         self._stop_holding(case)
-        self._dispatcher.restart(case, avoid or self._failed_on(case))
+        self.findings.append(Cleared(case))
+
+    def _retest(self, case: int, avoid: set[int] | None = None) -> None:
+        self._stop_holding(case)
+        self.findings.append(Retest(case, avoid or self._failed_on(case)))
 
     def _stop_holding(self, case: int) -> None:
         for failure in self.held.pop(case, ()):
@@ -370,5 +414,5 @@ class Triage:
     def _failed_on(self, case: int) -> set[int]:
         return {failure.card for failure in self._failures[case]}
 
-    def _held_on(self, card: int) -> list[_Failure]:
+    def _held_on(self, card: int) -> list[_Suspicion]:
         return list(self._evidence[card].held.values())

@@ -1,119 +1,15 @@
-"""Triage with the real dispatcher, driven as the pipeline drives it, on a pretend clock."""
+"""Whether a failure is the case's or the card's, on a pretend clock."""
 
 import random
-from collections import Counter, defaultdict
-from heapq import heappop, heappush
-from itertools import count
-from pathlib import Path
 
 import pytest
+from dispatching import STEP
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pretend_night import FAIL, HANG, PASS, SECONDS, Night, case, finds, suite
 
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
-from npuflow.scheduling.triage import STREAK, Failed, Probe, Quarantined, Triage
-from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Plan, Pools, Workload
-from npuflow.suites.case import Case, Step
-
-PASS, FAIL, HANG = "pass", "fail", "hang"
-SECONDS = {PASS: 1.0, FAIL: 0.01, HANG: 20.0}
-STEP = (Step("step", "true"),)
-
-
-def suite(size, **fields):
-    return [case(number, **fields) for number in range(size)]
-
-
-def case(number, **fields):
-    return Case(str(number), Path(), **{"run": STEP} | fields)
-
-
-class Night:
-    """`behave(case, stage, card, attempt)` says how a stage ends; `card` is that of its run."""
-
-    def __init__(self, cases, behave, cards=3, slots=1, probe=None, rooted=None, **options):
-        self.cases, self.behave, self.probe, self.slots = cases, behave, probe, slots
-        self.impatient = options.get("impatient", False)
-        self.seconds = options.get("seconds", SECONDS.get)
-        workload = Workload.of(cases, {})
-        pools = Pools(2, cards, slots)
-        self.dispatcher = Dispatcher(workload, pools, Plan(range(len(cases))), rooted)
-        retries = [each.retries or 0 for each in cases]
-        self.triage = Triage(workload, self.dispatcher, retries, bool(probe), rooted or ())
-        self.results, self.quarantined, self.probes = {}, {}, []
-        self.attempts, self.runs, self.victims = Counter(), defaultdict(list), defaultdict(set)
-        self._events, self._order, self._now, self._card = [], count(), 0.0, {}
-        for slot in range(cards * slots):
-            self.dispatcher.cards.open(slot)
-        self._run()
-
-    def _run(self):
-        for _ in range(20_000):
-            if self.impatient:  # as when the held failures reach --max-failures
-                self.triage.settle()
-            while self.triage.verdicts:
-                self._obey(self.triage.verdicts.pop(0))
-            if not self.dispatcher.unfinished or not self.dispatcher.cards.healthy:
-                return
-            for start in self.dispatcher.starts(self._now):
-                self._start(*start)
-            self.dispatcher.validate()
-            if self._events:
-                self._now, _, action = heappop(self._events)
-                action()
-            elif self.dispatcher.cards.stranded and not self.triage.held:
-                return
-            else:
-                assert self.triage.held, "nothing runs, nothing is held, and cases are unfinished"
-                self.triage.settle()
-        raise AssertionError("the run does not end")
-
-    def _after(self, seconds, action):
-        heappush(self._events, (self._now + seconds, next(self._order), action))
-
-    def _start(self, number, stage, slot):
-        if stage == (BUILD if self.cases[number].build else RUN):
-            self.attempts[number] += 1
-            self._card[number] = None
-        if slot != NO_SLOT:
-            card = self._card[number] = slot // self.slots
-            assert card not in self.quarantined
-            self.runs[number].append(card)
-            self.triage.run_started(number, card)
-        ending = self.behave(number, stage, self._card[number], self.attempts[number])
-        for other in self.dispatcher.cards.cards_of(number)[1:] if slot != NO_SLOT else ():
-            ending = self.behave(number, stage, other, 1) if ending == PASS else ending
-        self._after(self.seconds(ending), lambda: self._ended(number, ending))
-
-    def _ended(self, number, ending):
-        if not self.dispatcher.stage_ended(number, ending == PASS):
-            return
-        if ending == PASS:
-            self.triage.passed(number)
-            self._result(number, PASS)
-        else:
-            self.triage.failed(number, ending == HANG)
-
-    def _obey(self, verdict):
-        match verdict:
-            case Failed(number):
-                self._result(number, FAIL)
-            case Probe(card):
-                self.probes.append(card)
-                self._after(0.1, lambda: self.triage.probed(card, self.probe(card)))
-            case Quarantined(card, reason, victims):
-                self.quarantined[card] = reason
-                self.victims[card].update(victims)
-
-    def _result(self, number, result):
-        blocked = self.dispatcher.case_ended(number, result == PASS)
-        for each, value in ((number, result), *((other, "blocked") for other, _ in blocked)):
-            assert each not in self.results
-            self.results[each] = value
-
-    @property
-    def failed(self):
-        return {number for number, result in self.results.items() if result == FAIL}
+from npuflow.runner.retries.triage import STREAK
+from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 
 
 def sick(*cards, how=FAIL, broken=(), stage=RUN):
@@ -129,10 +25,6 @@ def sick(*cards, how=FAIL, broken=(), stage=RUN):
 
 def uneven(rng):
     return lambda ending: SECONDS[ending] * rng.lognormvariate(0, 1)
-
-
-def finds(*cards):
-    return lambda card: "it is sick" if card in cards else None
 
 
 @pytest.mark.parametrize("cards", [1, 2, 8])
@@ -186,10 +78,20 @@ def test_a_failure_that_no_later_pass_clears_has_its_card_probed_before_it_stand
     assert night.probes == [1] and not night.failed and night.runs[1] == [1, 0]
 
 
-def test_a_hang_gets_one_free_try_on_another_card():
+def test_a_hang_is_tried_on_another_card_once():
     night = Night(suite(9), lambda number, *_: HANG if number == 0 else PASS)
     assert night.failed == {0} and not night.quarantined
     assert len(night.runs[0]) == len(set(night.runs[0])) == 2
+
+
+@pytest.mark.parametrize("share", [0.3, 0.5])
+@pytest.mark.parametrize("fields", [{}, {"repeat_of": "race"}])
+def test_cases_that_fail_by_chance_seldom_quarantine_a_card_and_repeats_never_do(share, fields):
+    def night(rng):
+        return Night(suite(60, **fields), lambda *_: FAIL if rng.random() < share else PASS, 2)
+
+    unjust = sum(bool(night(random.Random(seed)).quarantined) for seed in range(40))
+    assert unjust <= (0 if fields else 3)
 
 
 @pytest.mark.slow
@@ -362,6 +264,9 @@ def test_any_night_ends_with_one_true_result_a_case(
 
     assert len(night.results) == len(cases) or len(night.quarantined) == cards
     assert all(night.results.get(number) != PASS for number in broken)
+    for number, failed_on in night.failures.items():
+        own = [card for card in failed_on if number not in night.victims.get(card, ())]
+        assert night.results.get(number) != PASS or len(own) <= cases[number].retries
     for number, attempts in night.attempts.items():
         assert attempts <= 1 + cases[number].retries + 3 * (cards - 1) + 1
     if not flaky and probe != "erratic":

@@ -1,4 +1,4 @@
-"""The four defaults that `version: 2` changes, and the old meaning without it."""
+"""No default of a suite file hides a failure, whatever version the file names."""
 
 import pytest
 from commands import npuflow, results_of, write_suite
@@ -26,17 +26,14 @@ def run(folder, cases=CASES, **keys):
     return done, {name: result["outcome"] for name, result in results_of(folder).items()}
 
 
-BOTH = {
-    "wrong sum": "xfailed",
-    "own code": "skipped",
-    "no codes": "failed",
-    "faults and skips": "failed",
-}
-
-
-def test_version_2_hides_no_failure(tmp_path):
-    done, outcomes = run(tmp_path, version=2)
-    assert outcomes == BOTH | {
+@pytest.mark.parametrize("keys", [{}, {"version": 1}, {"version": 2}])
+def test_no_default_hides_a_failure(tmp_path, keys):
+    _, outcomes = run(tmp_path, **keys)
+    assert outcomes == {
+        "wrong sum": "xfailed",
+        "own code": "skipped",
+        "no codes": "failed",
+        "faults and skips": "failed",
         **dict.fromkeys(("two lines", "pipe", "list", "stale output"), "failed"),
         "does not compile": "failed",
         "skips": "skipped",
@@ -49,24 +46,10 @@ def test_version_2_hides_no_failure(tmp_path):
         "no compiler",
     ]
     assert len(list((tmp_path / "out" / "work").glob("stale*/kernel.o"))) == 2
-    assert "version: 2" not in done.stdout
-
-
-def test_an_older_file_keeps_its_meaning_and_gets_one_notice(tmp_path):
-    done, outcomes = run(tmp_path)
-    assert outcomes == BOTH | {
-        **dict.fromkeys(("two lines", "pipe", "list"), "passed"),
-        "stale output": "flaky",
-        "does not compile": "xfailed",
-        "skips": "failed",
-        "skips in silence": "failed",
-    }
-    (notice,) = (line for line in done.stdout.splitlines() if "version: 2" in line)
-    assert "npuflow.yaml:" in notice and "run: false \\n echo done" in notice
 
 
 def test_prepare_has_the_strict_shell_too(tmp_path):
-    done, outcomes = run(tmp_path, [{"name": "a", "run": "true"}], version=2, prepare="false | cat")
+    done, outcomes = run(tmp_path, [{"name": "a", "run": "true"}], prepare="false | cat")
     assert (done.returncode, outcomes) == (1, {"a": "not_run"})
 
 
@@ -75,7 +58,7 @@ def test_stages_build_runs_only_the_builds_of_any_suite(tmp_path):
         {"name": "data", "run": "touch ran"},
         {"name": "a", "needs": "data", "build": "touch built", "run": "touch ran", "xfail": "slow"},
     ]
-    arguments = write_suite(tmp_path, cases, version=2)
+    arguments = write_suite(tmp_path, cases)
     done = npuflow(*arguments, "--no-prefect", "--stages", "build", "--werror", "--modes", "cpu")
     assert done.returncode == 0
     assert (tmp_path / "built").exists() and not (tmp_path / "ran").exists()
@@ -93,7 +76,7 @@ def test_a_retry_that_skips_does_not_clear_the_failure(tmp_path):
         {"name": "skips its tests", "run": once("c", f'{no_tests} > "$NPUFLOW_JUNIT"')},
         {"name": "only skips", "run": "exit 77"},
     ]
-    done, outcomes = run(tmp_path, cases, version=2, defaults={"retries": 1})
+    done, outcomes = run(tmp_path, cases, defaults={"retries": 1})
     assert outcomes == {
         "passes": "flaky",
         "wedges its card": "failed",

@@ -1,0 +1,1 @@
+"""Decide whether a case runs again. Nothing here does I/O or reads a clock."""
