@@ -71,8 +71,9 @@ class CardQueue:
         """The cases whose demand can be more than their size."""
         self._special.update(compress(count(), workload.groups))
 
-    def resized(self, workload: Workload) -> None:
-        """One of its cases now takes more cards."""
+    def resized(self, workload: Workload, case: int) -> None:
+        """The case now takes more cards, and may take fewer again after a quarantine."""
+        self._special.add(case)
         self._workload = workload
         self._slots.packs = self._is_choosy = True
 

@@ -102,8 +102,11 @@ class Dispatcher:
             starts.append((case, VERIFY, NO_SLOT))
         return starts
 
-    def stage_ended(self, case: int, passed: bool) -> bool:
-        """Free the stage's worker. Return True if the attempt is over and the case is parked."""
+    def stage_ended(self, case: int, passed: bool, keeps_turn: bool = False) -> bool:
+        """Free the stage's worker. Return True if the attempt is over and the case is parked.
+
+        With `keeps_turn`, a run holds up its sequence until `restart` or `end_turn`.
+        """
         stage, workload = self._state[case], self.workload
         _, has_run, has_verify = workload.has_stage[case]
         if stage == BUILD:
@@ -119,7 +122,7 @@ class Dispatcher:
             if case in workload.locks:
                 self.locks.release(workload.locks[case])
             (self.cards if workload.cards[case] else self._cpu).run_ended(case)
-        if case in self._sequences.places:
+        if case in self._sequences.places and not (keeps_turn and stage == RUN):
             self._leave_sequence(case)
         if passed and stage == RUN and has_verify:
             self._queue_verify(case)
@@ -132,16 +135,22 @@ class Dispatcher:
         self.cards.expect_again(case, avoid)
         self._begin(case)
 
+    def end_turn(self, case: int) -> None:
+        """Let a sequence go on, unless its case has been started again."""
+        if self._state[case] in (_PARKED, _HELD) and case in self._sequences.places:
+            self._leave_sequence(case)
+
     def widen(self, case: int, cards: int) -> None:
         """Start a parked case again on more cards, once the runs that are ready have started.
 
         Such runs then follow each other, so that the cards are gathered only once.
         """
+        self.end_turn(case)
         if not self._late:
             self.workload = self._cpu.workload = self.workload.with_own_sizes()
         self._late.add(case)
         self.workload.resize(case, cards)
-        self.cards.resized(self.workload)
+        self.cards.resized(self.workload, case)
         self._begin(case)
 
     def replan(self, plan: Plan) -> None:
@@ -167,6 +176,9 @@ class Dispatcher:
         """A run that is left with too few cards does not hold up the rest of its sequence."""
         self.cards.quarantine(card)
         sizes, healthy = self.workload.cards, len(self.cards.healthy)
+        for case in self._late:
+            if sizes[case] > healthy > 0 and self._state[case] != RUN:
+                self.workload.resize(case, healthy)
         for case in [case for case in self._sequences.places if sizes[case] > healthy]:
             if self._state[case] != RUN:
                 self._leave_sequence(case)

@@ -37,6 +37,8 @@ class StageRequest:
     log: Path
     work_dir: Path
     """The case's own folder. The executor makes it if the case needs one."""
+    retries_left: int = 0
+    """How many of the user's retries a failure of this attempt could still use."""
 
     def make_work_dir(self) -> None:
         """An attempt starts with an empty folder, so that of an earlier one is moved aside."""
@@ -86,8 +88,11 @@ class RunControl(Protocol):
     @property
     def results(self) -> Path: ...
 
+    def hold(self, case_id: str) -> None:
+        """Keep the case's next attempt from beginning. Call it before the current one ends."""
+
     def release(self, case_id: str) -> None:
-        """Let a case begin that started held, or that reported `Doubt.EARLY_START`."""
+        """Let a case begin that is held, or that reported `Doubt.EARLY_START`."""
 
     def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
         """Put `cases` in the place of a case that is held. They start held themselves.
@@ -131,4 +136,7 @@ class Executor:
         """The reports are in `results`. This comes last, after `close`, and may block."""
 
     async def close(self) -> None:
-        """The run is over, and can still be failed. This is called even if `begin` was not."""
+        """No stage is left. The run still has its cards, and can still be failed.
+
+        This is called even if `begin` was not.
+        """

@@ -36,6 +36,8 @@ class Host:
     """How many builds may run at once."""
     cards: tuple[Card, ...]
     """The run's cards. A plan for cards that this machine lacks has none."""
+    slots: int
+    """How many cases may run on one card at once."""
     cpu: Placement
     max_cards: int
     """The most cards that a case may have, and so what `cards: all` means."""

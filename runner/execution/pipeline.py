@@ -122,11 +122,12 @@ class Pipeline:
         self._search = self._spawn(finish_plan(self._planned, self._dispatcher, self._recorder))
         self._poll()
         await self._over.wait()
+        self._tracker.close()
+        self._recorder.flush()
+        await self._resources.close_executors()
         self._names.withdraw()
         await self._keeper.release_all()
         await asyncio.wait([self._search])  # so a whole run's journal always has the same plan
-        self._tracker.close()
-        await self._resources.close_executors()
         self._recorder.flush()
         await self._cleanup.finish()
         return self._stop
@@ -143,6 +144,9 @@ class Pipeline:
         for supervisor in self._resources.supervisors:
             supervisor.stop_all()
         self._wake()
+
+    def hold(self, case_id: str) -> None:
+        self._dispatcher.hold(self._numbers[case_id])
 
     def release(self, case_id: str) -> None:
         """The selection may have left an added case out, and `--repeat` may have copied it."""
@@ -310,7 +314,7 @@ class Pipeline:
         )
         self._recorder.add(started)
         executor = self._executors[case.entry]
-        request = self._context.request(case, started, placement)
+        request = self._context.request(case, started, placement, self._policy.retries_left(number))
         start = partial(executor.start, request, partial(self._stage_ended, number, slots, request))
         for slot in slots:
             slot.executors[executor] += 1

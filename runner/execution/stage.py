@@ -35,7 +35,9 @@ class RunContext:
             "NPUFLOW_WORK_ROOT": f"{self.results}/{WORK}",
         }
 
-    def request(self, case: Case, started: StageStarted, placement: Placement) -> StageRequest:
+    def request(
+        self, case: Case, started: StageStarted, placement: Placement, retries_left: int = 0
+    ) -> StageRequest:
         timeout_s, is_learned = self._limit(case, started.stage)
         log, work_dir = self.results / started.log, self.work_dir(case)
         stem = str(log).removesuffix(".log")
@@ -50,6 +52,7 @@ class RunContext:
             timeout_is_learned=is_learned,
             log=log,
             work_dir=work_dir,
+            retries_left=retries_left,
         )
         self.outputs.stage_starts(request)
         return request

@@ -2,9 +2,11 @@
 
 import asyncio
 import pickle
+import signal
 from subprocess import DEVNULL, PIPE
 
 from npuflow.processes.encoding import python_command
+from npuflow.processes.signals import send_signal
 from npuflow.runner.planning.plan import RunPlan
 from npuflow.runner.results.recorder import Recorder
 from npuflow.runner.results.start_event import plan_event
@@ -44,7 +46,6 @@ async def _search(planner: Planner) -> Prediction | None:
     try:
         output, _ = await process.communicate(pickle.dumps(planner))
     finally:
-        if process.returncode is None:
-            process.kill()
+        if send_signal(process, signal.SIGKILL):
             await process.wait()
     return None if process.returncode else Prediction(*pickle.loads(output))

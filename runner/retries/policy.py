@@ -87,6 +87,11 @@ class RetryPolicy:
         """How many failures wait for a verdict on their card."""
         return sum(not self._attempts[case].skip for case in self._triage.held)
 
+    def retries_left(self, case: int) -> int:
+        """How many of the user's retries a failure of the next attempt could still use."""
+        failures = self._standing(case, is_final=False) if case in self._attempts else ()
+        return max(0, self._retries_of(case) - len(failures))
+
     def run_started(self, case: int) -> None:
         self._triage.run_started(case)
 
@@ -102,7 +107,7 @@ class RetryPolicy:
         `outcome` is the final one, where the case's own tool has decided it.
         """
         passed = event.ending is Ending.PASSED
-        if not self._dispatcher.stage_ended(case, passed and not outcome):
+        if not self._dispatcher.stage_ended(case, passed and not outcome, keeps_turn=not passed):
             return event
         if passed:
             self._passed(case, outcome or Outcome.PASSED, event.reason)
@@ -114,6 +119,7 @@ class RetryPolicy:
         else:
             event = self._did_not_pass(case, event, outcome)
         self._follow_triage()
+        self._dispatcher.end_turn(case)
         return event
 
     def probed(self, card: int, fault: str | None) -> None:
@@ -159,13 +165,15 @@ class RetryPolicy:
 
     def _accepts_doubt(self, case: int, event: StageEnded, culprit: int | None) -> bool:
         if event.doubt is Doubt.TOO_FEW_CARDS:
-            has = self._dispatcher.workload.cards[case]
-            return has < event.cards_wanted <= self._dispatcher.pools.cards
+            return self._width_for(event) > self._dispatcher.workload.cards[case]
         if event.doubt is Doubt.DAMAGED_PROCESS and (
             culprit is None or culprit == case or self._has_failed.get(culprit) is False
         ):
             return False
         return event.doubt is not None and event.doubt not in self._attempts[case].doubts
+
+    def _width_for(self, event: StageEnded) -> int:
+        return min(event.cards_wanted, len(self._dispatcher.cards.healthy))
 
     def _try_without_doubt(self, case: int, event: StageEnded, culprit: int | None) -> None:
         assert event.doubt
@@ -175,7 +183,7 @@ class RetryPolicy:
             attempts.failures.append(FailedAttempt(event, self._triage.cards_of(case), culprit))
         self._triage.withdrawn(case)
         if event.doubt is Doubt.TOO_FEW_CARDS:
-            self._dispatcher.widen(case, event.cards_wanted)
+            self._dispatcher.widen(case, self._width_for(event))
             return
         if event.doubt is Doubt.EARLY_START:
             self._dispatcher.hold(case)

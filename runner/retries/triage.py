@@ -226,6 +226,8 @@ class Triage:
         parked = [f.case for f in failures if f in self.held.get(f.case, ())]
         healthy = len(self._cards.healthy)
         sizes = self._dispatcher.workload.cards
+        for case in parked:
+            self._dispatcher.end_turn(case)
         self._dispatcher.line_up(case for case in parked if sizes[case] <= healthy)
         for case in parked:
             self._retest(case)

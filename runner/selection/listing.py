@@ -34,6 +34,7 @@ def with_entries_listed(
         environ=setup.environ,
         jobs=setup.pools.jobs,
         cards=setup.cards,
+        slots=setup.pools.slots,
         max_cards=most_cards(len(setup.card_ids), options),
         cpu=Placement(resources.cpu, env=NO_CARD_ENV),
         lock_cards=partial(resources.lock_cards, notify),

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 from commands import NPUFLOW, background, eventually, npuflow, results_of, write_suite
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -117,7 +118,7 @@ def test_a_signal_ends_all_that_was_spawned_and_the_reports_are_still_written(tm
         files = [tmp_path / f"{name}.pid" for name in "br"]
         eventually(lambda: all(file.exists() and file.read_text() for file in files))
         spawned = psutil.Process(runner.pid).children(recursive=True)
-        runner.send_signal(number)
+        send(runner, number)
         assert runner.wait(60) == 128 + number
     assert {int(file.read_text()) for file in files} <= {process.pid for process in spawned}
     assert [process for process in spawned if process.is_running()] == []
@@ -190,7 +191,7 @@ def test_signals_that_keep_coming_do_not_cost_the_reports(tmp_path):
     cases = [{"name": "a", "run": "touch started; sleep 300"}]
     with background(*write_suite(tmp_path, cases), "--no-prefect") as runner:
         eventually((tmp_path / "started").exists)
-        eventually(lambda: runner.terminate() or runner.poll() is not None)
+        eventually(lambda: (send(runner, signal.SIGTERM), runner.poll())[1] is not None)
     assert (tmp_path / "out" / "report.html").exists()
 
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from commands import NPUFLOW, background, eventually, npuflow
 from presmoke_checkout import CUSTOM_OPS, Checkout, assert_closing_line, last_line
+from signals import send
 
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.presmoke.variables import with_variables
@@ -211,7 +212,7 @@ def test_a_stopped_run_is_red_keeps_its_output_and_resumes(tmp_path):
     with background("presmoke", "--no-prefect", env=checkout.environ(), cwd=checkout.root) as run:
         eventually((tmp_path / "started").exists)
         assert checkout.effective_rc == 1, "which is all that kill -9 would leave"
-        run.send_signal(signal.SIGTERM)
+        send(run, signal.SIGTERM)
         stdout, stderr = run.communicate()
     assert_closing_line(run.returncode, stdout, stderr)
     assert (run.returncode, checkout.effective_rc) == (143, 1)

@@ -1,10 +1,13 @@
 """The case or the card?"""
 
+import signal
+
 import pytest
 from bad_nights import arguments, case, finish, junit_of, outcomes, ran, report_of
 from commands import background, eventually, results_of
 from fake_smi import FakeSmi
 from process_marks import is_alive
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -75,15 +78,16 @@ def test_a_commit_that_breaks_every_case_quarantines_no_card_even_with_a_misspel
     assert "The probe could not run" in done.stdout
 
 
-def test_a_run_that_is_stopped_during_a_probe_does_not_blame_the_case(tmp_path):
-    probe = "touch probing; sleep 300"
-    args = arguments(tmp_path, [case("victim", "[ -e probing ]")], probe=probe)
+def test_a_run_that_is_stopped_during_a_probe_leaves_the_verdict_to_its_resume(tmp_path):
+    probe = "test -e probing && exit 1; touch probing; sleep 300"
+    args = arguments(tmp_path, [case("victim", "[ -e probing ]")], "0,1", probe=probe)
     with background(*args) as runner:
         eventually((tmp_path / "probing").exists)
-        runner.terminate()
+        send(runner, signal.SIGTERM)
         assert runner.wait() == 143
     assert outcomes(tmp_path) == {"victim": "not_run"}
     finish(*args, "--resume", exit_code=0)
+    assert outcomes(tmp_path) == {"victim": "passed"} and len(quarantined(tmp_path)) == 1
 
 
 def test_a_health_query_that_hangs_is_ended_and_convicts_no_card(tmp_path):

@@ -95,6 +95,13 @@ def test_a_victim_is_forgiven_only_if_its_culprit_fails(culprit, victim, retries
     assert (night.outcomes[1], night.attempts[1]) == (outcome, len(victim))
 
 
+@pytest.mark.parametrize("script", [[VICTIM, PASS], [FAIL, PASS]])
+def test_a_second_attempt_in_a_sequence_comes_next_on_the_same_card(script):
+    cases = [case(0, sequence="file"), *(case(n, sequence="file", retries=1) for n in (1, 2))]
+    night = Night(cases, attempts([FAIL], script))
+    assert list(night.results) == [0, 1, 2] and night.runs[1] == night.runs[2] * 2
+
+
 def test_two_cases_that_blame_each_other_do_not_both_pass():
     night = Night(suite(2), attempts([VICTIM | {"culprit": 1}, PASS], [VICTIM, PASS]))
     assert len(night.results) == 2 and night.failed
@@ -111,12 +118,22 @@ def test_hundreds_of_true_skips_cost_no_run_and_few_probes():
     assert len(night.probes) <= 18
 
 
-@pytest.mark.parametrize(("wanted", "result", "runs"), [(2, FAIL, 2), (4, SKIP, 1), (1, SKIP, 1)])
-def test_a_skip_for_want_of_cards_is_final_only_if_the_run_lacks_them(wanted, result, runs):
-    narrow = {"ending": SKIP, "doubt": Doubt.TOO_FEW_CARDS, "cards_wanted": wanted}
-    night = Night(suite(9, sequence="file"), attempts([narrow, FAIL]))
+@pytest.mark.parametrize(("cards", "result", "runs"), [(3, FAIL, 2), (1, SKIP, 1)])
+def test_a_skip_for_want_of_cards_is_final_only_if_the_run_lacks_them(cards, result, runs):
+    narrow = {"ending": SKIP, "doubt": Doubt.TOO_FEW_CARDS, "cards_wanted": 2}
+    night = Night(suite(9, sequence="file"), attempts([narrow, FAIL]), cards)
     assert (night.results[0], night.attempts[0]) == (result, runs)
     assert len(night.dispatcher.cards.cards_of(0)) == runs
+
+
+def test_a_widened_case_makes_do_with_the_cards_that_stay_healthy():
+    def behave(number, stage, card, attempt):
+        if (number, attempt) == (0, 1):
+            return {"ending": SKIP, "doubt": Doubt.TOO_FEW_CARDS, "cards_wanted": 3}
+        return FAIL if card == 2 else PASS
+
+    night = Night(suite(9), behave, probe=finds(2))
+    assert night.results[0] == PASS and night.dispatcher.cards.cards_of(0) == (0, 1)
 
 
 @pytest.mark.parametrize(("retries", "result"), [(0, FAIL), (1, PASS)])
