@@ -22,6 +22,7 @@ from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History, recorded_suites
 from npuflow.history.suite_history import SuiteHistory, import_timings
+from npuflow.reports.history_page import history_page
 from npuflow.reports.text import size
 from npuflow.runner.git.state import GitState
 from npuflow.runner.options import PlanOptions
@@ -149,7 +150,8 @@ def _show(
 
 
 def _write_page(known: SuiteHistory, overview: Overview, path: Path) -> None:
-    page = known.page(overview, one_line(f"{known.name} {known.scope}"))
+    title = one_line(f"{known.name} {known.scope}")
+    page = known.store.read(lambda table: history_page(table, overview, known.viewpoint, title))
     if page is None:
         raise InputError(f"{one_line(known.name)} has no history yet, so there is no page.")
     try:

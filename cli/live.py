@@ -290,7 +290,7 @@ class LiveView(Listener):
 
 def _heading(start: RunStarted) -> str:
     kind, cards = "" if start.device == "auto" else f"{start.device} ", start.cards
-    on = f" on {kind}card{'s' * (len(cards) > 1)} {', '.join(cards)}" if cards else ""
+    on = f" on {kind}{'cards' if cards[1:] else 'card'} {', '.join(cards)}" if cards else ""
     what = f"{counted(len(start.cases), 'case')}{on}, {counted(start.pools.jobs, 'job')}"
     commit = commit_text(start)
     return f"{one_line(start.suite)}: {what}" + (f", {commit}" if commit else "")

@@ -29,8 +29,11 @@ class _Log:
         with suppress(OSError), self.path.open("rb") as file:
             file.seek(self.offset)
             data = file.read(_CHUNK_BYTES)
-        if len(data) == _CHUNK_BYTES or not is_complete:
-            data = data[: data.rfind(b"\n") + 1] or data * (len(data) == _CHUNK_BYTES)
+        whole_lines = data[: data.rfind(b"\n") + 1]
+        if len(data) == _CHUNK_BYTES:
+            data = whole_lines or data
+        elif not is_complete:
+            data = whole_lines
         self.offset += len(data)
         lines = data.decode(errors="replace").removesuffix("\n").split("\n") if data else []
         # A progress bar redraws its line after each carriage return; only its last state counts.

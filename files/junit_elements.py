@@ -21,11 +21,8 @@ def presmoke_names(name: str, arch: str, mode: str) -> tuple[str, dict[str, str]
     return f"presmoke.{arch}.{mode}", names
 
 
-def add_presmoke_failure(
-    case: Element, tag: str, reason: str, rc: int | None, failing_step: str | None
-) -> Element:
-    text = f"reason={reason}\nrc={rc}\nfailing_step={failing_step}\n"
-    return add(case, tag, text, message=f"{reason} rc={rc}", type="PresmokeFailure")
+def failure_text(reason: str, rc: int | None, failing_step: str | None) -> str:
+    return f"reason={reason}\nrc={rc}\nfailing_step={failing_step}\n"
 
 
 def serialized(root: Element) -> str:

@@ -70,9 +70,9 @@ class SuiteHistory:
         if kind and kinds and kind not in kinds:
             raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
         self.name, self.card_kind = suite.name, kind or next(iter(kinds), None)
-        self._store = History(suite_key(suite.name, suite.path), self.card_kind, warn)
-        self._viewpoint = viewpoint
-        overview = self._store.read(lambda table: overview_of(table, viewpoint))
+        self.store = History(suite_key(suite.name, suite.path), self.card_kind, warn)
+        self.viewpoint = viewpoint
+        overview = self.store.read(lambda table: overview_of(table, viewpoint))
         self.overview = overview or Overview(viewpoint.branch, (), ())
 
     @property
@@ -83,7 +83,7 @@ class SuiteHistory:
 
     def check_branch(self, branch: str) -> None:
         known = self.overview.branches
-        if self.overview.runs and branch not in (*known, self._viewpoint.default_branch):
+        if self.overview.runs and branch not in (*known, self.viewpoint.default_branch):
             others = f"It has run on {quoted_list(known)}." if known else "Leave --branch out."
             raise InputError(f'The suite has not run on the branch "{branch}". {others}')
 
@@ -99,10 +99,4 @@ class SuiteHistory:
     def recent_runs(self, case_id: str) -> list[tuple[Run, Sample]]:
         """On any branch, oldest first."""
         runs = {run.run_id: run for run in self.overview.runs}
-        return [(runs[s.run_id], s) for s in self._store.samples(case_id) if s.run_id in runs]
-
-    def page(self, overview: Overview, title: str) -> str | None:
-        """None if the suite has no history."""
-        from npuflow.history.page import history_page  # Jinja is slow to load
-
-        return self._store.read(lambda table: history_page(table, overview, self._viewpoint, title))
+        return [(runs[s.run_id], s) for s in self.store.samples(case_id) if s.run_id in runs]

@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from npuflow.records.events import StageEnded
@@ -102,14 +100,9 @@ def _error_line_at(text: str, stage: _Stage) -> int | None:
     at = text.find(marker, start) if marker else -1
     for patterns in (_ERRORS, _VAGUE_ERRORS):
         if at < 0:
-            found = (pattern.search(text, start) for pattern in _compiled(patterns))
+            found = (re.compile(own, re.MULTILINE).search(text, start) for own in patterns)
             at = min((match.start() for match in found if match), default=-1)
     return None if at < 0 else max(text.rfind("\n", 0, at) + 1, at - _LINE_CHARS // 4)
-
-
-@cache
-def _compiled(patterns: Sequence[str]) -> list[re.Pattern[str]]:
-    return [re.compile(pattern, re.MULTILINE) for pattern in patterns]
 
 
 def _last(text: str, lines: int) -> str:

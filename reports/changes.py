@@ -8,6 +8,7 @@ from npuflow.records.events import Ending
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
 from npuflow.reports.observation import command_times
+from npuflow.reports.text import rounded
 from npuflow.suites.case import STAGES, Stage
 
 SLOWER_FACTOR = 1.5
@@ -63,7 +64,7 @@ def _slowdowns(case: CaseRecord) -> Iterator[Slowdown]:
         start_s, end_s = command_times(stage)
         limit_s = max(usual_s * SLOWER_FACTOR, usual_s + SLOWER_BY_S)
         if stage.ending is Ending.PASSED and usual_s and end_s - start_s >= limit_s:
-            yield Slowdown(case.case.id, stage.stage, usual_s, end_s - start_s)
+            yield Slowdown(case.case.id, stage.stage, rounded(usual_s), rounded(end_s - start_s))
 
 
 def _drifts(case: CaseRecord) -> Iterator[Drift]:

@@ -36,9 +36,9 @@ def next_steps(record: Record, case: CaseRecord) -> dict[str, str]:
     steps = {"repeat": repeat_command(record, case)}
     stage, good = results.last_stage(case), case.case.last_good
     if stage and stage.failed and stage.stage is not Stage.BUILD:
-        crashed = stage.stage is Stage.RUN and results.stage_rc(stage) > 128
-        # Only a shell lets the user run the case and then its check.
-        how = ["--wrapper", "gdb --args"] * crashed + ["--shell"] * (stage.stage is Stage.VERIFY)
+        how = ["--wrapper", "gdb --args"] if results.stage_rc(stage) > 128 else []
+        if stage.stage is Stage.VERIFY:  # Only a shell lets the user run the case, then its check.
+            how = ["--shell"]
         steps["debug"] = _for_case(record, "debug", case, *how)
     # If it passed at this very commit, no commit broke it.
     if good and (case.case.failing_since or record.start.commit) != good:
@@ -80,8 +80,8 @@ def _for_case(record: Record, verb: str, case: CaseRecord, *more: str) -> str:
         del words[2]
         if "--isolate" in words:
             del words[(at := words.index("--isolate")) : at + 2]
-        # It also says that pytest's tests are meant, in a folder that has a suite file.
-        words += ["--python", "python"] * ("--python" not in words)
+        if "--python" not in words:  # It selects pytest's tests in a folder that has a suite file.
+            words += ["--python", "python"]
     elif words[1:2] not in (["run"], ["ctest"]):
         return ""
     program, _, suite, *flags = words

@@ -11,9 +11,10 @@ from npuflow.reports.problems import Problem, problems_of
 from npuflow.reports.repeats import repeats_of
 from npuflow.reports.text import figure, size
 from npuflow.scheduling.analysis.advice import Advice, Change, advise
+from npuflow.scheduling.analysis.critical_path import Wait
 from npuflow.scheduling.analysis.health import assess
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.suites.case import STAGES
 from npuflow.suites.text import counted, duration, listed, one_line
 
@@ -36,16 +37,42 @@ LOSS_WORDS = {
     Loss.RETRY: "repeated attempts",
     Loss.INTERRUPTED: "interrupted stages",
 }
+WAIT_WORDS = {
+    Wait.NOTHING: "",
+    Wait.OWN_STAGE: "its own stage",
+    Wait.PREREQUISITE: "a prerequisite",
+    Wait.CARD: "the card",
+    Wait.WORKER: "a worker",
+    Wait.MEMORY: "memory",
+    Wait.LOCK: "a lock",
+}
 POOL_WORDS = {
-    Pool.CARDS: "cards",
-    Pool.CPU: "CPU run slots",
-    Pool.BUILD: "build workers",
-    Pool.VERIFY: "verify workers",
+    PoolKind.CARDS: "cards",
+    PoolKind.CPU: "CPU run slots",
+    PoolKind.BUILD: "build workers",
+    PoolKind.VERIFY: "verify workers",
 }
 _BOUND_WORDS = {
     "group": "a group, whose runs share one card",
     "lock": "a lock, whose runs take turns",
     "sequence": "tests that run in order",
+}
+_ADVICE = {
+    Change.TIMEOUTS: "Fixing the hang in {cases} {saves}.",
+    Change.RETRIES: "Not having to repeat {cases} {saves}.",
+    Change.STAGE: "Halving the {stage} of {cases} {saves}.",
+    Change.FIX_CARDS: "Fixing the {quarantined} {saves}.",
+    Change.JOBS: "--jobs {new} instead of {old} {saves}, if there are CPUs to spare.",
+    Change.CARDS: "{new} cards instead of {old} {saves}.",
+    Change.CPU_SLOTS: "{new} CPU run slots instead of {old} {saves}, if there are CPUs to spare.",
+    Change.MEMORY: "Lifting the memory budget of {budget} {saves}.",
+    Change.GROUPS: "Letting the runs of each group use any card {saves}.",
+    Change.ORDER: "A better order {saves}. --schedule auto plans one once it has timings.",
+    Change.SPLIT_FILES: "Letting a file's tests use several cards {saves}: try --split-files.",
+    Change.PREPARE: "Not having to wait for the `prepare` commands {saves}.",
+    Change.SETUP: "Not having to wait for locks, test lists or Prefect at the start {saves}.",
+    Change.STARTING: "Not having to wait for Prefect or the cards' health queries {saves}.",
+    Change.OTHER_FLOW: "Not having to wait for cards that another flow held {saves}.",
 }
 
 
@@ -96,9 +123,6 @@ def explain(record: Record) -> Explanation:
 
 
 def summary_lines(explanation: Explanation) -> list[str]:
-    """A few lines of plain text; none if no stage ran."""
-    if not explanation.run.timeline.spans:
-        return []
     return [
         *figure_lines(explanation),
         *(f"Advice: {advice_text(explanation, item)}" for item in explanation.advice[:2]),
@@ -107,7 +131,10 @@ def summary_lines(explanation: Explanation) -> list[str]:
 
 
 def figure_lines(explanation: Explanation) -> list[str]:
+    """None if no stage ran."""
     health = explanation.health
+    if not explanation.run.timeline.spans:
+        return []
     busy = (f"{POOL_WORDS[pool]} {use.utilization:.0%}" for pool, use in health.pools.items())
     planned = f" (planned: {duration(s)})" if (s := explanation.start.predicted_s) else ""
     parts = parts_text(explanation)
@@ -117,7 +144,7 @@ def figure_lines(explanation: Explanation) -> list[str]:
         f"set by {bound_text(explanation)}.",
         f"Busy: {', '.join(busy)}.",
     ]
-    if (cards := health.pools.get(Pool.CARDS)) and health.makespan_s:
+    if (cards := health.pools.get(PoolKind.CARDS)) and health.makespan_s:
         idle = [
             f"{seconds / health.makespan_s:.0%} {CAUSE_WORDS[cause]}"
             for cause, seconds in sorted(cards.idle_s.items(), key=lambda item: -item[1])
@@ -187,8 +214,8 @@ def bound_text(explanation: Explanation) -> str:
     if bound.resource in _BOUND_WORDS:
         return _BOUND_WORDS[bound.resource]
     if bound.resource != "chain":
-        return f"the {POOL_WORDS[Pool(bound.resource)]}"
-    names = [one_line(explanation.run.workload.ids[case], 80) for case in bound.chain]
+        return f"the {POOL_WORDS[PoolKind(bound.resource)]}"
+    names = [one_line(name, 80) for name in explanation.run.names(bound.chain)]
     if len(names) == 1:
         return f"the longest case, {names[0]}"
     shown = names if len(names) <= 4 else [names[0], f"{len(names) - 2} more", names[-1]]
@@ -196,42 +223,13 @@ def bound_text(explanation: Explanation) -> str:
 
 
 def advice_text(explanation: Explanation, advice: Advice) -> str:
-    ids, old, new = explanation.run.workload.ids, advice.old, advice.new
-    saves = f"would save {duration(advice.saves_s)}"
-    cases = listed(list(dict.fromkeys(ids[span.case] for span in advice.spans)))
-    match advice.change:
-        case Change.TIMEOUTS:
-            return f"Fixing the hang in {cases} {saves}."
-        case Change.RETRIES:
-            return f"Not having to repeat {cases} {saves}."
-        case Change.STAGE:
-            span = advice.spans[0]
-            took = duration(span.end_s - span.start_s)
-            return f"Halving the {took} {STAGES[span.stage]} of {cases} {saves}."
-        case Change.FIX_CARDS:
-            return f"Fixing the {counted(new - old, 'quarantined card')} {saves}."
-        case Change.JOBS:
-            return f"--jobs {new} instead of {old} {saves}, if there are CPUs to spare."
-        case Change.CARDS:
-            return f"{new} cards instead of {old} {saves}."
-        case Change.CPU_SLOTS:
-            return f"{new} CPU run slots instead of {old} {saves}, if there are CPUs to spare."
-        case Change.MEMORY:
-            budget = size(explanation.run.pools.memory_bytes or 0)
-            return f"Lifting the memory budget of {budget} {saves}."
-        case Change.GROUPS:
-            return f"Letting the runs of each group use any card {saves}."
-        case Change.ORDER:
-            return f"A better order {saves}. --schedule auto plans one once it has timings."
-        case Change.SPLIT_FILES:
-            return f"Letting the tests of one file use several cards {saves}: try --split-files."
-        case Change.PREPARE:
-            return f"Not having to wait for the `prepare` commands {saves}."
-        case Change.SETUP:
-            return f"Not having to wait for locks, test lists or Prefect at the start {saves}."
-        case Change.STARTING:
-            return f"Not having to wait for Prefect or the cards' health queries {saves}."
-        case Change.OTHER_FLOW:
-            return f"Not having to wait for cards that another flow held {saves}."
-        case Change.FEWER_CARDS:
-            return spare_text(explanation)
+    run, first = explanation.run, next(iter(advice.spans), None)
+    return _ADVICE[advice.change].format(
+        saves=f"would save {duration(advice.saves_s)}",
+        cases=listed(run.names(dict.fromkeys(span.case for span in advice.spans))),
+        stage=first and f"{duration(first.end_s - first.start_s)} {STAGES[first.stage]}",
+        old=advice.old,
+        new=advice.new,
+        quarantined=counted(advice.new - advice.old, "quarantined card"),
+        budget=size(run.pools.memory_bytes or 0),
+    )

@@ -1,18 +1,16 @@
 """The `health` object of report.json, with cases and cards by name."""
 
+from dataclasses import asdict
 from typing import Any
 
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, advice_text, bound_text
+from npuflow.reports.text import rounded
 from npuflow.scheduling.analysis.graph_shape import Fan
 from npuflow.scheduling.analysis.health import Use
 from npuflow.scheduling.analysis.memory_use import MemoryUse
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.suites.case import STAGES
-
-
-def rounded(value: float) -> float:
-    return round(value, 6)
 
 
 def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
@@ -20,7 +18,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
     start, ids, shape = record.start, run.workload.ids, health.shape
 
     def fan(widest: Fan) -> dict[str, Any]:
-        return {"size": widest.size, "cases": [ids[case] for case in widest.cases]}
+        return {"size": widest.size, "cases": run.names(widest.cases)}
 
     return {
         "makespan_s": rounded(health.makespan_s),
@@ -31,7 +29,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
         "lower_bound_s": rounded(health.bound.seconds),
         "bound": {
             "resource": health.bound.resource,
-            "chain": [ids[case] for case in health.bound.chain],
+            "chain": run.names(health.bound.chain),
             "text": bound_text(explanation),
         },
         "cards": [_card(explanation, card) for card in range(len(run.cards))],
@@ -48,14 +46,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             for span in [run.timeline.spans[link.span]]
         ],
         "memory": _memory(record, explanation),
-        "graph": {
-            "cases": shape.cases,
-            "edges": shape.edges,
-            "tasks": shape.tasks,
-            "depth": shape.depth,
-            "fan_in": fan(shape.fan_in),
-            "fan_out": fan(shape.fan_out),
-        },
+        "graph": asdict(shape) | {"fan_in": fan(shape.fan_in), "fan_out": fan(shape.fan_out)},
         "advice": [
             {
                 "change": advice.change,
@@ -65,18 +56,9 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             for advice in explanation.advice
         ],
         "spare_cards": explanation.spare_cards,
-        "changes": {
-            "newly_failing": changes.newly_failing,
-            "fixed": changes.fixed,
-            "slower": [
-                {
-                    "case": item.case,
-                    "stage": item.stage,
-                    "usual_s": rounded(item.usual_s),
-                    "took_s": rounded(item.took_s),
-                }
-                for item in changes.slower
-            ],
+        "changes": changes._asdict()
+        | {
+            "slower": [slowdown._asdict() for slowdown in changes.slower],
             "drifts": [drift._asdict() for drift in changes.drifts],
         },
     }
@@ -126,15 +108,6 @@ def _memory(record: Record, explanation: Explanation) -> dict[str, Any]:
         "capacity_bytes": capacity,
         "budget_bytes": run.pools.memory_bytes,
         **figures(health.total_memory),
-        "pools": {pool: figures(health.memory[pool]) for pool in Pool if pool in health.memory},
-        "spills": [
-            {
-                "case": run.workload.ids[spill.case],
-                "start_s": rounded(spill.start_s),
-                "end_s": rounded(spill.end_s),
-                "asked_bytes": spill.asked_bytes,
-                "in_use_bytes": spill.in_use_bytes,
-            }
-            for spill in run.timeline.spills
-        ],
+        "pools": {pool: figures(health.memory[pool]) for pool in PoolKind if pool in health.memory},
+        "spills": [s._asdict() | {"case": run.workload.ids[s.case]} for s in run.timeline.spills],
     }

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from npuflow.files.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
+from npuflow.files.junit_elements import add, failure_text, presmoke_names, serialized
 from npuflow.records.logs import TAIL_BYTES, log_excerpt
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
@@ -75,11 +75,12 @@ def _add_result(element: Element, record: Record, case: CaseRecord) -> None:
     elif case.status == "SKIP":
         add(element, "skipped", case.reason, message=case.reason)
     elif case.status == "FAIL":
-        step = results.failing_step(results.last_stage(case))
-        rc, command = results.case_rc(case), step.command if step else ""
-        failure = add_presmoke_failure(element, "failure", case.reason, rc, command)
-        if not case.case.variant:
-            failure.attrib |= {"message": results.why(case), "type": case.outcome}
+        step, rc = results.failing_step(results.last_stage(case)), results.case_rc(case)
+        text = failure_text(case.reason, rc, step.command if step else "")
+        if case.case.variant:
+            add(element, "failure", text, message=f"{case.reason} rc={rc}", type="PresmokeFailure")
+        else:
+            add(element, "failure", text, message=results.why(case), type=case.outcome)
 
 
 def _add_inner_tests(suite: Element, case: CaseRecord) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from npuflow.records.events import Ending
 from npuflow.reports.observation import Observation
-from npuflow.scheduling.analysis.health import Health
+from npuflow.scheduling.analysis.health import ScheduleHealth
 from npuflow.scheduling.analysis.run_conditions import Stretch
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.scheduling.workload import RUN
 from npuflow.suites.case import STAGES
 
-_WORKER_WORDS = {Pool.CPU: "CPU run", Pool.BUILD: "build", Pool.VERIFY: "verify"}
+_WORKER_WORDS = {PoolKind.CPU: "CPU run", PoolKind.BUILD: "build", PoolKind.VERIFY: "verify"}
 
 
 class Look(StrEnum):
@@ -38,7 +38,7 @@ class Bar(NamedTuple):
 
 class Lane(NamedTuple):
     label: str
-    pool: Pool
+    pool: PoolKind
     tracks: list[list[Bar]]
     """Those that fill the lane, and then those that share it. No bars of one track overlap."""
     idle: Sequence[Stretch] = ()
@@ -67,15 +67,15 @@ class Lane(NamedTuple):
         self.tracks.append([bar])
 
 
-def lanes_of(run: Observation, health: Health) -> list[Lane]:
+def lanes_of(run: Observation, health: ScheduleHealth) -> list[Lane]:
     """Cards first. `health` is that of the run, or of its plan."""
     indexed, slots = health.indexed, run.pools.slots
-    lanes: dict[Pool, list[Lane]] = {pool: [] for pool in Pool}
+    lanes: dict[PoolKind, list[Lane]] = {pool: [] for pool in PoolKind}
     if uses_cards(run):
         for slot, idle in enumerate(health.idle):
             card = f"card {run.cards[slot // slots]}"
             label = card if slots == 1 else f"{card} slot {slot % slots}"
-            lanes[Pool.CARDS].append(Lane(label, Pool.CARDS, [[]], idle))
+            lanes[PoolKind.CARDS].append(Lane(label, PoolKind.CARDS, [[]], idle))
     critical = {link.span for link in health.critical_path}
     is_real = indexed.timeline is run.timeline
     for index, span in enumerate(indexed.timeline.spans):
@@ -83,11 +83,11 @@ def lanes_of(run: Observation, health: Health) -> list[Lane]:
         if lane == len(lanes[pool]):
             lanes[pool].append(Lane(f"{_WORKER_WORDS[pool]} {lane + 1}", pool, [[]]))
         look = _look(run, index) if is_real else Look(STAGES[span.stage])
-        cards = run.cases[span.case].case.cards if pool is Pool.CARDS else 1
+        cards = run.cases[span.case].case.cards if pool is PoolKind.CARDS else 1
         bar = Bar(index, span.case, span.start_s, span.end_s, look, index in critical, cards)
         for own in (lane, *span.other_slots):
             lanes[pool][own].add(bar)
-    return [lane for pool in Pool for lane in lanes[pool]]
+    return [lane for pool in PoolKind for lane in lanes[pool]]
 
 
 def uses_cards(run: Observation) -> bool:

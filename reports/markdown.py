@@ -39,7 +39,7 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
         *_section("Flaky and leaky", _remarks(record, Outcome.FLAKY, Outcome.LEAKY)),
         *_section("Passed with a remark", _remarks(record, Outcome.PASSED)),
         *_metrics(record),
-        *_schedule(explanation),
+        *_section("Time", figure_lines(explanation)),
         *_section("Advice", [advice_text(explanation, item) for item in explanation.advice]),
         *_section("Against history", change_lines(explanation.changes)),
         *_section("Why these cases", choice_lines(start.cases, _ROWS - 1)),
@@ -171,7 +171,3 @@ def _remarks(record: Record, *outcomes: Outcome) -> list[str]:
         for id, case in record.cases.items()
         if case.outcome in outcomes and (why := results.why(case))
     ]
-
-
-def _schedule(explanation: Explanation) -> list[str]:
-    return _section("Time", figure_lines(explanation) if explanation.run.timeline.spans else [])

@@ -1,6 +1,6 @@
 """Put a record into the scheduler's terms: a workload, a timeline and its circumstances."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from npuflow.records.events import Ending, SlotState
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
-from npuflow.scheduling.analysis.timeline_index import Pool, assign_lanes, pool_of
+from npuflow.scheduling.analysis.timeline_index import PoolKind, assign_lanes, pool_of
 from npuflow.scheduling.timeline import Span, Spill, Timeline
 from npuflow.scheduling.workload import NO_SLOT, Batch, Plan, Pools, Workload, numbered
 from npuflow.suites.case import STAGES
@@ -34,6 +34,9 @@ class Observation(NamedTuple):
     stages: Sequence[StageRecord]
     """One for each span."""
     circumstances: Circumstances
+
+    def names(self, cases: Iterable[int]) -> list[str]:
+        return [self.workload.ids[case] for case in cases]
 
 
 def observe(record: Record) -> Observation:
@@ -114,14 +117,14 @@ def _loss(case: CaseRecord, stage: StageRecord) -> Loss | None:
 
 
 def _widened(pools: Pools, timeline: Timeline) -> Pools:
-    widths = dict.fromkeys(Pool, 0)
+    widths = dict.fromkeys(PoolKind, 0)
     for span, lane in zip(timeline.spans, assign_lanes(timeline), strict=True):
         pool = pool_of(span)
         widths[pool] = max(widths[pool], lane + 1)
     return replace(
         pools,
-        jobs=max(pools.jobs, widths[Pool.BUILD], widths[Pool.VERIFY]),
-        cpu_slots=max(pools.cpu_slots, widths[Pool.CPU]),
+        jobs=max(pools.jobs, widths[PoolKind.BUILD], widths[PoolKind.VERIFY]),
+        cpu_slots=max(pools.cpu_slots, widths[PoolKind.CPU]),
     )
 
 

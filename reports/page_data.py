@@ -1,8 +1,10 @@
 """What the scripts of report.html draw and list. Rows are arrays, which keeps the page small."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from npuflow.records.events import Ending
 from npuflow.records.logs import log_excerpt
@@ -12,9 +14,8 @@ from npuflow.reports.commands import around_flags, selection
 from npuflow.reports.explanation import CAUSE_WORDS, Explanation
 from npuflow.reports.lanes import Lane, lanes_of
 from npuflow.reports.observation import command_times
-from npuflow.reports.page_parts import log_href
 from npuflow.reports.text import TICK_STEPS_S, metrics_text
-from npuflow.scheduling.analysis.health import Health
+from npuflow.scheduling.analysis.health import ScheduleHealth
 from npuflow.suites.case import STAGES
 from npuflow.suites.text import one_line, printable
 
@@ -26,7 +27,7 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def page_json(
-    record: Record, explanation: Explanation, timelines: Mapping[str, Health]
+    record: Record, explanation: Explanation, timelines: Mapping[str, ScheduleHealth]
 ) -> Iterator[str]:
     """In pieces."""
     run = explanation.run
@@ -34,7 +35,7 @@ def page_json(
     rows = [row_of[id] for id in run.workload.ids]
     log_bytes = min(_LOG_BYTES, _LOGS_BYTES // max(1, len(record.failures)))
 
-    def timeline(health: Health) -> dict[str, Any]:
+    def timeline(health: ScheduleHealth) -> dict[str, Any]:
         lanes = explanation.lanes if health is explanation.health else lanes_of(run, health)
         return {"makespan": health.makespan_s, "lanes": [_lane(own, health, rows) for own in lanes]}
 
@@ -50,11 +51,17 @@ def page_json(
     yield f'{{"general":{_compact(general)},"cases":['
     for row, case in enumerate(record.cases.values()):
         extras = _extras(record, case, row_of, log_bytes)
-        yield "," * bool(row) + _compact([*_case(record, case), extras])
+        yield ("," if row else "") + _compact([*_case(record, case), extras])
     yield "]}"
 
 
-def _lane(lane: Lane, health: Health, rows: list[int]) -> dict[str, Any]:
+def log_href(record: Record, log: str) -> str:
+    """Relative, so that the folder can be moved or served; and never with a scheme."""
+    relative = os.path.relpath(log, record.folder) if log.startswith("/") else log
+    return f"./{quote(os.fsencode(relative))}"
+
+
+def _lane(lane: Lane, health: ScheduleHealth, rows: list[int]) -> dict[str, Any]:
     spans = health.indexed.timeline.spans
     strips = [
         {
@@ -94,7 +101,7 @@ def _stage(record: Record, stage: StageRecord) -> list[Any]:
     detail = "" if stage.ending is Ending.PASSED else printable(stage.detail or stage.ending)
     return [
         *(STAGES.index(stage.stage), stage.attempt, stage.card, *_times(*command_times(stage))),
-        detail + " (this attempt does not count)" * stage.inconclusive,
+        f"{detail} (this attempt does not count)" if stage.inconclusive else detail,
         stage.peak_bytes,
         log_href(record, stage.log) if stage.logged else "",
     ]

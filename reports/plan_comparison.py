@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.lanes import uses_cards
-from npuflow.scheduling.analysis.health import Health, assess
+from npuflow.scheduling.analysis.health import ScheduleHealth, assess
 from npuflow.scheduling.simulator import simulate
 from npuflow.suites.case import STAGES, Stage
 
@@ -22,7 +22,7 @@ class Miss(NamedTuple):
     took_s: float
 
 
-def planned_health(explanation: Explanation) -> Health | None:
+def planned_health(explanation: Explanation) -> ScheduleHealth | None:
     """The plan, played again from its estimates. None if it knew no timing, or is too large."""
     run = explanation.run
     if len(run.cases) > max(_ALWAYS_PLAYED, _CASES_PER_S * explanation.health.makespan_s):

@@ -82,4 +82,6 @@ def _causes(case: CaseRecord, evidence: str) -> list[Hashable]:
     evidence = _INCIDENTAL.sub("", evidence)
     # One wrong kernel gives each shape of its matrix the same complaint, with other numbers.
     matrix, is_member, _ = planned.name.partition("[")
-    return [(ending, evidence), *[(matrix, ending, _NUMBER.sub("", evidence))] * bool(is_member)]
+    if is_member:
+        return [(ending, evidence), (matrix, ending, _NUMBER.sub("", evidence))]
+    return [(ending, evidence)]

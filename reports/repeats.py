@@ -19,20 +19,20 @@ class Rate(NamedTuple):
         return f"{self.failures:,} of {self.runs:,} ({percent(self.share)})"
 
 
-class Repeat(NamedTuple):
+class RepeatRates(NamedTuple):
     case: str
     total: Rate
     by_card: dict[str, Rate]
     """A run on several cards counts for each of them."""
 
 
-def repeats_of(record: Record) -> list[Repeat]:
+def repeats_of(record: Record) -> list[RepeatRates]:
     """The highest failure rate first. Copies that were skipped or never ran do not count."""
     copies: dict[str, list[CaseRecord]] = defaultdict(list)
     for case in record.cases.values():
         if case.case.repeat_of and case.status != "SKIP":
             copies[case.case.original_id].append(case)
-    repeats = [Repeat(id, _rate(own), _by_card(record, own)) for id, own in copies.items()]
+    repeats = [RepeatRates(id, _rate(own), _by_card(record, own)) for id, own in copies.items()]
     return sorted(repeats, key=lambda repeat: -repeat.total.share)
 
 

@@ -8,7 +8,6 @@ from npuflow.records.events import InnerTest, Outcome, PlannedCase, RunStarted, 
 from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports.text import percent
-from npuflow.suites.case import Variant
 from npuflow.suites.text import one_line
 
 OUTCOME_WORDS = {
@@ -54,17 +53,13 @@ def outcome_counts(record: Record) -> dict[Outcome, int]:
     return {outcome: counts[outcome] for outcome in OUTCOME_WORDS if counts[outcome]}
 
 
-def tally(record: Record) -> str:
-    """Such as "2 failed, 18 passed"."""
-    counts = outcome_counts(record).items()
-    return ", ".join(f"{count:,} {OUTCOME_WORDS[outcome]}" for outcome, count in counts)
-
-
 def headline(record: Record) -> str:
     if reason := nothing_to_run(record):
         return f"{verdict(record)}. {one_line(reason)}"
     cause = f" ({one_line(red)})" if (red := red_without_failure(record)) else ""
-    return f"{verdict(record)}{cause}: {tally(record) or 'no cases'}."
+    counts = outcome_counts(record).items()
+    tally = ", ".join(f"{count:,} {OUTCOME_WORDS[outcome]}" for outcome, count in counts)
+    return f"{verdict(record)}{cause}: {tally or 'no cases'}."
 
 
 def nothing_to_run(record: Record) -> str:
@@ -88,6 +83,15 @@ def measured(record: Record) -> list[CaseRecord]:
     return [case for case in record.cases.values() if case.stages and case.metrics]
 
 
+def metric_rows(record: Record) -> list[tuple[str, str, float, float | None]]:
+    """The case, the name, the value and the usual value of each metric."""
+    return [
+        (case.case.id, name, value, case.case.usual_metrics.get(name))
+        for case in measured(record)
+        for name, value in case.metrics.items()
+    ]
+
+
 def is_new(case: CaseRecord) -> bool:
     return (case.case.last_status, case.status) == ("PASS", "FAIL")
 
@@ -106,7 +110,7 @@ def history_text(start: RunStarted, planned: PlannedCase) -> str:
     elif planned.last_status == "FAIL":
         parts.append("it failed last time too")
     elif start.commit:
-        changes = " with uncommitted changes" * start.dirty
+        changes = " with uncommitted changes" if start.dirty else ""
         parts.append(f"failing since this run, at commit {start.commit[:12]}{changes}")
     elif planned.last_status == "PASS":
         parts.append("it passed last time")
@@ -123,12 +127,6 @@ def failed_tests(case: CaseRecord) -> list[InnerTest]:
 
 def test_text(test: InnerTest) -> str:
     return one_line(f"{test.name}: {test.message}" if test.message else test.name)
-
-
-def variant_of(record: Record, case: CaseRecord) -> Variant:
-    """Outside presmoke trees, the kind of card stands for the arch."""
-    mode = "npu" if case.case.uses_card else "cpu"
-    return case.case.variant or Variant(record.start.card_kind, mode)
 
 
 def last_stage(case: CaseRecord) -> StageRecord | None:
@@ -173,7 +171,7 @@ def wall_s(attempt: list[StageRecord]) -> float:
 
 def stage_text(stage: StageRecord) -> str:
     """Such as "run on card 3: killed by SIGSEGV"."""
-    cards = f" on card{'s' * (len(stage.cards) > 1)} {stage.card}" if stage.card else ""
+    cards = f" on {'cards' if stage.cards[1:] else 'card'} {stage.card}" if stage.card else ""
     return one_line(f"{stage.stage}{cards}: {stage.detail or stage.reason or stage.ending}")
 
 
@@ -184,7 +182,7 @@ def why(case: CaseRecord) -> str:
         return f"passed on attempt {len(case.attempts)}, after {stage_text(case.own_failures[-1])}"
     if outcome is Outcome.LEAKY:
         leaked = sum(stage.leaked for stage in case.last_attempt)
-        return f"left {leaked} process{'es' * (leaked > 1)} behind"
+        return f"left {leaked} {'process' if leaked == 1 else 'processes'} behind"
     if stage and stage.failed and case.status == "FAIL":
         return stage_text(stage)
     if stage and outcome is Outcome.NOT_RUN:

@@ -26,6 +26,11 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB"
 
 
+def rounded(value: float) -> float:
+    """For JSON."""
+    return round(value, 6)
+
+
 def percent(share: float) -> str:
     """Only none is 0%, and only all is 100%."""
     return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{share:.2%}"
@@ -44,7 +49,8 @@ def commit_text(start: RunStarted) -> str:
     if not start.commit:
         return "commit unknown" if start.commit_problem else ""
     branch = f" on {one_line(start.branch, 100)}" if start.branch else ""
-    return f"commit {start.commit[:12]}{branch}{' with uncommitted changes' * start.dirty}"
+    changes = " with uncommitted changes" if start.dirty else ""
+    return f"commit {start.commit[:12]}{branch}{changes}"
 
 
 def choice_lines(cases: Iterable[PlannedCase], limit: int) -> list[str]:

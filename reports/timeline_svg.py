@@ -7,11 +7,11 @@ from itertools import groupby
 from operator import attrgetter
 
 from npuflow.records.record import Record
-from npuflow.reports.explanation import CAUSE_WORDS, Explanation, explain
+from npuflow.reports.explanation import CAUSE_WORDS, Explanation
 from npuflow.reports.lanes import Bar, Lane, Look
 from npuflow.reports.text import clock, ticks
 from npuflow.scheduling.analysis.run_conditions import Cause
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.suites.text import one_line
 
 # Middle tones on no background, since the picture cannot know whether its page is light or dark.
@@ -48,8 +48,7 @@ _MARKS = 7000
 _Mark = tuple[float, float, str, str]  # start, end, colour, name
 
 
-def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
-    explanation = explanation or explain(record)
+def timeline_svg(record: Record, explanation: Explanation) -> str:
     run, health = explanation.run, explanation.health
     title = f"Timeline of {one_line(record.start.suite, 100)}"
     if not health.makespan_s:
@@ -60,7 +59,7 @@ def timeline_svg(record: Record, explanation: Explanation | None = None) -> str:
     parts: list[str] = []
     y = float(_TOP)
     for pool, lanes in pools:
-        height = 24 if pool is Pool.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
+        height = 24 if pool is PoolKind.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
         for lane in lanes[:_LANES_PER_POOL]:
             own = max(height, min(3 * height, 6 * len(lane.tracks)))
             parts += plot.lane(lane, y, own - 2)

@@ -6,9 +6,9 @@ from typing import Any
 
 from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, POOL_WORDS, Explanation
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 
-_PROCESSES = {pool: number for number, pool in enumerate(Pool, 1)}
+_PROCESSES = {pool: number for number, pool in enumerate(PoolKind, 1)}
 
 
 def trace_json(record: Record, explanation: Explanation) -> Iterator[str]:

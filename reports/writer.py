@@ -43,5 +43,5 @@ def write_reports(record: Record, explanation: "Explanation | None" = None) -> "
         write("summary.md", markdown.summary_markdown(record, explanation))
         write("timeline.svg", timeline_svg.timeline_svg(record, explanation))
         write("trace.json", trace.trace_json(record, explanation))
-        write("report.html", report_html(record, explanation))
+        write("report.html", report_html(record, explanation, REPORT_FILES))
     return explanation

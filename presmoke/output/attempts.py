@@ -1,17 +1,18 @@
 """The attempts at each case, over a run and its retries on other cards, as presmoke's rows."""
 
+import json
 from dataclasses import dataclass
 
 from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.records.record import Record, StageRecord
-from npuflow.reports.document import Document, report_document
+from npuflow.reports.document import Document, report_json
 from npuflow.reports.explanation import explain
 
 _OF_THE_CASE = ("example", "arch", "mode", "source", "id")
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class PresmokeAttempt:
     row: Document
     """A result of report.json."""
     stages: list[StageRecord]
@@ -23,12 +24,12 @@ class Attempts:
         self.records: list[Record] = []
         self.document: Document = {}
         """The first run's report.json."""
-        self.by_case: dict[str, list[Attempt]] = {}
+        self.by_case: dict[str, list[PresmokeAttempt]] = {}
         """By id, sorted by name and mode. A case that never started has one, with no stage."""
         self.stop: Stop | None = None
 
     def add(self, record: Record) -> None:
-        document = report_document(record, explain(record))
+        document = json.loads("".join(report_json(record, explain(record))))
         self.records.append(record)
         self.document = self.document or document
         self.stop = record.stop
@@ -73,7 +74,7 @@ class Attempts:
         return again
 
 
-def _attempts(record: Record, row: Document) -> list[Attempt]:
+def _attempts(record: Record, row: Document) -> list[PresmokeAttempt]:
     """One that a stop cut short and a resume repeated says nothing about its case."""
     *earlier_stages, last_stages = record.cases[row["id"]].attempts or [[]]
     attempts = []
@@ -81,6 +82,6 @@ def _attempts(record: Record, row: Document) -> list[Attempt]:
         if stages[-1].failed:
             outcome = Outcome.TIMED_OUT if earlier["ending"] == Ending.TIMED_OUT else Outcome.FAILED
             case = {key: row[key] for key in _OF_THE_CASE} | {"status": "FAIL", "outcome": outcome}
-            attempts.append(Attempt(case | earlier, stages, record))
+            attempts.append(PresmokeAttempt(case | earlier, stages, record))
     last = {key: value for key, value in row.items() if key != "earlier_attempts"}
-    return [*attempts, Attempt(last, last_stages, record)]
+    return [*attempts, PresmokeAttempt(last, last_stages, record)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from npuflow.files.junit_elements import add, add_presmoke_failure, presmoke_names, serialized
+from npuflow.files.junit_elements import add, failure_text, presmoke_names, serialized
 from npuflow.presmoke.output.logs import step_fields
 from npuflow.records.events import Outcome
 from npuflow.records.logs import log_tail
@@ -51,7 +51,8 @@ def _add_result(case: Element, row: Document, earlier: list[Document]) -> None:
 
 
 def _add_failure(case: Element, tag: str, row: Document) -> None:
-    add_presmoke_failure(case, tag, row["reason"], row["rc"], row["failing_step"])
+    text = failure_text(row["reason"], row["rc"], row["failing_step"])
+    add(case, tag, text, message=f"{row['reason']} rc={row['rc']}", type="PresmokeFailure")
 
 
 def _output(row: Document, tail_bytes: int) -> str:

@@ -4,12 +4,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from npuflow.presmoke.output.attempts import Attempt
+from npuflow.presmoke.output.attempts import PresmokeAttempt
 from npuflow.reports.document import Document
 from npuflow.reports.results import log_path
 
 
-def place_logs(attempt: Attempt, flat: str, folder: Path) -> Document:
+def place_logs(attempt: PresmokeAttempt, flat: str, folder: Path) -> Document:
     """The attempt's row, with the new paths."""
     row = attempt.row
     if not attempt.stages:
@@ -41,7 +41,7 @@ def step_fields(step: Document) -> str:
     )
 
 
-def _join(attempt: Attempt, stage_logs: list[Path], target: Path) -> None:
+def _join(attempt: PresmokeAttempt, stage_logs: list[Path], target: Path) -> None:
     row = attempt.row
     target.unlink(missing_ok=True)
     with target.open("xb") as out:

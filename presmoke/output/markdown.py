@@ -82,7 +82,7 @@ def _facts(facts: Mapping[str, object]) -> str:
 
 def _code(text: str) -> str:
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " * (len(ticks) > 1)
+    space = " " if len(ticks) > 1 else ""
     return f"{ticks}{space}{one_line(text, _LIMIT)}{space}{ticks}"
 
 

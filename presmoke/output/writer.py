@@ -11,12 +11,13 @@ from pathlib import Path
 
 from npuflow.files.atomic import write_atomically
 from npuflow.presmoke.output import tables
-from npuflow.presmoke.output.attempts import Attempt, Attempts
+from npuflow.presmoke.output.attempts import Attempts, PresmokeAttempt
 from npuflow.presmoke.output.folders import FileNames, OutputFolders, write_status
 from npuflow.presmoke.output.junit import presmoke_junit
 from npuflow.presmoke.output.logs import place_logs
 from npuflow.presmoke.output.markdown import final_report, report_page, suggestions_page, summary
 from npuflow.reports.document import Document
+from npuflow.reports.presmoke_fields import slot_stats
 from npuflow.reports.results import red_without_failure
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
 from npuflow.suites.text import one_line
@@ -40,7 +41,7 @@ class _Folder:
     card: str
     """Logical."""
     is_retry: bool = False
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[PresmokeAttempt] = field(default_factory=list)
     rows: list[Document] = field(default_factory=list)
 
 
@@ -125,23 +126,14 @@ def _npu_stats(folder: _Folder, whole: Document) -> Document:
             if stage.card is not None:
                 busy[stage.slot] += stage.duration_s
     span_s = folder.rows[0]["duration_s"] if folder.is_retry else whole["health"]["makespan_s"]
-    idle = [max(0.0, span_s - busy_s) for busy_s in busy]
-    return {
-        "slots": len(busy),
-        "queue_model": whole["npu_stats"]["queue_model"],
-        "idle_s": sum(idle),
-        "busy_s": sum(busy),
-        "max_slot_idle_s": max(idle),
-        "max_slot_busy_s": max(busy),
-        "utilization": sum(busy) / (sum(busy) + sum(idle) or 1),
-    }
+    return slot_stats(whole["npu_stats"]["queue_model"], busy, span_s)
 
 
 def _write_folder(
     outputs: OutputFolders, folder: _Folder, document: Document, details: RunDetails
 ) -> None:
     _write_results(outputs, folder.path / "results", document)
-    asked = details.asked
+    asked, has_failed = details.asked, document["summary"]["FAIL"] > 0
     meta = {"name": folder.path.name, "card": folder.card, "arch": document["host_arch"]}
     meta |= {
         key: asked[key] for key in ("modes", "jobs", "npu_slots", "cpu_run_slots", "make_jobs")
@@ -151,7 +143,7 @@ def _write_folder(
         "timeout": asked["timeout"] or f"{DEFAULT_RUN_TIMEOUT_S:g}",
         "cpu_run_timeout": f"{asked['cpu_run_timeout']:g}",
         "elapsed_sec": round(details.elapsed_s),
-        "rc": document["exit_code"] if document["stop_reason"] else _rc(document),
+        "rc": document["exit_code"] if document["stop_reason"] else int(has_failed),
     }
     before, after = details.smi
     texts = {
@@ -167,10 +159,6 @@ def _write_folder(
     }
     for name, lines in texts.items():
         write_atomically(folder.path / name, (f"{line}\n" for line in lines))
-
-
-def _rc(document: Document) -> int:
-    return int(document["summary"]["FAIL"] > 0)
 
 
 def _write_results(outputs: OutputFolders, folder: Path, document: Document) -> None:

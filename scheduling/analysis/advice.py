@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import ceil, inf
 
-from npuflow.scheduling.analysis.health import Health
+from npuflow.scheduling.analysis.health import ScheduleHealth
 from npuflow.scheduling.analysis.idle import union
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss, Stretch
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.scheduling.bounds import lower_bound
 from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.simulator import makespan
@@ -62,7 +62,7 @@ class Advice:
 
 
 def advise(
-    health: Health,
+    health: ScheduleHealth,
     pools: Pools,
     plan: Plan,
     losses: Mapping[Span, Loss],
@@ -96,7 +96,7 @@ def advise(
         (item for item in found if item.saves_s >= trials.least_s), key=lambda item: -item.saves_s
     )
     # Behind a hang, any number of cards would look like too many.
-    if Pool.CARDS in health.pools and not quarantined and Loss.TIMEOUT not in losses.values():
+    if PoolKind.CARDS in health.pools and not quarantined and Loss.TIMEOUT not in losses.values():
         advice += _fewer_cards(trials)
     return advice
 
@@ -105,7 +105,7 @@ class _Trials:
     """Simulates variations of one run, until the work allowed for that is spent."""
 
     def __init__(
-        self, work: Workload, pools: Pools, plan: Plan, health: Health, setup_s: float
+        self, work: Workload, pools: Pools, plan: Plan, health: ScheduleHealth, setup_s: float
     ) -> None:
         self.work, self.pools, self.plan = work, pools, plan
         edges = sum(map(len, work.needs)) + sum(map(len, work.after))
@@ -130,9 +130,9 @@ class _Trials:
         return self.base_s - makespan(work or self.work, pools or self.pools, plan or self.plan)
 
 
-def _waits_for_cards(trials: _Trials, health: Health) -> Iterator[Advice]:
+def _waits_for_cards(trials: _Trials, health: ScheduleHealth) -> Iterator[Advice]:
     """A wait costs no more than its length, nor more than the run lost to its simulation."""
-    if cards := health.pools.get(Pool.CARDS):
+    if cards := health.pools.get(PoolKind.CARDS):
         lost_s = health.makespan_s - trials.base_s - cards.idle_s[Cause.HAND_OFF]
         for change, cause in (
             (Change.STARTING, Cause.STARTING),
@@ -143,7 +143,7 @@ def _waits_for_cards(trials: _Trials, health: Health) -> Iterator[Advice]:
 
 
 def _shorter_stages(
-    trials: _Trials, health: Health, losses: Mapping[Span, Loss]
+    trials: _Trials, health: ScheduleHealth, losses: Mapping[Span, Loss]
 ) -> Iterator[Advice]:
     indexed = health.indexed
 
@@ -172,7 +172,7 @@ def _covered_s(intervals: Iterable[Span | Stretch]) -> float:
     return sum(end_s - start_s for start_s, end_s in union((i.start_s, i.end_s) for i in intervals))
 
 
-def _split_files(trials: _Trials, health: Health) -> Iterator[Advice]:
+def _split_files(trials: _Trials, health: ScheduleHealth) -> Iterator[Advice]:
     if not trials.work.sequences or trials.work.splittable:
         return
     split = trials.work.with_split_sequences()
@@ -183,7 +183,7 @@ def _split_files(trials: _Trials, health: Health) -> Iterator[Advice]:
         yield Advice(Change.SPLIT_FILES, health.bound.seconds - least_s)
 
 
-def _earlier_attempts(health: Health, losses: Mapping[Span, Loss]) -> list[Span]:
+def _earlier_attempts(health: ScheduleHealth, losses: Mapping[Span, Loss]) -> list[Span]:
     return [
         span
         for span, loss in losses.items()
@@ -203,7 +203,7 @@ def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
     return work.with_seconds(seconds)
 
 
-def _wider_pools(trials: _Trials, health: Health, quarantined: int) -> Iterator[Advice]:
+def _wider_pools(trials: _Trials, health: ScheduleHealth, quarantined: int) -> Iterator[Advice]:
     pools = trials.pools
 
     def widened(change: Change, old: int, vary: Callable[[int], Pools]) -> Advice:
@@ -214,20 +214,22 @@ def _wider_pools(trials: _Trials, health: Health, quarantined: int) -> Iterator[
         modest = Advice(change, trials.saving_s(pools=vary(new)), old, new)
         return modest if modest.saves_s >= max(trials.least_s, 0.6 * double.saves_s) else double
 
-    if health.pools.keys() & {Pool.BUILD, Pool.VERIFY}:
+    if health.pools.keys() & {PoolKind.BUILD, PoolKind.VERIFY}:
         yield widened(Change.JOBS, pools.jobs, lambda width: replace(pools, jobs=width))
     if quarantined:
         fixed = replace(pools, cards=pools.cards + quarantined)
         yield Advice(Change.FIX_CARDS, trials.saving_s(pools=fixed), pools.cards, fixed.cards)
-    elif Pool.CARDS in health.pools:
+    elif PoolKind.CARDS in health.pools:
         yield widened(Change.CARDS, pools.cards, lambda width: replace(pools, cards=width))
-    if Pool.CPU in health.pools:
+    if PoolKind.CPU in health.pools:
         yield widened(
             Change.CPU_SLOTS, pools.cpu_slots, lambda width: replace(pools, cpu_slots=width)
         )
 
 
-def _fewer_constraints(trials: _Trials, health: Health, may_reorder: bool) -> Iterator[Advice]:
+def _fewer_constraints(
+    trials: _Trials, health: ScheduleHealth, may_reorder: bool
+) -> Iterator[Advice]:
     work, pools = trials.work, trials.pools
     if health.indexed.timeline.spills:
         yield Advice(Change.MEMORY, trials.saving_s(pools=replace(pools, memory_bytes=None)))

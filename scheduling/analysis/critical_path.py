@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
+from npuflow.scheduling.analysis.timeline_index import PoolKind, TimelineIndex, pool_of
 from npuflow.scheduling.timeline import Span
 from npuflow.scheduling.workload import SERIAL
 
@@ -20,12 +20,12 @@ class Wait(StrEnum):
     LOCK = "lock"
 
 
-class Link(NamedTuple):
+class PathStep(NamedTuple):
     span: int
     waited_for: Wait
 
 
-def critical_path(indexed: TimelineIndex) -> list[Link]:
+def critical_path(indexed: TimelineIndex) -> list[PathStep]:
     """Walk back from the last span to end, each time to whatever released it last."""
     spans = indexed.timeline.spans
     if not spans:
@@ -35,7 +35,7 @@ def critical_path(indexed: TimelineIndex) -> list[Link]:
     index: int | None = max(range(len(spans)), key=lambda index: (spans[index].end_s, index))
     while index is not None:
         before, wait = _released_by(indexed, index, made_room[index])
-        path.append(Link(index, wait))
+        path.append(PathStep(index, wait))
         index = before
     return path[::-1]
 
@@ -55,19 +55,19 @@ def _room_makers(indexed: TimelineIndex) -> list[tuple[int, Wait] | None]:
     """For each span, the one that left it its card, its worker or its memory."""
     spans = indexed.timeline.spans
     spilled = {spill.case for spill in indexed.timeline.spills}
-    latest: dict[Pool, dict[int, int]] = {pool: {} for pool in Pool}
+    latest: dict[PoolKind, dict[int, int]] = {pool: {} for pool in PoolKind}
     makers: list[tuple[int, Wait] | None] = []
     for index, (span, lane) in enumerate(zip(spans, indexed.lanes, strict=True)):
         pool = pool_of(span)
         on_lane = latest[pool]
-        if pool is Pool.BUILD and span.case in spilled and on_lane:
+        if pool is PoolKind.BUILD and span.case in spilled and on_lane:
             ended = [other for other in on_lane.values() if spans[other].end_s <= span.start_s]
             last = max(ended, key=lambda other: spans[other].end_s, default=None)
             makers.append(None if last is None else (last, Wait.MEMORY))
         elif (other := indexed.made_way.get(index)) is not None:
             makers.append((other, _between_runs(indexed, spans[other], span)))
         elif lane in on_lane and spans[on_lane[lane]].end_s <= span.start_s:
-            makers.append((on_lane[lane], Wait.CARD if pool is Pool.CARDS else Wait.WORKER))
+            makers.append((on_lane[lane], Wait.CARD if pool is PoolKind.CARDS else Wait.WORKER))
         else:
             makers.append(None)
         on_lane[lane] = index

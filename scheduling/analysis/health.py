@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from npuflow.scheduling.analysis.critical_path import Link, critical_path
+from npuflow.scheduling.analysis.critical_path import PathStep, critical_path
 from npuflow.scheduling.analysis.graph_shape import Shape, graph_shape
 from npuflow.scheduling.analysis.idle import idle_stretches
 from npuflow.scheduling.analysis.memory_use import MemoryUse, memory_use
@@ -15,7 +15,7 @@ from npuflow.scheduling.analysis.run_conditions import (
     Loss,
     Stretch,
 )
-from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
+from npuflow.scheduling.analysis.timeline_index import PoolKind, TimelineIndex, pool_of
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Batch, Pools, Workload
@@ -39,7 +39,7 @@ class Use:
 
 
 @dataclass(frozen=True, slots=True)
-class Health:
+class ScheduleHealth:
     makespan_s: float
     bound: Bound
     """Of `work`."""
@@ -47,12 +47,12 @@ class Health:
     """The last attempt of each case, as long as it took."""
     indexed: TimelineIndex
     cards: Sequence[Use]
-    pools: Mapping[Pool, Use]
+    pools: Mapping[PoolKind, Use]
     """Those that ran anything."""
     idle: Sequence[Sequence[Stretch]]
     """By card slot."""
-    critical_path: Sequence[Link]
-    memory: Mapping[Pool, MemoryUse]
+    critical_path: Sequence[PathStep]
+    memory: Mapping[PoolKind, MemoryUse]
     total_memory: MemoryUse
     shape: Shape
 
@@ -63,20 +63,20 @@ def assess(
     timeline: Timeline,
     circumstances: Circumstances = AS_PLANNED,
     batches: Sequence[Batch] = (),
-) -> Health:
+) -> ScheduleHealth:
     """Durations are taken from the timeline, not from the workload."""
     indexed = TimelineIndex(workload, timeline, circumstances.ended_s)
     idle = idle_stretches(indexed, pools, circumstances.outages)
-    by_pool: dict[Pool, list[Span]] = {pool: [] for pool in Pool}
+    by_pool: dict[PoolKind, list[Span]] = {pool: [] for pool in PoolKind}
     by_card: list[list[Span]] = [[] for _ in range(pools.cards)]
     for span in timeline.spans:
         by_pool[pool_of(span)].append(span)
-    for span in by_pool[Pool.CARDS]:
+    for span in by_pool[PoolKind.CARDS]:
         for slot in span.slots:
             by_card[slot // pools.slots].append(span)
     peaks = circumstances.peak_bytes
     if peaks is None:
-        peaks = {span: workload.memory_bytes[span.case] for span in by_pool[Pool.BUILD]}
+        peaks = {span: workload.memory_bytes[span.case] for span in by_pool[PoolKind.BUILD]}
 
     def use(spans: Sequence[Span], width: int, slots: Sequence[Sequence[Stretch]]) -> Use:
         """A span is listed once for each card slot that it takes."""
@@ -90,7 +90,7 @@ def assess(
         return taken if span.slot == NO_SLOT else min(taken, 1)
 
     work = _work_done(indexed, pools)
-    return Health(
+    return ScheduleHealth(
         makespan_s=timeline.makespan_s,
         bound=lower_bound(work, pools),
         work=work,
@@ -100,9 +100,9 @@ def assess(
             for card, spans in enumerate(by_card)
         ],
         pools={
-            pool: use(list(chain(*by_card)), pool_width(pool, pools), idle)
-            if pool is Pool.CARDS
-            else use(spans, pool_width(pool, pools), ())
+            pool: use(list(chain(*by_card)), pools.cards * pools.slots, idle)
+            if pool is PoolKind.CARDS
+            else use(spans, pools.cpu_slots if pool is PoolKind.CPU else pools.jobs, ())
             for pool, spans in by_pool.items()
             if spans
         },
@@ -116,12 +116,6 @@ def assess(
         total_memory=memory_use(peaks, timeline.makespan_s),
         shape=graph_shape(workload, batches),
     )
-
-
-def pool_width(pool: Pool, pools: Pools) -> int:
-    if pool is Pool.CARDS:
-        return pools.cards * pools.slots
-    return pools.cpu_slots if pool is Pool.CPU else pools.jobs
 
 
 def _use(
@@ -162,7 +156,7 @@ def _work_done(indexed: TimelineIndex, pools: Pools) -> Workload:
         seconds.append((took.get(0, 0.0), took.get(1, 0.0), took.get(2, 0.0)))
         has_stage.append((0 in took, 1 in took, 2 in took))
         for span in attempt:
-            if pool_of(span) is Pool.CARDS:
+            if pool_of(span) is PoolKind.CARDS:
                 homes.setdefault(workload.groups[case], set()).add(span.slot // pools.slots)
 
     def kept(others: Sequence[int], gated: Sequence[Span]) -> tuple[int, ...]:
@@ -177,7 +171,7 @@ def _work_done(indexed: TimelineIndex, pools: Pools) -> Workload:
         seconds=seconds,
         has_stage=has_stage,
         cards=[
-            size if Pool.CARDS in map(pool_of, attempt) else 0
+            size if PoolKind.CARDS in map(pool_of, attempt) else 0
             for size, attempt in zip(workload.cards, attempts, strict=True)
         ],
         needs=[kept(*pair) for pair in zip(workload.needs, attempts, strict=True)],

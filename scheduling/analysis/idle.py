@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from npuflow.scheduling.analysis.run_conditions import Cause, Stretch
-from npuflow.scheduling.analysis.timeline_index import Pool, TimelineIndex, pool_of
+from npuflow.scheduling.analysis.timeline_index import PoolKind, TimelineIndex, pool_of
 from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, SERIAL, Pools
 
 _Interval = tuple[float, float]
@@ -66,7 +66,7 @@ def _waits_by_card(
     homes = {
         group: span.slot // pools.slots
         for span in spans
-        if (group := workload.groups[span.case]) and pool_of(span) is Pool.CARDS
+        if (group := workload.groups[span.case]) and pool_of(span) is PoolKind.CARDS
     }
     waits: dict[tuple[int | None, Cause], list[_Interval]] = defaultdict(list)
     for case in range(len(workload)):

@@ -10,27 +10,27 @@ from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Workload
 
 
-class Pool(StrEnum):
+class PoolKind(StrEnum):
     CARDS = "cards"
     CPU = "cpu"
     BUILD = "build"
     VERIFY = "verify"
 
 
-def pool_of(span: Span) -> Pool:
+def pool_of(span: Span) -> PoolKind:
     if span.stage == RUN:
-        return Pool.CPU if span.slot == NO_SLOT else Pool.CARDS
-    return Pool.BUILD if span.stage == BUILD else Pool.VERIFY
+        return PoolKind.CPU if span.slot == NO_SLOT else PoolKind.CARDS
+    return PoolKind.BUILD if span.stage == BUILD else PoolKind.VERIFY
 
 
 def assign_lanes(timeline: Timeline) -> list[int]:
     """Each span's place in its pool: its card slot, or else the lowest worker that was free."""
     lanes = []
-    free: dict[Pool, list[int]] = defaultdict(list)
-    taken: dict[Pool, list[tuple[float, int]]] = defaultdict(list)
+    free: dict[PoolKind, list[int]] = defaultdict(list)
+    taken: dict[PoolKind, list[tuple[float, int]]] = defaultdict(list)
     for span in timeline.spans:
         pool = pool_of(span)
-        if pool is Pool.CARDS:
+        if pool is PoolKind.CARDS:
             lanes.append(span.slot)
             continue
         while taken[pool] and taken[pool][0][0] <= span.start_s:

@@ -162,7 +162,7 @@ def test_the_page_shows_troubles_first_plots_a_case_and_keeps_names_as_text(suit
         page.press("summary", "Enter")
         page.wait_for_selector("details figure")
         assert page.locator("figcaption").all_inner_texts() == [
-            *("Duration of the run · last 60 s", "Card use · last 50%", "Failed cases · last 1"),
-            *("Duration · last 3 s", "<b>us · last 30"),
+            *("Duration of the run · last 1 min", "Card use · last 50%", "Failed cases · last 1"),
+            *("Duration · last 3.0 s", "<b>us · last 30"),
         ]
         assert not trouble and page.title() != "run"

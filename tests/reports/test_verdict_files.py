@@ -8,7 +8,7 @@ from staged_runs import StagedRun, planned
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, Stop
-from npuflow.reports.document import report_document
+from npuflow.reports.document import report_json
 from npuflow.reports.explanation import explain
 from npuflow.reports.junit import LOGS_BYTES, junit_xml
 from npuflow.suites.case import Variant
@@ -19,7 +19,7 @@ NPU = Variant("dav-2201", "npu")
 
 def document(run):
     record = run.record()
-    return json.loads(json.dumps(report_document(record, explain(record))))
+    return json.loads("".join(report_json(record, explain(record))))
 
 
 def junit(run):

@@ -203,7 +203,8 @@ def test_the_cells_of_an_ordinary_failure_are_strings(tmp_path):
 
 def test_names_stay_text_in_the_picture(tmp_path):
     name = "</title><script>&"
-    picture = ElementTree.fromstring(timeline_svg(failing(tmp_path, name).record()))
+    record = failing(tmp_path, name).record()
+    picture = ElementTree.fromstring(timeline_svg(record, explain(record)))
     assert name in [element.text for element in picture.iter("{http://www.w3.org/2000/svg}title")]
 
 

@@ -15,7 +15,7 @@ from npuflow.scheduling.analysis.graph_shape import Fan, Shape, graph_shape
 from npuflow.scheduling.analysis.health import assess
 from npuflow.scheduling.analysis.memory_use import MemoryUse
 from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
-from npuflow.scheduling.analysis.timeline_index import Pool
+from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.scheduling.simulator import makespan, simulate
 from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import RUN, Batch, Estimate, Plan, Pools
@@ -58,9 +58,9 @@ def test_one_worker_and_one_card_give_the_figures_on_paper():
     assert health.makespan_s == 10
     assert (health.cards[0].busy_s, health.cards[0].utilization) == (5, 0.5)
     assert {pool: use.utilization for pool, use in health.pools.items()} == {
-        Pool.CARDS: 0.5,
-        Pool.BUILD: 0.6,
-        Pool.VERIFY: 0.3,
+        PoolKind.CARDS: 0.5,
+        PoolKind.BUILD: 0.6,
+        PoolKind.VERIFY: 0.3,
     }
     assert idle(health, 0) == [
         (Cause.BUILD, 0, 2),
@@ -105,7 +105,7 @@ def test_memory_is_weighted_by_time_up_to_the_end_of_the_schedule():
     cases = [case("a", 2, memory=100), case("b", 4, 6, memory=50), case("c", 2, memory=70)]
     health = health_of(cases, Pools(jobs=2, cards=1))
     # a and b hold 150 for 2 s, then b and c hold 120 for 2 s, of 10 s.
-    assert health.memory[Pool.BUILD] == MemoryUse(150, 54, 100, 0)
+    assert health.memory[PoolKind.BUILD] == MemoryUse(150, 54, 100, 0)
 
 
 def test_a_build_held_back_by_the_budget_waited_for_memory():
@@ -183,7 +183,7 @@ def test_a_shared_card_is_busy_by_the_shares_in_use():
 def test_runs_that_take_turns_set_the_bound_and_are_blamed_for_an_idle_card(fields, cause):
     health = health_of([case(name, 0, 3, **fields) for name in "ab"], Pools(1, 2))
     assert (health.bound.resource, health.bound.seconds) == (cause.value, 6)
-    assert health.pools[Pool.CARDS].idle_s[cause] == 1.5
+    assert health.pools[PoolKind.CARDS].idle_s[cause] == 1.5
 
 
 @pytest.mark.parametrize("work_limit", [50_000, 1])

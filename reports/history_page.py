@@ -3,18 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from importlib.resources import files
 from operator import add
 from typing import Any
-
-from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
 
 from npuflow.history.overview import Overview
 from npuflow.history.past import Pasts
 from npuflow.history.runs import Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.table import METRICS_BIT, OUTCOME_BITS, OUTCOMES, STAGE_BITS, Row, Table
+from npuflow.reports.templating import ENVIRONMENT, as_script_data
 
 MOST_PLOTTED_RESULTS = 300_000
 """A large suite's cases are plotted over its latest runs only, so that the page stays small."""
@@ -49,12 +46,10 @@ def history_page(table: Table, overview: Overview, viewpoint: Viewpoint, title: 
         "runs": [asdict(row.run) for row in rows],
         "cases": [about(case.name, case.past) for case in cases],
     }
-    environment = Environment(autoescape=True, undefined=StrictUndefined)
-    return environment.from_string(_asset("page.html.j2")).render(
-        title=title,
-        data=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),
-        style=Markup(_asset("page.css")),
-        script=Markup(_asset("page.js")),
+    return ENVIRONMENT.get_template("history.html.j2").render(
+        heading=title,
+        is_red=any(case.past.last_status == "FAIL" for case in cases),
+        data=as_script_data([json.dumps(data, separators=(",", ":"))]),
     )
 
 
@@ -72,7 +67,3 @@ def _milliseconds(row: Row, width: int) -> list[int]:
 def _series(runs: Sequence[Mapping[str, float]]) -> list[tuple[str, list[float | None]]]:
     names = dict.fromkeys(name for metrics in runs for name in metrics)
     return [(name, [metrics.get(name) for metrics in runs]) for name in names]
-
-
-def _asset(name: str) -> str:
-    return files("npuflow.history").joinpath(name).read_text(encoding="utf-8")

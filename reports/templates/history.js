@@ -1,17 +1,9 @@
-"use strict";
 const { outcomes, runs, cases } = JSON.parse(document.getElementById("data").textContent);
 const PAGE = 100;
-const LOOKS = {
-  passed: "pass", leaky: "pass", flaky: "flaky", failed: "fail", timed_out: "fail", xpassed: "fail",
-};
-const $ = (id) => document.getElementById(id);
+const LOOKS = { passed: "passed", leaky: "passed", flaky: "flaky", failed: "failed", timed_out: "failed", xpassed: "failed" };
 
-// Users' words become text nodes, and never markup.
-function make(tag, attributes = {}, ...children) {
-  const isDrawing = ["svg", "line", "polyline", "circle", "text", "title"].includes(tag);
-  const node = isDrawing
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+function shape(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
   return node;
@@ -23,12 +15,6 @@ const percent = (share) => `${Math.round(100 * share)}%`;
 const number = (value) => String(Number(value.toPrecision(4)));
 const when = (run) => new Date(1000 * run.at_epoch_s).toLocaleString("sv").slice(0, 16);
 const outcomeOf = (item, index) => outcomes[item.outcomes.charCodeAt(index) - 97];
-
-function duration(seconds) {
-  if (seconds && seconds < 1) return `${Math.round(1000 * seconds)} ms`;
-  const [unit, size] = seconds < 120 ? ["s", 1] : seconds < 7200 ? ["min", 60] : ["h", 3600];
-  return `${Number((seconds / size).toFixed(1))} ${unit}`;
-}
 
 function describe(run) {
   const kind = run.kind !== "full" && `${run.kind} run`;
@@ -47,33 +33,33 @@ function plot(title, values, format, ceiling = 0) {
   const x = (at) => 60 + 330 * (values.length > 1 ? at / (values.length - 1) : 0.5);
   const y = (value) => 120 - (105 * (value - low)) / (high - low);
   const levels = [low, (low + high) / 2, high].flatMap((level) => [
-    make("line", { x1: 60, x2: 390, y1: y(level), y2: y(level) }),
-    make("text", { x: 54, y: y(level) + 4, "text-anchor": "end" }, format(level)),
+    shape("line", { x1: 60, x2: 390, y1: y(level), y2: y(level) }),
+    shape("text", { x: 54, y: y(level) + 4, "text-anchor": "end" }, format(level)),
   ]);
   const dots = points.map(({ value, at }) =>
-    make("circle", { cx: x(at), cy: y(value), r: points.length > 60 ? 1 : 2.5 },
-      make("title", {}, `${format(value)}: ${describe(own[at])}`)));
-  return make("figure", {},
-    make("figcaption", {}, title, make("span", { class: "soft" }, ` · last ${format(known.at(-1))}`)),
-    make("svg", { viewBox: "0 0 400 142", role: "img", "aria-label": title },
+    shape("circle", { cx: x(at), cy: y(value), r: points.length > 60 ? 1 : 2.5 },
+      shape("title", {}, `${format(value)}: ${describe(own[at])}`)));
+  return element("figure", { className: "panel" },
+    element("figcaption", {}, title, element("span", { className: "soft" }, ` · last ${format(known.at(-1))}`)),
+    shape("svg", { class: "chart", viewBox: "0 0 400 142", role: "img", "aria-label": title },
       ...levels,
-      make("polyline", { points: points.map(({ value, at }) => `${x(at)},${y(value)}`).join(" ") }),
+      shape("polyline", { points: points.map(({ value, at }) => `${x(at)},${y(value)}`).join(" ") }),
       ...dots,
-      make("text", { x: 60, y: 138 }, when(own[0])),
-      make("text", { x: 390, y: 138, "text-anchor": "end" }, when(own.at(-1)))));
+      shape("text", { x: 60, y: 138 }, when(own[0])),
+      shape("text", { x: 390, y: 138, "text-anchor": "end" }, when(own.at(-1)))));
 }
 
 function strip(item) {
   const cell = Math.max(3, Math.floor(1200 / runs.length));
   const gap = cell < 10 ? 0 : 2;
-  const canvas = make("canvas", { width: cell * runs.length, height: 16, "aria-hidden": "true" });
+  const canvas = element("canvas", { width: cell * runs.length, height: 16, ariaHidden: "true" });
   const pen = canvas.getContext("2d");
   runs.forEach((_, index) => {
     const outcome = outcomeOf(item, index);
     if (!outcome) return;
-    const look = LOOKS[outcome] ?? "skip";
-    const height = look === "fail" || look === "flaky" ? 16 : 10; // not by colour alone
-    pen.fillStyle = colours[look];
+    const look = LOOKS[outcome] ?? "skipped";
+    const height = look === "failed" || look === "flaky" ? 16 : 10; // not by colour alone
+    pen.fillStyle = colourOf(look);
     pen.fillRect(index * cell, 8 - height / 2, cell - gap, height);
   });
   canvas.onmousemove = ({ offsetX }) => {
@@ -85,15 +71,15 @@ function strip(item) {
 
 function now(item) {
   if (item.status === "FAIL") {
-    return make("span", { class: "failing" }, item.since ? `failing since ${short(item.since)}` : "failing");
+    return element("span", { className: "red" }, item.since ? `failing since ${short(item.since)}` : "failing");
   }
   const words = item.flaky ? `flaky in ${Math.max(1, Math.round(100 * item.flaky))}% of runs`
     : item.status === "PASS" ? "passing" : "skipped";
-  return make("span", { class: item.flaky ? "" : "soft" }, words);
+  return element("span", { className: item.flaky ? "" : "soft" }, words);
 }
 
 function details(item) {
-  const failed = runs.filter((_, index) => LOOKS[outcomeOf(item, index)] === "fail");
+  const failed = runs.filter((_, index) => LOOKS[outcomeOf(item, index)] === "failed");
   const facts = [
     item.since && `Failing since ${item.since}.`,
     item.good && `Last good commit: ${item.good}.`,
@@ -102,51 +88,49 @@ function details(item) {
   ];
   const seconds = item.ms.map((ms) => (ms ? ms / 1000 : null));
   return [
-    make("p", {}, facts.filter(Boolean).join(" ")),
-    make("div", { class: "plots" },
+    element("p", {}, facts.filter(Boolean).join(" ")),
+    element("div", { className: "plots" },
       plot("Duration", seconds, duration),
       ...item.metrics.map(([name, values]) => plot(name, values, number))),
   ];
 }
 
 function row(item) {
-  const summary = make("summary", { class: "line" }, make("span", {}, item.name), strip(item), now(item));
-  const node = make("details", {}, summary);
+  const summary = element("summary", { className: "line" }, element("span", {}, item.name), strip(item), now(item));
+  const node = element("details", {}, summary);
   node.addEventListener("toggle", () => node.append(...details(item)), { once: true });
   return node;
 }
 
 function show(count) {
-  const term = $("search").value.trim().toLowerCase();
+  const term = $("#search").value.trim().toLowerCase();
   const matching = cases.filter((item) =>
-    item.name.toLowerCase().includes(term) && (!$("troubled").checked || trouble(item)));
-  const list = $("cases");
+    item.name.toLowerCase().includes(term) && (!$("#troubled").checked || trouble(item)));
+  const list = $("#list");
   if (count === PAGE) list.replaceChildren();
   list.append(...matching.slice(list.children.length, count).map(row));
-  $("shown").textContent = `${list.children.length} of ${counted(matching.length, "case")}`;
-  $("more").hidden = count >= matching.length;
-  $("more").onclick = () => show(count + PAGE);
+  $("#shown").textContent = `${list.children.length} of ${counted(matching.length, "case")}`;
+  $("#more").hidden = count >= matching.length;
+  $("#more").onclick = () => show(count + PAGE);
 }
 
 const trouble = (item) => (item.status === "FAIL" ? 2 : item.flaky ?? 0);
-const style = getComputedStyle(document.documentElement);
-const colours = Object.fromEntries(
-  ["pass", "flaky", "fail", "skip"].map((look) => [look, style.getPropertyValue(`--${look}`)]));
+const colourOf = (look) => getComputedStyle($(`i.${look}`)).backgroundColor;
 
 cases.sort((a, b) => trouble(b) - trouble(a));
 const failing = cases.filter((item) => item.status === "FAIL").length;
 const flaky = cases.filter((item) => item.flaky).length;
-$("totals").textContent =
+$("#totals").textContent =
   `${counted(runs.length, "run")} of ${counted(cases.length, "case")}: ${failing} failing, ${flaky} flaky.`;
-if (runs.length) [$("first").textContent, $("last").textContent] = [when(runs[0]), when(runs.at(-1))];
+if (runs.length) [$("#first").textContent, $("#last").textContent] = [when(runs[0]), when(runs.at(-1))];
 
 // A partial run is not comparable with a full one, so it is plotted only if there is no other.
 const anyFull = runs.some((run) => run.kind === "full");
 const ofRuns = (figure) => runs.map((run, index) => (anyFull && run.kind !== "full" ? null : figure(run, index)));
-const failures = (_, index) => cases.reduce((sum, item) => sum + (LOOKS[outcomeOf(item, index)] === "fail"), 0);
-$("suite").append(
+const failures = (_, index) => cases.reduce((sum, item) => sum + (LOOKS[outcomeOf(item, index)] === "failed"), 0);
+$("#suite").append(
   plot("Duration of the run", ofRuns((run) => run.wall_s), duration),
   plot("Card use", ofRuns((run) => run.card_use), percent, 1),
   plot("Failed cases", ofRuns(failures), number, 2));
-$("search").oninput = $("troubled").onchange = () => show(PAGE);
+$("#search").oninput = $("#troubled").onchange = () => show(PAGE);
 show(PAGE);
