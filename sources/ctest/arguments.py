@@ -26,6 +26,7 @@ _IDLE_WITH_VALUE = (
     *("--test-output-size-passed", "--test-output-size-failed", "--test-output-truncation"),
     *("--max-width", "--test-load"),
 )
+_SHORT = {"--build-config": "-C", "--parallel": "-j"}
 _INSTEAD = {
     "--rerun-failed": "Put --rerun-failed before the `--`.",
     "--repeat": "Use npuflow's --repeat or --retries.",
@@ -49,7 +50,7 @@ class Arguments:
     config: str
     timeout_s: float | None
     spec_file: Path | None
-    notices: tuple[str, ...]
+    has_jobs: bool
 
 
 def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
@@ -57,17 +58,12 @@ def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
     words: list[str] = []
     selection: list[str] = []
     values: dict[str, str] = {}
-    notices = []
     for flag, value in _pairs(args):
-        if flag in ("-j", "--parallel"):
-            notices.append(
-                f"CTest's {flag} has no effect. --cards says how many tests run at once."
-            )
         if flag in _WITH_FILE:
             value = _file(flag, value, folders)
         words += [flag, value] if flag in _WITH_VALUE else [flag]
         selection += [flag, value] if flag in (*_SELECTING, "-U", "--union") else ()
-        values["-C" if flag == "--build-config" else flag] = value
+        values[_SHORT.get(flag, flag)] = value
     spec_file = values.get("--resource-spec-file")
     return Arguments(
         words=tuple(words),
@@ -76,7 +72,7 @@ def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
         config=values.get("-C", ""),
         timeout_s=_seconds(values["--timeout"]) if "--timeout" in values else None,
         spec_file=Path(spec_file) if spec_file else None,
-        notices=tuple(notices),
+        has_jobs="-j" in values,
     )
 
 

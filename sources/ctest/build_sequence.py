@@ -16,8 +16,8 @@ from pathlib import Path
 
 from npuflow.records.events import Doubt, Ending, StepResult, Stop
 from npuflow.records.logs import first_error, log_excerpt
-from npuflow.sources.ctest.builder import Builder, Failure
-from npuflow.sources.ctest.project import Project
+from npuflow.sources.ctest.builder import Builder, BuildFailure
+from npuflow.sources.ctest.project import CTestTree
 from npuflow.sources.ctest.targets import Needs
 from npuflow.sources.executor import RunControl, StageRequest, StageResult
 from npuflow.suites.case import Case
@@ -29,7 +29,7 @@ _WHOLE_LOG_BYTES = 2**16
 
 
 class BuildSequence:
-    def __init__(self, project: Project, builder: Builder, run: RunControl) -> None:
+    def __init__(self, project: CTestTree, builder: Builder, run: RunControl) -> None:
         self._project = project
         self._catalog = project.catalog
         self._builder = builder
@@ -106,7 +106,8 @@ class BuildSequence:
 
     def case_ended(self, case: Case) -> None:
         if self._waiting.pop(case.id, None):  # something that it needs did not pass
-            self._unexpanded.difference_update(self._needs(case).targets * case.placeholder)
+            if case.placeholder:
+                self._unexpanded.discard(self._target_of(case))
             self._wanted.set()
         self._test_ended(case)
 
@@ -275,7 +276,7 @@ class BuildSequence:
             self._run.release(case.id)
 
     def _show(self) -> None:
-        """The long stages wait for the short ones, from which they would take every worker."""
+        """Start long stages last. Otherwise they take every worker."""
         while not self._ending and self._to_show and len(self._showing) < self._most_shown:
             if (name := self._to_show.pop(0)) in self._waiting and name not in self._showing:
                 self._showing.add(name)
@@ -353,7 +354,7 @@ class BuildSequence:
         )
 
 
-def _cause(failure: Failure) -> str:
+def _cause(failure: BuildFailure) -> str:
     call = failure.call
     if call.finished.timed_out:
         return "it passed the build's time limit"

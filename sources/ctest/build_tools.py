@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from npuflow.sources.ctest.targets import Target, Targets
+from npuflow.sources.ctest.targets import BuildTarget, Targets
 from npuflow.sources.ctest.tools import Tools
 from npuflow.suites.errors import InputError
 
@@ -26,7 +26,7 @@ class BuildTool:
         """The command that runs CMake again if one of its inputs has changed."""
         raise NotImplementedError
 
-    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+    def build(self, targets: Iterable[BuildTarget], jobs: int, *, with_all: bool) -> list[str]:
         """The command that builds them side by side, and goes on after an error."""
         raise NotImplementedError
 
@@ -42,11 +42,11 @@ class BuildTool:
         """Those that a plain build makes. The file API does not say."""
         raise NotImplementedError
 
-    async def declared_outputs(self, target: Target) -> list[Path]:
+    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
         """The outputs and byproducts of a custom target. The file API gives only some of them."""
         raise NotImplementedError
 
-    async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
+    async def pending_commands(self, targets: Sequence[BuildTarget]) -> list[str] | None:
         """What a build of them would run, or None if the tool cannot tell."""
         return None
 
@@ -59,7 +59,7 @@ class Ninja(BuildTool):
     def regeneration(self) -> list[str]:
         return [self._program, "-f", self._manifest, self._manifest]
 
-    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+    def build(self, targets: Iterable[BuildTarget], jobs: int, *, with_all: bool) -> list[str]:
         goals = ["all"] if with_all else []
         goals += (target.name for target in targets)
         return [self._program, "-f", self._manifest, "-j", str(jobs), "-k", "0", *goals]
@@ -83,7 +83,7 @@ class Ninja(BuildTool):
             or str(self.tree / target.folder / name) + suffix in files
         }
 
-    async def declared_outputs(self, target: Target) -> list[Path]:
+    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
         goal = str(Path(target.folder, target.name)) + (f":{self.config}" if self.config else "")
         call = await self._tools.call(
             [self._program, "-f", self._manifest, "-t", "query", goal], self.tree
@@ -91,7 +91,7 @@ class Ninja(BuildTool):
         inputs = call.log.read_text(errors="surrogateescape").partition("\n  outputs:")[0]
         return [self.tree / name for name in re.findall(r"(?m)^    ([^|].*)$", inputs)]
 
-    async def pending_commands(self, targets: Sequence[Target]) -> list[str] | None:
+    async def pending_commands(self, targets: Sequence[BuildTarget]) -> list[str] | None:
         # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
         wrapper = self._tools.new_path()
         wrapper.write_text(f"include {self._manifest}\n")
@@ -110,7 +110,7 @@ class Make(BuildTool):
     def regeneration(self) -> list[str]:
         return [self._program, "cmake_check_build_system"]
 
-    def build(self, targets: Iterable[Target], jobs: int, *, with_all: bool) -> list[str]:
+    def build(self, targets: Iterable[BuildTarget], jobs: int, *, with_all: bool) -> list[str]:
         goals = ["all"] if with_all else []
         goals += (str(Path(t.folder, "CMakeFiles", f"{t.name}.dir", "all")) for t in targets)
         return [self._program, "-f", self._RULES, "-j", str(jobs), "-k", *goals]
@@ -131,7 +131,7 @@ class Make(BuildTool):
             targets
         )
 
-    async def declared_outputs(self, target: Target) -> list[Path]:
+    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
         folder = self.tree / target.folder
         script = folder / "CMakeFiles" / f"{target.name}.dir" / "cmake_clean.cmake"
         text = script.read_text(errors="surrogateescape") if script.exists() else ""

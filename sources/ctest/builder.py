@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 from npuflow.sources.ctest.build_tools import BuildTool
-from npuflow.sources.ctest.targets import Target, Targets, ask_for_targets, read_targets
+from npuflow.sources.ctest.targets import BuildTarget, Targets, ask_for_targets, read_targets
 from npuflow.sources.ctest.tools import Call, Tools
 from npuflow.suites.errors import InputError
 
@@ -28,7 +28,7 @@ OnLinked = Callable[[Sequence[str], Path], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class BuildFailure:
     target: str
     call: Call
     """A build of that target alone, so its log holds no other target's errors."""
@@ -41,7 +41,7 @@ class Builder:
         self.first: list[str] = []
         """The targets that must be built before any test starts, as their files may be stale."""
         self.tried: set[str] = set()
-        self.failures: dict[str, Failure] = {}
+        self.failures: dict[str, BuildFailure] = {}
         """Also for the targets that depend on one that failed."""
         self.is_whole = False
         """Whether the whole build has ended."""
@@ -132,7 +132,7 @@ class Builder:
                 call = await self._call(group, with_all, on_linked)
                 first_call = first_call or call
                 if call.finished.rc and len(group) == 1 and not with_all:
-                    self.failures[group[0]] = Failure(group[0], call)
+                    self.failures[group[0]] = BuildFailure(group[0], call)
                 elif call.finished.rc:
                     groups += reversed(self._split(group))
                 with_all = False
@@ -142,7 +142,7 @@ class Builder:
         return first_call
 
     async def fail(self, names: Collection[str], call: Call) -> None:
-        self.failures |= {name: Failure(name, call) for name in names}
+        self.failures |= {name: BuildFailure(name, call) for name in names}
         await self._remove_files_of(names)
 
     async def _remove_files_of(self, names: Iterable[str]) -> None:
@@ -156,7 +156,7 @@ class Builder:
                 stale += filter(_exists, target.artifacts)
         _remove([*stale, *await asyncio.to_thread(_copies, self.tool.tree, stale)])
 
-    async def _custom_outputs(self, target: Target) -> list[Path]:
+    async def _custom_outputs(self, target: BuildTarget) -> list[Path]:
         """The build tool also names the files of the targets that this one depends on."""
         kept = {Path(path) for other in self.targets.values() for path in other.artifacts}
         declared = set(await self.tool.declared_outputs(target)) - kept

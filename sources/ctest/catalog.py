@@ -12,8 +12,8 @@ from typing import Any
 
 from npuflow.sources.ctest.arguments import Arguments
 from npuflow.sources.ctest.launch import environment_of, find_program, shell_command
-from npuflow.sources.ctest.listing import Test, default_timeout_s
-from npuflow.sources.ctest.resources import Allocation, Spec, allocate
+from npuflow.sources.ctest.listing import ListedTest, default_timeout_s
+from npuflow.sources.ctest.resources import ResourceGrants, Spec, allocate
 from npuflow.sources.ctest.targets import Needs, Targets
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Step
@@ -24,14 +24,14 @@ _BUILD_COMMAND = re.compile(r"(?:^|[/\s])(?:cmake['\"]? --build|g?make|ninja)(?:
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
-    test: Test
+class CatalogEntry:
+    test: ListedTest
     needs: Needs
     builds: bool = False
     """Whether the test itself starts a build."""
     set_ups: tuple[str, ...] = ()
     """The names of the cases whose failure keeps it from running."""
-    allocation: Allocation = field(default_factory=Allocation)
+    allocation: ResourceGrants = field(default_factory=ResourceGrants)
     unset: Sequence[str] = ()
     problem: str = ""
     """Why it is "Not Run", if that is known from the start."""
@@ -46,7 +46,7 @@ class Listed:
 
 class Catalog:
     def __init__(self, entry: Entry, host: Host, folder: Path, arguments: Arguments) -> None:
-        self.listed: dict[str, Listed] = {}
+        self.listed: dict[str, CatalogEntry] = {}
         """By test id."""
         self.targets = Targets()
         self.build_command: Sequence[str] = ()
@@ -65,14 +65,14 @@ class Catalog:
         self._fixtures: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         self._declares_resources = False
 
-    def __getitem__(self, case: Case) -> Listed:
+    def __getitem__(self, case: Case) -> CatalogEntry:
         return self.listed[self._entry.test_id(case)]
 
     @property
     def has_tests(self) -> bool:
         return any(listed.test.defined_in for listed in self.listed.values())
 
-    def program(self, test: Test) -> str | None:
+    def program(self, test: ListedTest) -> str | None:
         return find_program(test, self.config, self._inherited.get("PATH"))
 
     def placeholder_name(self, target: str) -> str:
@@ -82,11 +82,11 @@ class Catalog:
         """CTest's own may outlast the build. That one is then a namesake, and fails as there."""
         name = f"{target}_NOT_BUILT"
         self._ids_by_name[name].append(name)
-        test = Test(name, (name,), {"WORKING_DIRECTORY": str(self._folder)}, "")
-        listed = self.listed[name] = Listed(test, Needs((target,) if self.targets else ()))
+        test = ListedTest(name, (name,), {"WORKING_DIRECTORY": str(self._folder)}, "")
+        listed = self.listed[name] = CatalogEntry(test, Needs((target,) if self.targets else ()))
         return replace(self._case(name, listed, {}), placeholder=True, family=None, skip=None)
 
-    def add(self, tests: Sequence[Test], of_tree: Iterable[Test]) -> list[Case]:
+    def add(self, tests: Sequence[ListedTest], of_tree: Iterable[ListedTest]) -> list[Case]:
         """The cases of the selected ones among `tests` that have none yet."""
         self._declares_resources |= any(test.values("RESOURCE_GROUPS") for test in of_tree)
         new = {name: test for name, test in self._named(tests) if test.selected}
@@ -98,7 +98,7 @@ class Catalog:
         after = self._order(new)
         return [self._case(name, self.listed[name], after) for name in new]
 
-    def _named(self, tests: Iterable[Test]) -> Iterable[tuple[str, Test]]:
+    def _named(self, tests: Iterable[ListedTest]) -> Iterable[tuple[str, ListedTest]]:
         """CTest lets tests share a name. The later ones are numbered."""
         seen: Counter[tuple[str, str]] = Counter()
         for test in tests:
@@ -112,10 +112,10 @@ class Catalog:
             namesakes.append(name)
             yield name, test
 
-    def _of_fixtures(self, role: str, test: Test) -> list[str]:
+    def _of_fixtures(self, role: str, test: ListedTest) -> list[str]:
         return [n for f in test.values("FIXTURES_REQUIRED") for n in self._fixtures[role, f]]
 
-    def _listed(self, name: str, test: Test) -> Listed:
+    def _listed(self, name: str, test: ListedTest) -> CatalogEntry:
         needs, command = self.targets.needed_by(test), " ".join(test.command)
         if builds := bool(_BUILD_COMMAND.search(command)):
             # It builds the targets that it calls by name, and may well expect them to fail.
@@ -126,13 +126,13 @@ class Catalog:
             needs = replace(needs, whole_build=True)
         allocation, cards = allocate(test, self.spec, self._host.cards), len(self._host.cards)
         if 0 < cards < allocation.cards and not self._host.skips_wide_cases:
-            allocation = Allocation(
+            allocation = ResourceGrants(
                 shortage=f"RESOURCE_GROUPS wants {allocation.cards} cards, and this run has "
                 f"{cards}. Give more with --cards, or skip such tests with --max-cards {cards}"
             )
         environment = environment_of(test, self._inherited)
         set_ups = (other for other in self._of_fixtures("FIXTURES_SETUP", test) if other != name)
-        return Listed(
+        return CatalogEntry(
             test,
             needs,
             builds,
@@ -142,7 +142,7 @@ class Catalog:
             environment.problem or test.invalid_property or allocation.shortage,
         )
 
-    def _order(self, tests: Mapping[str, Test]) -> dict[str, list[str]]:
+    def _order(self, tests: Mapping[str, ListedTest]) -> dict[str, list[str]]:
         """What each comes after. A test that never runs hands its own edges on."""
         after = {
             name: [
@@ -166,14 +166,14 @@ class Catalog:
             ) from None
         return after
 
-    def _case(self, name: str, listed: Listed, after: Mapping[str, Collection[str]]) -> Case:
+    def _case(self, name: str, listed: CatalogEntry, after: Mapping[str, Collection[str]]) -> Case:
         test, given = listed.test, self._entry.given
         properties = test.properties
         env = {"CTEST_INTERACTIVE_DEBUG_MODE": "1"}
         env |= {"CMAKE_CONFIG_TYPE": self.config} if self.config else {}
         locks = [f"lock-{lock}" for lock in test.values("RESOURCE_LOCK")]
         locks += [f"resource-{kind}" for kind in listed.allocation.other_types]
-        locks += ["build"] * listed.builds
+        locks += ["build"] if listed.builds else []
         # Namesakes go together, as they do under CTest's -R: which is which may differ by run.
         companions = [other for other in self._ids_by_name[test.name] if other != name]
         companions += self._of_fixtures("FIXTURES_CLEANUP", test)
@@ -204,7 +204,7 @@ class Catalog:
             own["skip"] = listed.skip
         return self._entry.case(name, **own)
 
-    def _shown_program(self, listed: Listed) -> str:
+    def _shown_program(self, listed: CatalogEntry) -> str:
         """A program that is not built yet cannot be found."""
         test, word = listed.test, listed.test.command[0]
         if word.startswith("/"):
@@ -216,5 +216,5 @@ class Catalog:
     def _build_steps(self, needs: Needs) -> tuple[Step, ...]:
         if not self.build_command:
             return ()
-        goals = [*needs.targets, *["all"] * needs.whole_build] or ["all"]
+        goals = (*needs.targets, "all") if needs.whole_build else needs.targets or ("all",)
         return (Step("build", shlex.join([*self.build_command, "--target", *goals])),)

@@ -8,11 +8,11 @@ from contextlib import AsyncExitStack, suppress
 from npuflow.processes.commands import Command, Finished
 from npuflow.records.events import Doubt, Ending, Outcome, StepResult
 from npuflow.sources.ctest.build_sequence import BuildSequence, Done
-from npuflow.sources.ctest.catalog import Listed
+from npuflow.sources.ctest.catalog import CatalogEntry
 from npuflow.sources.ctest.launch import argv_of
-from npuflow.sources.ctest.project import Project
+from npuflow.sources.ctest.project import CTestTree
 from npuflow.sources.ctest.tools import machine_fault
-from npuflow.sources.ctest.verdict import Verdict, not_run, run_test
+from npuflow.sources.ctest.verdict import CTestVerdict, not_run, run_test
 from npuflow.sources.executor import Executor, Placement, RunControl, StageRequest, StageResult
 from npuflow.suites.case import Case, Stage
 
@@ -20,7 +20,7 @@ _NOT_STARTED = 127
 
 
 class CTestExecutor(Executor):
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: CTestTree) -> None:
         self._project = project
         self._catalog = project.catalog
         self._builds: BuildSequence | None = None
@@ -83,7 +83,7 @@ class CTestExecutor(Executor):
             finished, verdict = await self._attempt(request, listed)
         fault = machine_fault(finished, request.log.parents[1])
         if fault or (self._is_stopping and (finished.stopped or finished.rc)):
-            verdict = Verdict(Ending.INTERRUPTED, "interrupted", fault)
+            verdict = CTestVerdict(Ending.INTERRUPTED, "interrupted", fault)
         if finished.leaked and listed.test.values("FIXTURES_SETUP"):
             self._run.notify(
                 f'The set-up fixture "{case.name}" left a process on its card, which was ended. If '
@@ -116,11 +116,13 @@ class CTestExecutor(Executor):
         if again and self._builds:
             self._builds.release_after_whole_build(case)
 
-    def _failed_set_up(self, listed: Listed) -> str:
+    def _failed_set_up(self, listed: CatalogEntry) -> str:
         failed = next((name for name in listed.set_ups if name in self._failed), None)
         return f'its set-up fixture "{failed}" failed' if failed else ""
 
-    async def _attempt(self, request: StageRequest, listed: Listed) -> tuple[Finished, Verdict]:
+    async def _attempt(
+        self, request: StageRequest, listed: CatalogEntry
+    ) -> tuple[Finished, CTestVerdict]:
         case, test, project = request.case, listed.test, self._project
         if not (program := self._catalog.program(test)):
             return _not_started(request, f"its program {test.command[0]} does not exist")
@@ -149,7 +151,7 @@ class CTestExecutor(Executor):
             return await run_test(test, command, supervisor, scratch_file, timeout_detail)
 
 
-def _not_started(request: StageRequest, why: str) -> tuple[Finished, Verdict]:
+def _not_started(request: StageRequest, why: str) -> tuple[Finished, CTestVerdict]:
     verdict, now_s = not_run(why), time.monotonic()
     with suppress(OSError):
         request.log.write_text(f"{verdict.detail}\n", encoding="utf-8", errors="replace")

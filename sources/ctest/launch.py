@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from npuflow.sources.ctest.listing import Test
+from npuflow.sources.ctest.listing import ListedTest
 
 _SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
 _USUAL_CONFIGS = ("Release", "Debug", "MinSizeRel", "RelWithDebInfo", "Deployment", "Development")
@@ -19,7 +19,7 @@ class Environment:
     problem: str = ""
 
 
-def environment_of(test: Test, inherited: Mapping[str, str]) -> Environment:
+def environment_of(test: ListedTest, inherited: Mapping[str, str]) -> Environment:
     declared: dict[str, str | None] = {}
     for setting in test.values("ENVIRONMENT"):
         name, has_value, value = setting.partition("=")
@@ -45,7 +45,7 @@ def environment_of(test: Test, inherited: Mapping[str, str]) -> Environment:
     )
 
 
-def find_program(test: Test, config: str, search_path: str | None) -> str | None:
+def find_program(test: ListedTest, config: str, search_path: str | None) -> str | None:
     """CTest looks in the test's folder and below it, and then on its own PATH, not the test's."""
     given = test.cwd / test.command[0]
     if given.is_file():
@@ -56,7 +56,7 @@ def find_program(test: Test, config: str, search_path: str | None) -> str | None
     return None if "/" in test.command[0] else shutil.which(test.command[0], path=search_path)
 
 
-def argv_of(test: Test, program: str, unset: Sequence[str]) -> list[str]:
+def argv_of(test: ListedTest, program: str, unset: Sequence[str]) -> list[str]:
     """What starts the test, with no shell between that would hide a signal."""
     try:
         with Path(program).open("rb") as file:
@@ -68,7 +68,7 @@ def argv_of(test: Test, program: str, unset: Sequence[str]) -> list[str]:
     return [*_without(unset), *shell, program, *test.command[1:]]
 
 
-def shell_command(test: Test, program: str, unset: Sequence[str]) -> str:
+def shell_command(test: ListedTest, program: str, unset: Sequence[str]) -> str:
     return shlex.join([*_without(unset), program, *test.command[1:]])
 
 

@@ -84,9 +84,7 @@ _REFERENCE = re.compile(r'^(subdirs|include)\((?:"([^"]*)"|([^\s)]+))', re.MULTI
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Test:
-    __test__ = False
-
+class ListedTest:
     name: str
     command: tuple[str, ...]
     """As the project wrote it. The program has not been looked for."""
@@ -131,10 +129,8 @@ class Test:
 
 
 @dataclass(frozen=True, slots=True)
-class TestList:
-    __test__ = False
-
-    tests: Sequence[Test]
+class TreeListing:
+    tests: Sequence[ListedTest]
     """All of the tree's, selected or not."""
     spec_file: Path | None
     spec_test: str | None
@@ -164,7 +160,7 @@ class Lister:
         (self._scratch / TEST_FILE).write_text(_WRAPPER)
         (self._scratch / "CTestCustom.cmake").write_text(_CUSTOM)
 
-    async def read(self, programs: Mapping[str, str]) -> TestList:
+    async def read(self, programs: Mapping[str, str]) -> TreeListing:
         """`programs` maps the path of each executable to its target."""
         lines = (f"set([=[npuflow_target_of_{path}]=] {name})\n" for path, name in programs.items())
         (self._scratch / "programs.cmake").write_text("".join(lines), errors="surrogateescape")
@@ -182,12 +178,12 @@ class Lister:
         spec_test, _, generated = self._fact("generated").rpartition("\n")
         spec_file = generated or self._arguments.spec_file or self._fact("spec")
         spec_path = self._folder / spec_file if spec_file else None
-        return TestList(list(tests.values()), spec_path, spec_test or None, notices)
+        return TreeListing(list(tests.values()), spec_path, spec_test or None, notices)
 
     def _fact(self, name: str) -> str:
         return _text(self._scratch / name)
 
-    async def _tests(self, selection: Sequence[str]) -> dict[str, Test]:
+    async def _tests(self, selection: Sequence[str]) -> dict[str, ListedTest]:
         try:
             output = await self._tools.output(
                 [*self._command, *selection], self._scratch, self._env
@@ -206,7 +202,7 @@ class Lister:
             else:  # `discover_tests` does not go through `add_test`
                 key, file = repr((test["name"], command)), "discover_tests"
             properties = defaults | {each["name"]: each["value"] for each in test["properties"]}
-            tests[key] = Test(test["name"], tuple(command), properties, file)
+            tests[key] = ListedTest(test["name"], tuple(command), properties, file)
         return tests
 
 

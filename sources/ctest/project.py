@@ -11,7 +11,7 @@ from npuflow.sources.ctest.build_tools import build_tool, chosen_config, read_ca
 from npuflow.sources.ctest.builder import Builder
 from npuflow.sources.ctest.catalog import Catalog
 from npuflow.sources.ctest.launch import argv_of, environment_of
-from npuflow.sources.ctest.listing import Lister, Test, TestList, has_silent_discovery
+from npuflow.sources.ctest.listing import ListedTest, Lister, TreeListing, has_silent_discovery
 from npuflow.sources.ctest.resources import read_spec
 from npuflow.sources.ctest.targets import Targets, read_targets
 from npuflow.sources.ctest.tools import Tools
@@ -25,7 +25,7 @@ from npuflow.suites.messages import quoted_list
 _SPEC_TEST_TIMEOUT_S = 120.0
 
 
-class Project:
+class CTestTree:
     def __init__(self, entry: Entry, host: Host, folder: Path) -> None:
         template = entry.template
         self.host = host
@@ -35,8 +35,8 @@ class Project:
         self._folder = folder
         self._arguments = parse_arguments(entry.settings.args, [template.cwd, folder])
         self._lister = Lister(folder, self._arguments, self.tools, host)
-        self._tests: Sequence[Test] = ()
-        self._discovered: dict[str | None, list[Test]] = {}
+        self._tests: Sequence[ListedTest] = ()
+        self._discovered: dict[str | None, list[ListedTest]] = {}
         """The latest listing, by the target that discovered each test, or None."""
         self.catalog = Catalog(entry, host, folder, self._arguments)
 
@@ -64,7 +64,9 @@ class Project:
                 listing = await self.list_again()
         else:
             deferred = set(self._discovering if self.host.sharded else self._unlisted)
-        for notice in (*self._arguments.notices, *listing.notices):
+        if self._arguments.has_jobs:
+            self.host.notify("CTest's -j has no effect. --cards says how many tests run at once.")
+        for notice in listing.notices:
             self.host.notify(notice)
         await self._read_spec(listing, executor)
 
@@ -76,7 +78,7 @@ class Project:
             raise InputError(f"{self._folder}: {self.why_empty()}")
         return cases
 
-    async def _first_listing(self) -> TestList:
+    async def _first_listing(self) -> TreeListing:
         """Discovery may run a program that is out of date, or need a file that is not built."""
         try:
             return await self.list_again()
@@ -87,7 +89,7 @@ class Project:
         await self._build_now(self.builder, self.builder.default)
         return await self.list_again()
 
-    async def list_again(self) -> TestList:
+    async def list_again(self) -> TreeListing:
         # A build may be writing a list of tests.
         async with self.builder.exclusive() if self.builder else nullcontext():
             listing = await self._lister.read(self.catalog.targets.programs)
@@ -107,7 +109,7 @@ class Project:
         known = {test.name for test in (*tests, *self._discovered.get(None, ()))}
         return any(t.has_fixtures or not known.issuperset(t.values("DEPENDS")) for t in tests)
 
-    def _discoverer_of(self, test: Test) -> str | None:
+    def _discoverer_of(self, test: ListedTest) -> str | None:
         if not self.catalog.build_command:
             return None
         # A plan may not ask CMake for the targets, and then has only the placeholder's name.
@@ -152,7 +154,7 @@ class Project:
             self.host.notify(f"Building {quoted_list(new)} first, since the listing depends on it.")
         await builder.build(new)
 
-    async def _read_spec(self, listing: TestList, executor: Executor) -> None:
+    async def _read_spec(self, listing: TreeListing, executor: Executor) -> None:
         path = listing.spec_file
         self.catalog.spec_test = listing.spec_test
         writer = next((t for t in listing.tests if t.name == listing.spec_test), None)
@@ -162,7 +164,7 @@ class Project:
         if path:
             self.catalog.spec = None if writer and not path.exists() else read_spec(path)
 
-    async def _write_spec(self, test: Test, executor: Executor) -> None:
+    async def _write_spec(self, test: ListedTest, executor: Executor) -> None:
         """The plan needs the cards' slots, so this test runs once ahead of its turn."""
         if self.builder:
             needs = self.builder.targets.needed_by(test)

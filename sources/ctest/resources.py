@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from npuflow.devices.card import Card
-from npuflow.sources.ctest.listing import Test
+from npuflow.sources.ctest.listing import ListedTest
 from npuflow.suites.errors import InputError
 
 CARD_TYPES = ("gpus", "npus")
@@ -51,7 +51,7 @@ class _Grant:
 
 
 @dataclass(frozen=True, slots=True)
-class Allocation:
+class ResourceGrants:
     cards: float = 0
     shortage: str = ""
     """Why the test cannot run."""
@@ -82,7 +82,7 @@ class Allocation:
         return env
 
 
-def allocate(test: Test, spec: Spec | None, cards: Sequence[Card]) -> Allocation:
+def allocate(test: ListedTest, spec: Spec | None, cards: Sequence[Card]) -> ResourceGrants:
     """`spec` is None while the test that generates it has not run. Cards are then taken whole."""
     wanted = [
         (group, each[".type"], each["slots"])
@@ -102,14 +102,14 @@ def allocate(test: Test, spec: Spec | None, cards: Sequence[Card]) -> Allocation
             sizes = list(known.values())
         place = next((n for n, size in enumerate(sizes) if loads[n] + slots <= size), None)
         if place is None:
-            return Allocation(shortage=_shortage(kind, slots, sizes))
+            return ResourceGrants(shortage=_shortage(kind, slots, sizes))
         loads[place] += slots
         if kind in CARD_TYPES:
             width = max(width, place + 1 if place else max(loads[0], 1) / max(sizes[0], 1))
         resource = place if kind in CARD_TYPES else list(known)[place]
         grants[number] = _Grant(group, kind, slots, resource)
     whole_or_share = int(width) if width >= 1 else width
-    return Allocation(whole_or_share, grants=tuple(grants[number] for number in sorted(grants)))
+    return ResourceGrants(whole_or_share, grants=tuple(grants[number] for number in sorted(grants)))
 
 
 def _slots_per_card(known: Mapping[str, int], cards: Sequence[Card]) -> int:

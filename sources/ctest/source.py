@@ -36,9 +36,9 @@ class CTestSource(Source):
 
     async def list_tests(self, entry: Entry, host: Host) -> Listing:
         from npuflow.sources.ctest.executor import CTestExecutor
-        from npuflow.sources.ctest.project import Project
+        from npuflow.sources.ctest.project import CTestTree
 
-        project = Project(entry, host, _configured(entry.template.cwd / entry.settings.dir))
+        project = CTestTree(entry, host, _configured(entry.template.cwd / entry.settings.dir))
         executor = CTestExecutor(project)
         return Listing(await project.first_cases(executor), executor)
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from npuflow.sources.ctest.listing import Test
+from npuflow.sources.ctest.listing import ListedTest
 
 _API = Path(".cmake/api/v1")
 _CLIENT = "client-npuflow"
@@ -18,7 +18,7 @@ _LIBRARY_VERSION = re.compile(r"(?<=\.so)[.\d]+$")
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class BuildTarget:
     name: str
     kind: str
     """CMake's word, such as EXECUTABLE or UTILITY."""
@@ -38,8 +38,8 @@ class Needs:
     whole_build: bool = False
 
 
-class Targets(dict[str, Target]):
-    def __init__(self, targets: Iterable[Target] = ()) -> None:
+class Targets(dict[str, BuildTarget]):
+    def __init__(self, targets: Iterable[BuildTarget] = ()) -> None:
         super().__init__((target.name, target) for target in targets)
         self._by_artifact = {path: t.name for t in self.values() for path in t.artifacts}
 
@@ -58,7 +58,7 @@ class Targets(dict[str, Target]):
         """The executables' targets, by path."""
         return {p: name for p, name in self._by_artifact.items() if self[name].kind == "EXECUTABLE"}
 
-    def needed_by(self, test: Test) -> Needs:
+    def needed_by(self, test: ListedTest) -> Needs:
         """Those whose files stand in the test's command, its variables or its required files.
 
         If its command names none, the test may use anything.
@@ -68,7 +68,7 @@ class Targets(dict[str, Target]):
         others = self._in((*variables, *test.required_files), test)
         return Needs(tuple(dict.fromkeys(in_command + others)), whole_build=not in_command)
 
-    def discoverer_of(self, test: Test) -> str | None:
+    def discoverer_of(self, test: ListedTest) -> str | None:
         """The executable that had to be built before the test could be listed."""
         if name := test.stands_for:
             return name if name in self else None
@@ -79,7 +79,7 @@ class Targets(dict[str, Target]):
         file = Path(test.defined_in).name
         return max(programs, key=lambda n: len(n) if file.startswith(n) else 0, default=None)
 
-    def _in(self, words: Iterable[str], test: Test) -> tuple[str, ...]:
+    def _in(self, words: Iterable[str], test: ListedTest) -> tuple[str, ...]:
         cwd = test.properties["WORKING_DIRECTORY"]
         paths = (
             _LIBRARY_VERSION.sub("", os.path.normpath(part if part[0] == "/" else f"{cwd}/{part}"))
@@ -115,14 +115,14 @@ def read_targets(tree: Path, config: str) -> Targets | None:
         return None
 
 
-def _target(reply: Any, roots: Mapping[str, str], names: Mapping[str, str]) -> Target:
+def _target(reply: Any, roots: Mapping[str, str], names: Mapping[str, str]) -> BuildTarget:
     def absolute(path: str, root: str) -> str:
         return os.path.normpath(Path(roots[root], path))
 
     sources = reply.get("sources", ())
     rules = (absolute(each["path"], "source") for each in sources if each["path"].endswith(".rule"))
     needed = (names.get(each["id"]) for each in reply.get("dependencies", ()))
-    return Target(
+    return BuildTarget(
         name=reply["name"],
         kind=reply["type"],
         folder=reply["paths"]["build"],

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from npuflow.processes.commands import Command, Finished, Supervisor
 from npuflow.records.events import Ending
-from npuflow.sources.ctest.listing import Test
+from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.patterns import matches
 
 _PASS, _FAIL, _SKIP = (f"{name}_REGULAR_EXPRESSION" for name in ("PASS", "FAIL", "SKIP"))
@@ -18,15 +18,19 @@ _AFTER_MATCH = "TIMEOUT_AFTER_MATCH"
 _WATCH_EVERY_S = 0.05
 
 
-class Verdict(NamedTuple):
+class CTestVerdict(NamedTuple):
     ending: Ending
     reason: str = ""
     detail: str = ""
 
 
 async def run_test(
-    test: Test, command: Command, supervisor: Supervisor, scratch_file: Path, timeout_detail: str
-) -> tuple[Finished, Verdict]:
+    test: ListedTest,
+    command: Command,
+    supervisor: Supervisor,
+    scratch_file: Path,
+    timeout_detail: str,
+) -> tuple[Finished, CTestVerdict]:
     ended: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
     has_patterns = any(map(test.values, (_PASS, _FAIL, _SKIP)))
     trigger = test.properties.get(_AFTER_MATCH)
@@ -40,7 +44,7 @@ async def run_test(
     matched = await asyncio.to_thread(_matched, test, scratch_file) if has_patterns else set()
     scratch_file.unlink(missing_ok=True)
     if finished.timed_out:
-        return finished, Verdict(Ending.TIMED_OUT, "timeout", timeout_detail)
+        return finished, CTestVerdict(Ending.TIMED_OUT, "timeout", timeout_detail)
     return finished, _judge(test, finished, matched)
 
 
@@ -58,7 +62,7 @@ async def _is_printed(
     return False
 
 
-def _matched(test: Test, output: Path) -> set[str]:
+def _matched(test: ListedTest, output: Path) -> set[str]:
     text = _stored(output) if output.exists() else b""
     if text and not text.endswith(b"\n"):
         text += b"\n"
@@ -71,19 +75,19 @@ def _stored(output: Path) -> bytes:
     return re.sub(rb"(?<!\r)\r++\n", b"\n", text) if b"\r" in text else text
 
 
-def not_run(why: str) -> Verdict:
-    return Verdict(Ending.FAILED, f"not run: {why}", f"not run: {why}")
+def not_run(why: str) -> CTestVerdict:
+    return CTestVerdict(Ending.FAILED, f"not run: {why}", f"not run: {why}")
 
 
-def _judge(test: Test, finished: Finished, matched: set[str]) -> Verdict:
+def _judge(test: ListedTest, finished: Finished, matched: set[str]) -> CTestVerdict:
     rc = finished.rc
     if finished.error:
         return not_run(finished.error)
     if finished.stopped:
-        return Verdict(Ending.FAILED, "nonzero rc", "its supervisor was told to stop")
+        return CTestVerdict(Ending.FAILED, "nonzero rc", "its supervisor was told to stop")
     if finished.signal:
         name = next((s.name for s in signal.Signals if s == finished.signal), finished.signal)
-        return Verdict(Ending.FAILED, "nonzero rc", f"killed by {name}")
+        return CTestVerdict(Ending.FAILED, "nonzero rc", f"killed by {name}")
     if finished.fatal_marker:
         return _because(Ending.FAILED, f"fatal log marker: {finished.fatal_marker}")
     if rc == test.properties.get("SKIP_RETURN_CODE"):
@@ -96,18 +100,18 @@ def _judge(test: Test, finished: Finished, matched: set[str]) -> Verdict:
     elif (wanted := test.values(_PASS)) and _PASS not in matched:
         verdict = _because(Ending.FAILED, f"the output does not match {_shown(_PASS, wanted)}")
     elif rc and not wanted:
-        verdict = Verdict(Ending.FAILED, "nonzero rc", f"exit {rc}")
+        verdict = CTestVerdict(Ending.FAILED, "nonzero rc", f"exit {rc}")
     else:
-        verdict = Verdict(Ending.PASSED)
+        verdict = CTestVerdict(Ending.PASSED)
     if not test.properties.get("WILL_FAIL"):
         return verdict
     if verdict.ending is Ending.PASSED:
         return _because(Ending.FAILED, "it passed, and WILL_FAIL is set")
-    return Verdict(Ending.PASSED)
+    return CTestVerdict(Ending.PASSED)
 
 
-def _because(ending: Ending, reason: str) -> Verdict:
-    return Verdict(ending, reason, reason)
+def _because(ending: Ending, reason: str) -> CTestVerdict:
+    return CTestVerdict(ending, reason, reason)
 
 
 def _shown(name: str, patterns: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from npuflow.devices.card import Card
-from npuflow.sources.ctest.listing import Test
+from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.resources import allocate
 
 TESTS = """
@@ -110,6 +110,8 @@ test(share RESOURCE_GROUPS gpus:15 FIXTURES_REQUIRED spec)
 def test_a_cuda_card_is_named_by_its_number_in_bus_order():
     groups = [{"requirements": [{".type": "gpus", "slots": 1}]}]
     card = Card("cuda", "3", "3", "H100", "cuda-GPU-1", {"CUDA_VISIBLE_DEVICES": "GPU-1"})
-    env = allocate(Test("t", ("t",), {"RESOURCE_GROUPS": groups}, ""), {}, [card]).variables([card])
+    env = allocate(ListedTest("t", ("t",), {"RESOURCE_GROUPS": groups}, ""), {}, [card]).variables(
+        [card]
+    )
     assert env["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:3,slots:1"
     assert env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
