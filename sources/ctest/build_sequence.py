@@ -261,9 +261,9 @@ class BuildSequence:
                 continue
             if failure.target == name:
                 self._run.notify(f'The target "{name}" did not build: {_cause(failure)}')
-            if name in self._builder.first and not self._builder.targets[name].artifacts:
+            if name in self._builder.first:
                 self._run.fail(
-                    f'the custom target "{name}" did not build, so a test may have read a file '
+                    f'the target "{name}" did not build, so a test may have read a file '
                     "that an earlier build of it left"
                 )
         self._reported.update(failures)

@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import filecmp
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
@@ -147,14 +146,12 @@ class Builder:
 
     async def _remove_files_of(self, names: Iterable[str]) -> None:
         """An object library's files stay: no test reads them, and most of them may be good."""
-        stale: list[str] = []
         for target in (self.targets[name] for name in names):
             if target.kind == "UTILITY":
                 for path in await self._custom_outputs(target):
                     path.unlink(missing_ok=True)
             elif target.kind != "OBJECT_LIBRARY":
-                stale += filter(_exists, target.artifacts)
-        _remove([*stale, *await asyncio.to_thread(_copies, self.tool.tree, stale)])
+                _remove(target.artifacts)
 
     async def _custom_outputs(self, target: BuildTarget) -> list[Path]:
         """The build tool also names the files of the targets that this one depends on."""
@@ -216,14 +213,3 @@ def _remove(paths: Iterable[str]) -> None:
     for path in map(Path, paths):
         path.resolve().unlink(missing_ok=True)  # a library with a version is a link to the file
         path.unlink(missing_ok=True)
-
-
-def _copies(tree: Path, paths: Iterable[str]) -> list[str]:
-    """Projects often copy a plugin or a program next to their tests."""
-    originals = {file.name: file for p in map(Path, paths) for file in (p, p.resolve())}
-    return [
-        str(copy)
-        for folder, _, files in (os.walk(tree) if originals else ())
-        for copy in (Path(folder, name) for name in originals.keys() & files)
-        if not copy.is_symlink() and filecmp.cmp(copy, originals[copy.name], shallow=False)
-    ]
