@@ -55,11 +55,11 @@ def _lines(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     for row in rows:
         time = "?" if row["expected_s"] is None else duration(row["expected_s"])
         remark = f"skipped: {row['skip']}" if row["skip"] else row["chosen_because"]
-        rest = one_line(" ".join([*row["tags"], *[f"({remark})"] * bool(remark)]))
+        rest = one_line(" ".join([*row["tags"], f"({remark})" if remark else ""]))
         yield f"{one_line(row['id']):{width}}  {row['cards']!s:>5.5}  {time:>8}  {rest}".rstrip()
     known = [row["expected_s"] for row in rows if row["expected_s"] and not row["skip"]]
     unknown = sum(row["expected_s"] is None and not row["skip"] for row in rows)
-    work = f", with {duration(sum(known))} of work" + f" and {unknown:,} not yet timed" * bool(
-        unknown
-    )
-    yield counted(len(rows), "case") + work * bool(known)
+    total = counted(len(rows), "case")
+    if known:
+        total += f", with {duration(sum(known))} of work"
+    yield f"{total} and {unknown:,} not yet timed" if known and unknown else total

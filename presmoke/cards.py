@@ -9,7 +9,7 @@ from npuflow.devices.vendor_tool import ask
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.presmoke.variables import CardRequest
 from npuflow.sources.presmoke.host import cann_environment
-from npuflow.sources.presmoke.source import CASES
+from npuflow.sources.presmoke.options import CASES
 from npuflow.sources.presmoke.special_cases import BUILD_USES_CARD
 from npuflow.suites.errors import NpuflowError
 from npuflow.suites.messages import Notify

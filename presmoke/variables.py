@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from npuflow.presmoke.options import PresmokeOptions
 from npuflow.runner.results.folder import new_folder
-from npuflow.sources.presmoke.source import CASES, DEFAULT_ARCH, SOURCE
+from npuflow.sources.presmoke.options import CASES
+from npuflow.sources.presmoke.source import DEFAULT_ARCH, SOURCE
 from npuflow.suites.errors import InputError
 from npuflow.suites.quantities import split_ids
 

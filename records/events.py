@@ -5,7 +5,7 @@ still between a kill and a resume. Cases are named by id and cards by physical i
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
@@ -307,13 +307,10 @@ class Raised:
     """With all of its lines."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StageEnded:
-    event: Literal["stage_ended"] = "stage_ended"
-    at_s: float
-    case: str
-    stage: Stage
-    attempt: int
+@dataclass(frozen=True, slots=True)
+class StageFacts:
+    """What an executor reports of a stage, and the journal keeps."""
+
     ending: Ending
     steps: tuple[StepResult, ...]
     reason: str = ""
@@ -324,16 +321,30 @@ class StageEnded:
     """How many processes it left behind."""
     marker: str = ""
     """The output that a fatal marker matched."""
+    worker_start_s: float = 0.0
+    """How long it waited, before its first step, for a process of its tool to start."""
     error: Raised | None = None
     doubt: Doubt | None = None
     cards_wanted: int = 0
     """With `Doubt.TOO_FEW_CARDS`, how many to try."""
-    inconclusive: bool = False
-    """Whether the retry policy accepted the doubt, and so the case was tried again."""
     logged: bool = True
     """False if it had no output, and so no log was made."""
     tests: tuple[InnerTest, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+STAGE_FACTS = tuple(each.name for each in fields(StageFacts))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageEnded(StageFacts):
+    event: Literal["stage_ended"] = "stage_ended"
+    at_s: float
+    case: str
+    stage: Stage
+    attempt: int
+    inconclusive: bool = False
+    """Whether the retry policy accepted the doubt, and so the case was tried again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from npuflow.records.events import (
     FAILED_ENDINGS,
+    STAGE_FACTS,
     CardQuarantined,
     CaseEnded,
     CasesAdded,
@@ -54,8 +55,10 @@ class StageRecord:
     detail: str = ""
     leaked: int = 0
     marker: str = ""
+    worker_start_s: float = 0.0
     error: Raised | None = None
     doubt: Doubt | None = None
+    cards_wanted: int = 0
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
@@ -185,11 +188,9 @@ class Record:
                 self._open[event.case] = stage
             case StageEnded():
                 stage = self._open.pop(event.case)
-                stage.end_s, stage.ending, stage.steps = event.at_s, event.ending, event.steps
-                stage.reason, stage.detail, stage.leaked = event.reason, event.detail, event.leaked
-                stage.inconclusive, stage.logged = event.inconclusive, event.logged
-                stage.marker, stage.error, stage.doubt = event.marker, event.error, event.doubt
-                stage.tests, stage.metrics = event.tests, event.metrics
+                stage.end_s, stage.inconclusive = event.at_s, event.inconclusive
+                for name in STAGE_FACTS:
+                    setattr(stage, name, getattr(event, name))
             case Replanned():
                 self._replan(event)
             case CasesAdded():

@@ -116,10 +116,6 @@ class CardQueue:
     def cards_of(self, case: int) -> Cards:
         return self._allocations[case].cards
 
-    def lane_of(self, case: int) -> int:
-        """Tells the runs that share a slot apart."""
-        return self._allocations[case].lane if case in self._allocations else 0
-
     def in_sequence(self, slot: int) -> bool:
         """Whether a sequence holds the slot, and has runs to come."""
         return any(allocation.is_kept for allocation in self._slots.taken[slot])
@@ -319,8 +315,7 @@ class CardQueue:
         if reservation and slots[0] in reservation.spare and not reservation.has_time_for(run_s):
             reservation.spare[slots[0]] -= size
         piece = self._sequences.fronts.get(case)
-        lane = piece.homes[size].lane if piece and size in piece.homes else 0
-        allocation = self._slots.allocate(slots, size, now_s + run_s, lane)
+        allocation = self._slots.allocate(slots, size, now_s + run_s)
         if piece:
             piece.allocation = piece.homes[size] = allocation
         return [self._started(case, allocation, piece)]

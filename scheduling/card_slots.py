@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -43,8 +42,6 @@ class Allocation:
     """Ascending."""
     cards: Cards
     size: float
-    lane: int
-    """Its place among the runs that share the slot."""
     end_s: float
     """As estimated."""
     is_kept: bool = False
@@ -94,16 +91,13 @@ class CardSlots:
         if slot in self.free:
             self.free.remove(slot)
 
-    def allocate(self, slots: Slots, size: float, end_s: float, lane: int = 0) -> Allocation:
-        """`lane` is a wish."""
+    def allocate(self, slots: Slots, size: float, end_s: float) -> Allocation:
         if size < 1:
-            lanes = {other.lane for other in self.taken[slots[0]]}
-            lane = next(n for n in count() if n not in lanes) if lane in lanes else lane
             self.shared.add(slots[0])
         cards = slots
         if self._per_card > 1:
             cards = tuple(dict.fromkeys(slot // self._per_card for slot in slots))
-        allocation = Allocation(slots, cards, size, lane, end_s)
+        allocation = Allocation(slots, cards, size, end_s)
         for slot in slots:
             if not self.taken[slot]:
                 self.free.remove(slot)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from npuflow.devices.card import Card
 from npuflow.processes.commands import Supervisor
-from npuflow.records.events import Doubt, Ending, InnerTest, Outcome, Raised, StepResult, Stop
+from npuflow.records.events import Outcome, StageFacts, Stop
 from npuflow.suites.case import Case, Stage
 
 
@@ -55,27 +55,16 @@ class StageRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class StageResult:
-    """Fields that `StageEnded` has too mean the same there."""
+class StageResult(StageFacts):
+    """It has at least one step, whose `start_s` is by `time.monotonic`.
 
-    ending: Ending
-    steps: tuple[StepResult, ...]
-    """At least one. Here `start_s` is by `time.monotonic`."""
-    reason: str = ""
-    detail: str = ""
+    An executor never runs a case again by itself. It reports a `doubt`, and the policy decides.
+    """
+
     outcome: Outcome | None = None
     """The case's final outcome, if its tool has decided one that `ending` cannot say."""
-    marker: str = ""
-    error: Raised | None = None
-    doubt: Doubt | None = None
-    """An executor never runs a case again by itself. It reports this, and the policy decides."""
     culprit: str = ""
     """With `Doubt.DAMAGED_PROCESS`, the id of the case that did the damage."""
-    cards_wanted: int = 0
-    logged: bool = True
-    tests: tuple[InnerTest, ...] = ()
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    leaked: int = 0
     survivors: int = 0
     """Processes that could not be killed."""
     machine_fault: str = ""

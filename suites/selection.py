@@ -44,7 +44,8 @@ def select(
     if not chosen:
         why = _why_empty(suite, parts, names, notices)
         if tag and passing_filters(suite.cases, parts, names, unwanted, None):
-            why = f'none {"of the filtered cases " * any((parts, names))}fits --tag "{tag}".'
+            none = "none of the filtered cases" if parts or names else "none"
+            why = f'{none} fits --tag "{tag}".'
         raise NoSuchCaseError(f"No case is selected: {why}")
     if affected is not None:
         chosen = [case for case in chosen if case.id in affected or case.always_selected]

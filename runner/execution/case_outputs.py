@@ -30,7 +30,7 @@ _Stamp = tuple[int, int, int, int]
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _Written:
     old_files: dict[str, _Stamp] = field(default_factory=dict)
     """What the `junit` patterns matched before the attempt began."""
     built_files: dict[str, _Stamp] = field(default_factory=dict)
@@ -42,15 +42,15 @@ class _Attempt:
 class CaseOutputs:
     def __init__(self, baseline: Metrics) -> None:
         self._baseline = baseline
-        self._attempts: dict[str, _Attempt] = {}
-        self._builds: dict[str, _Attempt] = {}
+        self._attempts: dict[str, _Written] = {}
+        self._builds: dict[str, _Written] = {}
         """Under `--repeat`, what each case's build reported. Every repeat starts from that."""
 
     def stage_starts(self, request: StageRequest) -> None:
         case = request.case
         if (case.junit or case.repeat_of) and request.stage is case.stages[0]:
-            build = self._builds.get(case.original_id) or _Attempt()
-            self._attempts[case.id] = _Attempt(
+            build = self._builds.get(case.original_id) or _Written()
+            self._attempts[case.id] = _Written(
                 _matches(request, but=build.built_files),
                 tests=list(build.tests),
                 metrics=dict(build.metrics),
@@ -59,7 +59,7 @@ class CaseOutputs:
     def judged(self, request: StageRequest, result: StageResult) -> StageResult:
         """`result` with the stage's tests and metrics, and with the verdict that they imply."""
         case = request.case
-        attempt = self._attempts.pop(case.id, None) or _Attempt()
+        attempt = self._attempts.pop(case.id, None) or _Written()
         if result.ending is Ending.INTERRUPTED:
             return result
         passed = result.ending is Ending.PASSED
@@ -152,7 +152,7 @@ def _matches(request: StageRequest, but: dict[str, _Stamp]) -> dict[str, _Stamp]
     return {path: stamp for path, stamp in files if but.get(path) != stamp}
 
 
-def _declared_tests(request: StageRequest, attempt: _Attempt, faults: list[str]) -> list[InnerTest]:
+def _declared_tests(request: StageRequest, attempt: _Written, faults: list[str]) -> list[InnerTest]:
     """A file counts if it has changed, which needs no clock: a file server's may be wrong."""
     written: dict[str, None] = {}
     for pattern in _patterns(request):

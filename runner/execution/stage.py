@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npuflow.history.samples import Past
-from npuflow.records.events import StageEnded, StageStarted
+from npuflow.records.events import STAGE_FACTS, StageEnded, StageStarted
 from npuflow.records.layout import OUTPUT_VARIABLES, WORK, file_name
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.sources.executor import Placement, StageRequest, StageResult
@@ -59,23 +59,14 @@ class RunContext:
 
     def event(self, request: StageRequest, result: StageResult) -> StageEnded:
         steps = tuple(replace(step, start_s=step.start_s - self.origin) for step in result.steps)
+        facts = {name: getattr(result, name) for name in STAGE_FACTS}
+        facts["steps"] = steps
         return StageEnded(
             at_s=steps[-1].start_s + steps[-1].duration_s,
             case=request.case.id,
             stage=request.stage,
             attempt=request.attempt,
-            ending=result.ending,
-            steps=steps,
-            reason=result.reason,
-            detail=result.detail,
-            leaked=result.leaked,
-            marker=result.marker,
-            error=result.error,
-            doubt=result.doubt,
-            cards_wanted=result.cards_wanted,
-            logged=result.logged,
-            tests=result.tests,
-            metrics=result.metrics,
+            **facts,
         )
 
     def _limit(self, case: Case, stage: Stage) -> tuple[float | None, bool]:

@@ -42,7 +42,7 @@ class FailedAttempt:
 
 
 @dataclass(slots=True)
-class _Attempts:
+class _OpenCase:
     """Of a case that has no final result, and has not simply passed."""
 
     failures: list[FailedAttempt] = field(default_factory=list)
@@ -72,7 +72,7 @@ class RetryPolicy:
         self._dispatcher = dispatcher
         self._retries = retries
         self._triage = Triage(cases, dispatcher, self._has_retry, can_probe, rooted_groups)
-        self._attempts = defaultdict[int, _Attempts](_Attempts)
+        self._attempts = defaultdict[int, _OpenCase](_OpenCase)
         self._waiting: dict[int, Final] = {}
         """The passes that count only if an earlier failure is forgiven."""
         self._has_failed: dict[int, bool] = {}

@@ -1,10 +1,13 @@
 """The options that only a presmoke tree has."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from npuflow.suites.options import PRESMOKE, Count, Options, Role
+
+CASES = Path("scripts/presmoke/cases")
 
 
 class TreeOptions(Options):

@@ -7,11 +7,11 @@ from typing import Any
 
 from npuflow.devices.cpus import auto_jobs, auto_make_jobs
 from npuflow.devices.discovery import find_cards, presmoke_arch
+from npuflow.sources.presmoke.options import CASES
 from npuflow.sources.source import OpenedSuite, Source
 from npuflow.suites.errors import InputError
 from npuflow.suites.quantities import split_ids
 
-CASES = Path("scripts/presmoke/cases")
 DEFAULT_ARCH = "dav-2201"
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.manifest import Rules, read_manifest
-from npuflow.sources.presmoke.source import CASES
+from npuflow.sources.presmoke.options import CASES
 from npuflow.suites.case import Case, Step, Variant, case_id
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES

@@ -69,7 +69,7 @@ def read_document(path: Path) -> Document:
     if source.lstrip().startswith(b"{"):
         source = _JSON_ESCAPE.sub(_without_surrogates, source)
     try:
-        return Document(path, _Builder(path).build(iter(_LOADER(source).get_event, None)))
+        return Document(path, _ValueBuilder(path).build(iter(_LOADER(source).get_event, None)))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, source, error) from None
     except yaml.reader.ReaderError as error:
@@ -127,7 +127,7 @@ class _Open:
     chars_before: int
 
 
-class _Builder:
+class _ValueBuilder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._open = [_Open([], [], 1, None, 0, 0)]

@@ -17,11 +17,11 @@ _ANCHOR_PREFIX = "x-"
 _ERRORS_SHOWN = 5
 
 
-class _Section(BaseModel):
+class _Keys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class CaseKeys(_Section):
+class CaseKeys(_Keys):
     """The keys that a case, the defaults and an override all have."""
 
     env: kinds.Env = Field(default_factory=dict, description="Variables for every stage.")
@@ -50,7 +50,7 @@ class Defaults(CaseKeys):
     verify: kinds.Commands = Field((), description="Shell commands that check, on the CPU.")
 
 
-class _Expectation(_Section):
+class _Expectation(_Keys):
     xfail: kinds.Reason = Field(None, description="Why it is expected to fail. A pass then fails.")
     skip: kinds.Reason = Field(None, description="Why it is not run.")
 
@@ -99,14 +99,14 @@ else:
     )
 
 
-class Schedule(_Section):
+class Schedule(_Keys):
     """When the nightly deployment runs."""
 
     cron: kinds.Cron = Field(Nightly().cron, description="Minute, hour, day, month and weekday.")
     timezone: kinds.Timezone = Field(None, description="An IANA zone; by default the host's.")
 
 
-class SuiteFile(_Section):
+class SuiteFile(_Keys):
     """A suite of cases that npuflow builds, runs and verifies."""
 
     model_config = ConfigDict(title="npuflow.yaml")

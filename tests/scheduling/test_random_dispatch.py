@@ -39,7 +39,7 @@ def drawn_case(rng, name, earlier, pools):
 
 
 def check_overlap(running, cases, queue, pools):
-    load, lanes, names, cpu = Counter(), Counter(), Counter(), 0
+    load, names, cpu = Counter(), Counter(), 0
     for number in running:
         each, slots = cases[number], queue.slots_of(number)
         size = ceil(each.cards) if each.metrics else each.cards
@@ -48,10 +48,9 @@ def check_overlap(running, cases, queue, pools):
         assert not 0 < size < 1 or slots[0] % pools.slots == 0
         assert not each.serial or len(running) == 1
         load.update(dict.fromkeys(slots, min(size, 1)))
-        lanes.update((slot, queue.lane_of(number)) for slot in slots)
         names.update(each.locks)
         cpu += 0 if size else min(each.cpu_slots, pools.cpu_slots)
-    assert max([0, *load.values(), *lanes.values(), *names.values()]) < 1 + 1e-6
+    assert max([0, *load.values(), *names.values()]) < 1 + 1e-6
     assert cpu <= pools.cpu_slots
 
 

@@ -37,9 +37,9 @@ def test_cards_do_not_stand_idle_behind_a_run_that_hangs():
     assert max(runs[f"s{n}"].end for n in range(20)) < runs["wide"].start == 100
 
 
-def test_shares_fill_a_card_and_no_more_each_in_a_lane_of_its_own():
+def test_shares_fill_a_card_and_no_more():
     runs = played([case(f"s{n}", 0.1) for n in range(11)], Pools(1, 1))
-    assert sorted(run.lane for run in runs.values() if run.start == 0) == list(range(10))
+    assert sum(run.start == 0 for run in runs.values()) == 10
     assert runs["s10"].start == 1
 
 

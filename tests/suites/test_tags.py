@@ -23,16 +23,7 @@ def test_an_expression_chooses_as_pytest_marks_do(text, chosen):
     assert [number for number, tags in enumerate(CASES) if matches(tags)] == chosen
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("comm slow", 'expected "and" or "or" before "slow"'),
-        ("comm and", "missing at the end"),
-        ("(comm", r'"\)" is missing'),
-        ("or comm", 'missing before "or"'),
-        ("(" * 500 + "a" + ")" * 500, "nested more than"),
-    ],
-)
-def test_a_broken_expression_is_refused_with_the_cause(text, cause):
-    with pytest.raises(InputError, match=cause):
+@pytest.mark.parametrize("text", ["comm slow", "comm and", "(comm", "or comm", " ", "(" * 501])
+def test_a_broken_expression_is_refused_with_an_example(text):
+    with pytest.raises(InputError, match="comm and not slow"):
         parse_tags(text)

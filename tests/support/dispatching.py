@@ -16,7 +16,6 @@ class Run(NamedTuple):
     start: float
     end: float
     slots: tuple
-    lane: int
 
 
 def case(name, cards=1, **fields):
@@ -43,7 +42,7 @@ def played(cases, pools, seconds=None, estimates=None, run_order=None):
             end = now + (seconds[name] if stage == RUN else 1)
             heappush(events, (end, number))
             if stage == RUN:
-                runs[name] = Run(now, end, queue.slots_of(number), queue.lane_of(number))
+                runs[name] = Run(now, end, queue.slots_of(number))
         now = min(events[0][0], now + 1)  # The runner asks between events too.
         while events and events[0][0] == now:
             if dispatcher.stage_ended(number := heappop(events)[1], True):
