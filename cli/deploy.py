@@ -1,12 +1,12 @@
 """`npuflow deploy`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from npuflow.cli.options import RunFlags, SuitePath, notify
-from npuflow.deployments.options import DeployOptions
+from npuflow.cli.options import SuitePath, notify
+from npuflow.deployments.options import DeployedOptions, DeployOptions
 from npuflow.deployments.prefect_import import import_prefect
 from npuflow.runner.options import RunOptions
 
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from npuflow.deployments.standard import DeploymentSet
 
 DeployFlags = Annotated[DeployOptions | None, Parameter(name="*")]
+DeployedFlags: Any = Annotated[DeployedOptions | None, Parameter(name="*")]
 
 
 def deploy(
-    suite: SuitePath = Path(), /, *, deploying: DeployFlags = None, options: RunFlags = None
+    suite: SuitePath = Path(), /, *, deploying: DeployFlags = None, options: DeployedFlags = None
 ) -> None:
     """Register the suite's deployments on the Prefect server at PREFECT_API_URL.
 
@@ -31,21 +32,14 @@ def deploy(
     from npuflow.deployments.standard import standard_deployments
 
     standard = standard_deployments(
-        suite, options or RunOptions(), deploying or DeployOptions(), notify
+        suite, RunOptions(**dict(options or {})), deploying or DeployOptions(), notify
     )
     with connected() as client:
         registered = standard.register(client)
-        has_worker = any(
-            worker["status"] == "ONLINE"
-            for worker in client.request(
-                "POST",
-                "/work_pools/{work_pool_name}/workers/filter",
-                path_params={"work_pool_name": standard.pool},
-            ).json()
-        )
-    first = (
-        [] if has_worker else [f"prefect worker start --pool {standard.pool}  # keep it running"]
-    )
+        workers = client.read_workers_for_work_pool(standard.pool)
+    first = [f"prefect worker start --pool {standard.pool}  # keep it running"]
+    if any(worker.status == "ONLINE" for worker in workers):
+        first = []
     print(guide(standard, registered["nightly"], first))
 
 

@@ -10,9 +10,9 @@ from cyclopts.validators import Number
 
 from npuflow.cli.deploy import when_it_runs
 from npuflow.cli.options import SuitePath, notify
-from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.options import DeployOptions, FleetOptions, HostOptions
 from npuflow.deployments.prefect_import import import_prefect
-from npuflow.flows.fleet.options import FleetOptions, HostOptions, Timeouts
+from npuflow.flows.fleet.options import Timeouts
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.retention import DEFAULT_KEEP
 

@@ -1,15 +1,13 @@
 """`npuflow run`"""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuflow.cli.options import NoPrefect, RunFlags, SuitePath, notify
-from npuflow.runner.flow.process import local_flow
+from npuflow.flows.local_link import local_flow
 from npuflow.runner.options import RunOptions
-from npuflow.server.settings import API_URL, read_settings
 
 if TYPE_CHECKING:
     from npuflow.records.record import Record
@@ -64,8 +62,4 @@ def _flow_link(options: RunOptions, no_prefect: bool) -> AbstractContextManager[
         if options.wait_for_prefect:
             notify("--wait-for-prefect does nothing here, since this run does not use Prefect.")
         return nullcontext(FlowLink())
-    if (settings := read_settings(notify)).get(API_URL):
-        return local_flow(os.environ | settings, notify)
-    from npuflow.flows.recorder_link import recorded_flow
-
-    return recorded_flow(notify, awaited=options.wait_for_prefect)
+    return local_flow(notify, awaited=options.wait_for_prefect)

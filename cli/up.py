@@ -8,8 +8,8 @@ from typing import Annotated, Any, NoReturn
 
 from cyclopts import Parameter, validators
 
-from npuflow.cli.deploy import DeployFlags, guide
-from npuflow.cli.options import RunFlags, SuitePath, notify
+from npuflow.cli.deploy import DeployedFlags, DeployFlags, guide
+from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.prefect_import import away_from_users_files, import_prefect
 from npuflow.deployments.up import PASSWORD_VARIABLE, configured_password, hosted, listen
@@ -31,7 +31,7 @@ def up(
         Parameter(help="0 takes any that is free.", validator=validators.Number(gte=0, lte=65535)),
     ] = 4200,
     deploying: DeployFlags = None,
-    options: RunFlags = None,
+    options: DeployedFlags = None,
 ) -> None:
     """Start a Prefect server and a worker with the suite's deployments, until Ctrl-C.
 
@@ -46,10 +46,10 @@ def up(
 
         from npuflow.deployments.registration import connected
         from npuflow.deployments.standard import standard_deployments
-        from npuflow.flows.recorder_link import record_pending_runs
+        from npuflow.flows.embedded_link import record_pending_runs
 
         standard = standard_deployments(
-            suite, options or RunOptions(), deploying or DeployOptions(), notify
+            suite, RunOptions(**dict(options or {})), deploying or DeployOptions(), notify
         )
         on_stop_signals(_stop)
         notify("Starting the Prefect server.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.standard import DeploymentSet, standard_deployments
 from npuflow.flows import fleet_flow, shard_flow
-from npuflow.flows.fleet.options import Host, Timeouts, fleet_tag
+from npuflow.flows.fleet.options import HostOffer, Timeouts, fleet_tag
 from npuflow.reports.markdown import escaped
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
@@ -16,12 +16,12 @@ from npuflow.suites.messages import Notify
 from npuflow.suites.text import counted, one_line
 
 
-def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host:
+def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> HostOffer:
     """What this host has for the suite."""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise InputError(f'--host: "{one_line(name)}" may hold letters, digits, _ . and - only.')
     setup = set_up(path, options, notify, count_only=False)
-    return Host(
+    return HostOffer(
         name=name,
         pools=setup.pools,
         card_kind=setup.card_kind or setup.device,
@@ -29,12 +29,12 @@ def offer_of(path: Path, options: RunOptions, name: str, notify: Notify) -> Host
     )
 
 
-def cards_of(host: Host) -> str:
+def cards_of(host: HostOffer) -> str:
     return counted(host.pools.cards, f"{host.card_kind} card")
 
 
 def shard_deployment(
-    path: Path, options: RunOptions, deploying: DeployOptions, host: Host
+    path: Path, options: RunOptions, deploying: DeployOptions, host: HostOffer
 ) -> DeploymentSet:
     """The suite's on-demand deployment, turned to the shard flow."""
     standard = standard_deployments(path, options, deploying, lambda _: None)

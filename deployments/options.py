@@ -1,10 +1,35 @@
-"""The options of `up` and `deploy` that `run` does not have. Nothing here imports Prefect."""
+"""The options of `up` and `deploy` and of a fleet's commands. Nothing here imports Prefect."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
 
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from npuflow.flows.fleet.options import OF_THE_FLEET
+from npuflow.runner.options import RunOptions
 from npuflow.runner.results.retention import DEFAULT_KEEP
+from npuflow.suites.options import OUTPUT, Role
 
 DEFAULT_POOL = "npuflow"
+
+_OF_A_HOST = (
+    *("device", "cards", "npu_slots", "jobs", "cpu_run_slots", "memory", "arch", "make_jobs"),
+    *("schedule", "schedule_file", "schedule_frontload_count", "batch", "results"),
+)
+
+
+def _run_options(name: str, names: Iterable[str]) -> type[BaseModel]:
+    fields, local = RunOptions.model_fields, RunOptions.with_role(Role.LOCAL)
+    chosen: dict[str, Any] = {n: (fields[n].annotation, fields[n]) for n in names if n not in local}
+    where = "Where each run gets a folder. By default results/ in NPUFLOW_HOME."
+    chosen["results"] = (Annotated[Path | None, OUTPUT], Field(default=None, description=where))
+    return create_model(name, __config__=RunOptions.model_config, **chosen)
+
+
+DeployedOptions = _run_options("DeployedOptions", RunOptions.model_fields)
+HostOptions = _run_options("HostOptions", _OF_A_HOST)
+FleetOptions = _run_options("FleetOptions", OF_THE_FLEET)
 
 
 class DeployOptions(BaseModel):

@@ -1,9 +1,9 @@
-"""Register a work pool, the cards' limits and a deployment on the configured Prefect server.
+"""Register a work pool and a deployment on the configured Prefect server.
 
 Each function can be repeated, and may raise `httpx.HTTPError`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate, WorkPoolCreate
+from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
@@ -20,10 +20,9 @@ from prefect.settings import PREFECT_API_URL
 from prefect.workers.process import ProcessWorker
 
 from npuflow.deployments.user_edits import with_edits_kept
-from npuflow.devices.card import Card
 from npuflow.history.suite_identity import suite_key
-from npuflow.server.api import api_problem, brief_client
-from npuflow.server.limits import limit_name
+from npuflow.server.api import api_problem
+from npuflow.server.private_api import brief_client
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.suite import Suite
 
@@ -89,20 +88,6 @@ def create_pool(client: SyncPrefectClient, name: str) -> None:
         raise InputError(
             f'The work pool "{name}" is of type {kind}, not process. Name another with --pool.'
         )
-
-
-def register_limits(client: SyncPrefectClient, cards: Iterable[Card], slots: int) -> list[str]:
-    """Return their names. One that exists stays as it is: only its card's holder may resize it."""
-    names = [limit_name(card.key) for card in cards]
-    for name in names:
-        try:
-            client.read_global_concurrency_limit_by_name(name)
-        except ObjectNotFound:
-            with suppress(ObjectAlreadyExists):
-                client.create_global_concurrency_limit(
-                    GlobalConcurrencyLimitCreate(name=name, limit=slots)
-                )
-    return names
 
 
 def check_ownership(client: SyncPrefectClient, deployment: Deployment) -> DeploymentResponse | None:

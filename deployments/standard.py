@@ -17,21 +17,20 @@ from npuflow.deployments.registration import (
     check_ownership,
     create_pool,
     register_deployment,
-    register_limits,
 )
 from npuflow.devices.card import Card
-from npuflow.flows import FLOW_NAME
 from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
+from npuflow.flows.run_control import FLOW_NAME
 from npuflow.reports.markdown import escaped
 from npuflow.runner.git.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions
 from npuflow.runner.setup import set_up
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import end_dead_runs
+from npuflow.server.limits import create_limit
 from npuflow.suites.cron import checked_cron
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
-from npuflow.suites.options import Role
 from npuflow.suites.suite import Suite
 from npuflow.suites.text import one_line
 
@@ -59,10 +58,11 @@ class DeploymentSet:
         """Changes nothing if any of the names is another suite's."""
         for deployment in self.deployments.values():
             check_ownership(client, deployment)
-        with current_api() as api:  # a dead night would have the next one cancelled
-            end_dead_runs(api, FLOW_NAME)
         create_pool(client, self.pool)
-        register_limits(client, self.cards, self.slots)
+        with current_api() as api:
+            end_dead_runs(api, FLOW_NAME)  # a dead night would have the next one cancelled
+            for card in self.cards:
+                create_limit(api, card.key, self.slots)
         return {kind: register_deployment(client, each) for kind, each in self.deployments.items()}
 
 
@@ -70,10 +70,8 @@ def standard_deployments(
     path: Path, options: RunOptions, deploying: DeployOptions, notify: Notify
 ) -> DeploymentSet:
     _check(options, deploying)
-    asked, options = (
-        options,
-        options.model_copy(update={"changed_since": None}),
-    )  # each run's to ask
+    asked = options
+    options = asked.model_copy(update={"changed_since": None})  # each run asks git for itself
     try:
         setup = set_up(path, options, notify, count_only=False)
     except MachineError as error:
@@ -108,10 +106,6 @@ def standard_deployments(
 
 
 def _check(options: RunOptions, deploying: DeployOptions) -> None:
-    for name in RunOptions.with_role(Role.LOCAL):
-        if getattr(options, name):
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{flag} cannot be a deployment's default. Use `npuflow run {flag}`.")
     room = _MOST_PRIORITY - max(abs(rank) for rank, _ in _KINDS.values())
     if abs(options.priority) > room:
         raise InputError(f"--priority: keep within ±{room}, so that the three keep their order.")

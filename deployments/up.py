@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import secrets
 import select
 import socket
 from collections.abc import Iterator
@@ -11,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from npuflow.deployments.worker_flows import stop_flows
+from npuflow.deployments.worker_flows import WORKER_TOKEN, stop_flows
 from npuflow.devices.locks import FolderLock
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
-from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log, server_folder
+from npuflow.server.folder import server_folder
+from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log
 from npuflow.server.settings import bypassing_proxy
 from npuflow.suites.errors import InputError, MachineError
 
@@ -129,6 +131,7 @@ def _server_settings(ui_url: str) -> dict[str, str]:
 def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
     environ = bypassing_proxy(without_prefect(os.environ), server.api_url) | _WORKER_SETTINGS
     environ |= {
+        WORKER_TOKEN: secrets.token_hex(16),
         "NPUFLOW_HOME": str(home()),
         "PREFECT_HOME": str(server_folder()),
         "PREFECT_API_URL": server.api_url,
@@ -149,7 +152,7 @@ def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
         yield channel
     finally:
         end_child(process, channel, _WORKER_STOP_S)
-        stop_flows(process.pid)  # a worker that was killed has left them behind
+        stop_flows(process.pid, environ[WORKER_TOKEN])  # a killed worker has left them behind
 
 
 def _ended(part: str) -> MachineError:

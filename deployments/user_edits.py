@@ -41,12 +41,13 @@ def _schedules(ours: Fields | None, before: Fields, existing: list[Fields]) -> l
     schedules: list[Fields] = [{key: each.get(key) for key in _OF_A_SCHEDULE} for each in existing]
     if ours is None or ours == before.get("schedule"):
         return schedules
-    # A release without the label gave its schedule no slug, and the UI may drop the slug too.
-    slugs = [schedule["slug"] or None for schedule in schedules]
-    slug = next((slug for slug in (_OUR_SLUG, None) if slug in slugs), "")
-    if slug == "" or (slug is None and before and len(schedules) > 1):
+    own = next((each for each in schedules if each["slug"] == _OUR_SLUG), None)
+    if not own and len(schedules) == 1 and not schedules[0]["slug"]:
+        own = schedules[0]  # the UI may drop the slug of a schedule that it saves
+    if not own:
+        if any(each["schedule"].items() >= ours.items() for each in schedules):
+            return schedules
         return [*schedules, {"schedule": ours, "active": True, "slug": _OUR_SLUG}]
-    own = schedules[slugs.index(slug)]
     if "cron" in own["schedule"]:
         ours = _merged(ours, before.get("schedule") or {}, own["schedule"])
     updated = {**own, "schedule": ours, "slug": _OUR_SLUG}

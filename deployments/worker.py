@@ -13,8 +13,8 @@ import httpx
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from npuflow.deployments import engine
-from npuflow.deployments.worker_flows import stop_flows
-from npuflow.flows import FLOW_NAME
+from npuflow.deployments.worker_flows import WORKER_TOKEN, stop_flows
+from npuflow.flows.run_control import FLOW_NAME
 from npuflow.processes.channel import Channel
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import end_dead_runs
@@ -55,7 +55,7 @@ async def _work(pool: str, channel: Channel[bool, str]) -> None:
             await asyncio.wait_for(closed.wait(), _TIDY_EVERY_S)
         except TimeoutError:
             await asyncio.to_thread(_end_dead_runs, None)
-    await asyncio.to_thread(stop_flows, os.getpid())
+    await asyncio.to_thread(stop_flows, os.getpid(), os.environ[WORKER_TOKEN])
     if working.done():
         working.result()
 

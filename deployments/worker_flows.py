@@ -1,34 +1,31 @@
 """Stop the flows that a worker has started, whether or not the worker is still there."""
 
-import os
+import signal
 import time
-from contextlib import suppress
 
-import psutil
+from npuflow.processes.descendants import Process, marked, variable_of
+from npuflow.processes.signals import send_signal
+
+WORKER_TOKEN = "NPUFLOW_WORKER_ID"
+"""A random value in the worker's environment, which proves that a process descends from it."""
 
 _STOP_S = 40.0  # for a flow to stop its commands, write its reports and tell the server
 
 
-def stop_flows(worker: int) -> None:
-    """Each flow stops its own runner, which stops its commands. `worker` led their session."""
-    told: set[psutil.Process] = set()
+def stop_flows(worker: int, token: str) -> None:
+    """Each flow stops its own runner, which has another session and stops its commands."""
+
+    def flows() -> list[Process]:
+        ours = marked(lambda pid: variable_of(pid, WORKER_TOKEN) == token)
+        return [process for process in ours if process.session == worker != process.pid]
+
+    told: set[int] = set()
     give_up_at = time.monotonic() + _STOP_S
-    while flows := _flows_of(worker):
-        for flow in flows:
-            with suppress(psutil.NoSuchProcess):
-                if time.monotonic() > give_up_at:
-                    flow.kill()
-                elif flow not in told:
-                    flow.terminate()
-        told.update(flows)
+    while left := flows():
+        for flow in left:
+            if time.monotonic() > give_up_at:
+                send_signal(flow, signal.SIGKILL)
+            elif flow.pid not in told:
+                send_signal(flow, signal.SIGTERM)
+                told.add(flow.pid)
         time.sleep(0.1)
-
-
-def _flows_of(worker: int) -> list[psutil.Process]:
-    flows = []
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if pid != worker and os.getsid(pid) == worker:
-                process = psutil.Process(pid)
-                flows += [process] * (process.status() != psutil.STATUS_ZOMBIE)
-    return flows

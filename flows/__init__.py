@@ -7,8 +7,6 @@ if TYPE_CHECKING:
 
 __all__ = ["SuiteFailed", "SuiteResult", "run_suite"]
 
-FLOW_NAME = "npuflow"
-
 
 def __getattr__(name: str) -> Any:
     """Prefect takes seconds to import, and `npuflow run` uses this package without it."""

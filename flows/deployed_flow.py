@@ -3,15 +3,16 @@
 import time
 from typing import Annotated, Any
 
-from prefect import State, flow, get_client
+from prefect import State, flow
 from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 from pydantic import AfterValidator, Field
 
-from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import Parameters, flat_parameters
+from npuflow.flows.run_control import FLOW_NAME
 from npuflow.flows.runner_process import run_deployed
+from npuflow.server.api import current_api
 from npuflow.server.private_api import QuietState, is_random_name
 from npuflow.suites.quantities import parse_seconds
 from npuflow.suites.text import one_line
@@ -86,6 +87,6 @@ def _covering_run() -> str | None:
         "start_time": {"after_": ours.expected_start_time.isoformat()},
         "state": {"type": {"any_": ["RUNNING", "COMPLETED", "FAILED"]}},
     }
-    with get_client(sync_client=True) as client:
-        later = client.request("POST", "/flow_runs/filter", json={"flow_runs": query})
+    with current_api() as api:
+        later = api.post("/flow_runs/filter", json={"flow_runs": query})
     return next((run["name"] for run in later.json() if run["auto_scheduled"]), None)

@@ -15,7 +15,6 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
-from npuflow.flows import FLOW_NAME
 from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
 from npuflow.flows.deployed_flow import run_name, skipped_if_covered
 from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
@@ -23,7 +22,7 @@ from npuflow.flows.fleet.monitor import FleetMonitor, WaitLimits
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters, flat_parameters
-from npuflow.flows.run_control import stay_in_this_process, wanted_state
+from npuflow.flows.run_control import FLOW_NAME, stay_in_this_process, wanted_state
 from npuflow.records.events import Stop
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
@@ -35,8 +34,8 @@ from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.merge import write_merged
 from npuflow.runner.results.retention import kept_results
-from npuflow.server.api import Api, brief_client, current_api, is_refusal
-from npuflow.server.private_api import ignore_suspension
+from npuflow.server.api import Api, current_api, is_refusal
+from npuflow.server.private_api import brief_client, ignore_suspension
 from npuflow.suites.errors import MachineError
 from npuflow.suites.quantities import parse_seconds, split_ids
 from npuflow.suites.text import counted, one_line
@@ -119,7 +118,7 @@ class _FleetRun:
                 plan.whole,
                 plan.shards,
                 {host.name: host.pools.cards for host in plan.hosts},
-                PrefectHosts(self._client, self._id, members, plan.orders, Path(inbox)),
+                PrefectHosts(self._client, self._api, self._id, members, plan.orders, Path(inbox)),
                 WaitLimits(*waits_s),
                 self._notify,
             )

@@ -1,7 +1,7 @@
 """The runs that the embedded server has not stored yet. Each has a folder in the server's own.
 
 pending/KEY/run.json    what the runner has said so far
-pending/KEY/running     locked for as long as the runner lives
+pending/KEY/running     locked for as long as its runner lives or a flow follows it
 pending/KEY/results     a link to the results folder, and at the run's end to `copy`
 pending/KEY/copy/       what Prefect needs of the results, which the user is now free to delete
 """
@@ -20,6 +20,9 @@ from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import Record
 from npuflow.runner.flow.messages import Begin, End, Follow
 
+FAILED = "recorder.failed"
+"""This file is in the server's folder from a recording that failed until one that works."""
+
 _VERSION = 1
 _MOST_LOGS = 1000
 _HEAD_BYTES = 200  # of the journal, which hold the run's id
@@ -29,8 +32,9 @@ class PendingRun:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = folder / "results"
+        self.server_folder = folder.parents[1]
+        self.lock: int | None = None
         self._said: dict[str, Any] = {"version": _VERSION}
-        self._running: int | None = None
 
     @classmethod
     def all_in(cls, server_folder: Path) -> list[Self]:
@@ -41,8 +45,8 @@ class PendingRun:
     def create(cls, server_folder: Path, begin: Begin) -> Self:
         run = cls(server_folder / "pending" / f"{begin.at:017.6f}-{begin.key}")
         run.folder.mkdir(parents=True)
-        run._running = os.open(run.folder / "running", os.O_CREAT | os.O_RDWR, 0o600)
-        fcntl.flock(run._running, fcntl.LOCK_EX)
+        run.lock = os.open(run.folder / "running", os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(run.lock, fcntl.LOCK_EX)
         run._write(begin=begin)
         return run
 
@@ -52,15 +56,15 @@ class PendingRun:
 
     def end(self, end: End, record: Record | None) -> None:
         """Only the first end counts."""
-        if self._running is None:
+        if self.lock is None:
             return
         try:
             if self.files.is_symlink():
                 self._copy_results(record)
             self._write(end=end, ended_at=time.time())
         finally:
-            os.close(self._running)
-            self._running = None
+            os.close(self.lock)
+            self.lock = None
 
     def read(self) -> tuple[Begin, Follow | None, End | None]:
         said = self._said = json.loads((self.folder / "run.json").read_bytes())
@@ -79,12 +83,11 @@ class PendingRun:
         is_ours = self._said.get("head") == self._head()
         return (written if is_ours else self.folder / "run.json").stat().st_mtime
 
-    def is_running(self) -> bool:
-        with (self.folder / "running").open("rb") as running:
-            try:
-                fcntl.flock(running, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+    def is_left(self) -> bool:
+        """Whether it has neither a runner nor a flow."""
+        with suppress(BlockingIOError, FileNotFoundError), (self.folder / "running").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return (self.folder / "run.json").exists()
         return False
 
     def count_failure(self) -> int:

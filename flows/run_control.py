@@ -13,7 +13,6 @@ from uuid import UUID
 
 import httpx
 
-from npuflow.flows import FLOW_NAME
 from npuflow.processes.channel import Channel
 from npuflow.runner.flow.messages import (
     Acquire,
@@ -32,6 +31,7 @@ from npuflow.suites.text import one_line
 
 RunnerChannel = Channel[ToRunner, ToFlow]
 
+FLOW_NAME = "npuflow"
 KILLED = End(128 + 9, "Its runner was killed.")
 
 _LOOK_UP_EVERY_S = 1.0
@@ -82,7 +82,7 @@ def stay_in_this_process(api: Api, flow_run: UUID, state: dict[str, Any]) -> Non
     api.post(f"/flow_runs/{flow_run}/set_state", json={"state": ours, "force": True})
 
 
-class RunControl:
+class RunnerControl:
     """It works in threads of its own, until the runner ends."""
 
     def __init__(
@@ -90,10 +90,14 @@ class RunControl:
         channel: RunnerChannel,
         api: Api,
         flow_run: UUID,
-        interrupt: Callable[[], None] = lambda: None,
+        interrupt: Callable[[], object],
+        files: Path | None = None,
     ) -> None:
-        """`interrupt` stops a runner that does not listen yet: it fetches, waits or prepares."""
-        self.status = RunnerStatus(None, None, None)
+        """`interrupt` stops a runner that does not listen yet: it fetches, waits or prepares.
+
+        `files` is where to read the results, if not in the runner's own folder.
+        """
+        self.status = RunnerStatus(None, files, None)
         self.over = threading.Event()
         self._channel = channel
         self._api = api
@@ -131,7 +135,7 @@ class RunControl:
                 if isinstance(message, Acquire | Release):
                     self._limits.handle(message)
                 elif isinstance(message, Follow):
-                    self._update(journal=message, files=message.results)
+                    self._update(journal=message, files=self.status.files or message.results)
                 elif isinstance(message, Say):
                     self._update(notices=(*self.status.notices, message.message))
         finally:

@@ -1,7 +1,9 @@
 """Run a suite from inside a flow. The runner is a child process, which never imports Prefect."""
 
 import os
+import signal
 import tempfile
+from functools import partial
 from pathlib import Path
 from uuid import UUID
 
@@ -10,8 +12,9 @@ from prefect.runtime import flow_run
 
 from npuflow.flows.artifacts import announce, final_state
 from npuflow.flows.journal_follower import Followed, JournalFollower
-from npuflow.flows.run_control import RunControl, RunnerChannel
+from npuflow.flows.run_control import RunnerChannel, RunnerControl
 from npuflow.processes.children import end_child, start_child
+from npuflow.processes.signals import send_signal
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
 from npuflow.records.logs import log_tail
@@ -39,7 +42,8 @@ def run_in_child(order: Order, announced: bool = True) -> Followed:
             channel.send(order)
             channel.send(Signal.READY)
             with current_api() as api:
-                control = RunControl(channel, api, UUID(flow_run.id), runner.terminate)
+                interrupt = partial(send_signal, runner, signal.SIGTERM)
+                control = RunnerControl(channel, api, UUID(flow_run.id), interrupt)
                 try:
                     follower = JournalFollower(api, lambda: control.status, _OUTAGE_S)
                     return follower.follow(_name(order.suite), control.cancel, announced)

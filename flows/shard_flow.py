@@ -11,19 +11,17 @@ from uuid import UUID
 
 import httpx
 from prefect import State, flow
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelling
 from pydantic import Field
 
-from npuflow.flows import FLOW_NAME
-from npuflow.flows.fleet import result_transfer as result_transfer
-from npuflow.flows.fleet.options import BEAT_S, Host
+from npuflow.flows.fleet import result_transfer
+from npuflow.flows.fleet.options import BEAT_S, HostOffer
 from npuflow.flows.fleet.result_archive import pack
 from npuflow.flows.parameters import Parameters, flat_parameters
+from npuflow.flows.run_control import FLOW_NAME
 from npuflow.flows.runner_process import run_deployed
 from npuflow.records.record import Record
-from npuflow.server.api import brief_client, is_refusal
+from npuflow.server.api import FINAL_STATES, Api, current_api, current_state, is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.tasks.threads import in_thread, start_thread
 
@@ -37,7 +35,7 @@ _STOP_S = 25.0  # a worker kills a cancelled flow after 30 s
 class ShardParameters(Parameters):
     announced: ClassVar[bool] = False
 
-    host: Host = Field(description="What this host offers. `npuflow fleet join` sets it.")
+    host: HostOffer = Field(description="What this host offers. `npuflow fleet join` sets it.")
 
 
 @flow(name=FLOW_NAME, validate_parameters=False)
@@ -47,21 +45,20 @@ def shard_run(parameters: ShardParameters) -> State[Any]:
     if not parameters.shard:
         raise InputError("A fleet starts these runs. Run its own deployment instead.")
     run = UUID(flow_run.id)
-    with brief_client() as client, _beating(client, run):
+    with current_api() as api, _beating(api, run):
         # Prefect raises a cancellation in the main thread, where it would lose the results so far.
-        working = in_thread(_run_and_hand_in, client, run, parameters)
+        working = in_thread(_run_and_hand_in, api, run, parameters)
         try:
             return working.result()
         finally:
             if not working.done():
                 with suppress(httpx.HTTPError):  # on a plain signal, this is what tells the runner
-                    client.set_flow_run_state(run, Cancelling(message="It was told to stop."))
+                    state = {"type": "CANCELLING", "message": "It was told to stop."}
+                    api.post(f"/flow_runs/{run}/set_state", json={"state": state})
                 wait([working], _STOP_S)
 
 
-def _run_and_hand_in(
-    client: SyncPrefectClient, run: UUID, parameters: ShardParameters
-) -> State[Any]:
+def _run_and_hand_in(api: Api, run: UUID, parameters: ShardParameters) -> State[Any]:
     deployed = run_deployed(
         parameters.suite,
         parameters.options,
@@ -71,24 +68,19 @@ def _run_and_hand_in(
         announced=False,
     )
     if deployed.record:
-        _hand_in(client, run, deployed.record)
+        _hand_in(api, run, deployed.record)
     return deployed.state
 
 
 @contextmanager
-def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
+def _beating(api: Api, run: UUID) -> Iterator[None]:
     """The run of a host that has died stays Running. A count needs no agreement between clocks."""
     over = threading.Event()
 
     def beat() -> None:
         for number in count(1):
             with suppress(httpx.HTTPError):
-                client.request(
-                    "PATCH",
-                    "/flow_runs/{id}/labels",
-                    path_params={"id": run},
-                    json={BEAT_LABEL: number},
-                )
+                api.patch(f"/flow_runs/{run}/labels", json={BEAT_LABEL: number})
             if over.wait(BEAT_S):
                 return
 
@@ -100,14 +92,14 @@ def _beating(client: SyncPrefectClient, run: UUID) -> Iterator[None]:
         thread.join()
 
 
-def _hand_in(client: SyncPrefectClient, run: UUID, record: Record) -> None:
+def _hand_in(api: Api, run: UUID, record: Record) -> None:
     """Hours of work are worth waiting out an outage for."""
     archive, give_up_at = pack(record), time.monotonic() + _SEND_PATIENCE_S
     while True:
         try:
-            state = client.read_flow_run(run).state
-            if not (state and state.is_final()):  # or else the fleet has given up on us
-                result_transfer.send(client, run, archive, str(record.folder))
+            state = current_state(api, run)
+            if state and state["type"] not in FINAL_STATES:  # or else the fleet has given up on us
+                result_transfer.send(api, run, archive, str(record.folder))
             return
         except httpx.HTTPError as error:
             if is_refusal(error) or time.monotonic() > give_up_at:

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from prefect import State, flow
 
-from npuflow.flows import FLOW_NAME
 from npuflow.flows.parameters import read_options
+from npuflow.flows.run_control import FLOW_NAME
 from npuflow.flows.runner_process import refused, run_in_child
 from npuflow.runner.flow.messages import Order
 from npuflow.runner.options import RunOptions

@@ -6,19 +6,16 @@ import base64
 import json
 import ssl
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID, uuid4
 
 import httpx
 
-from npuflow.server.settings import API_URL, is_local
+from npuflow.server.settings import API_URL, PASSWORD, is_local
 from npuflow.suites.errors import MachineError
-
-if TYPE_CHECKING:
-    from prefect.client.orchestration import SyncPrefectClient
 
 TIMEOUT_S = 10.0
 FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
@@ -55,6 +52,15 @@ class Api(httpx.Client):
     @property
     def shown_url(self) -> str:
         return str(self.base_url.copy_with(userinfo=b"")).rstrip("/")
+
+    def call(self, method: str, path: str, body: object = None, but: tuple[int, ...] = ()) -> Any:
+        """The response, or None if its status is one of the expected refusals in `but`."""
+        try:
+            return self.request(method, path, json=body)
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code not in but:
+                raise
+        return None
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         """On SQLite, a write that collides with another gets 503, and its connection is dropped."""
@@ -95,7 +101,7 @@ class Api(httpx.Client):
 
 def _headers(settings: Mapping[str, str]) -> dict[str, str]:
     headers = dict(json.loads(settings.get("PREFECT_CLIENT_CUSTOM_HEADERS") or "{}"))
-    if password := settings.get("PREFECT_API_AUTH_STRING"):
+    if password := settings.get(PASSWORD):
         headers["Authorization"] = f"Basic {base64.b64encode(password.encode()).decode()}"
     elif key := settings.get("PREFECT_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
@@ -129,15 +135,6 @@ def current_api() -> Api:
     if context := FlowRunContext.get():
         settings[API_URL] = str(context.client.api_url)
     return Api(settings)
-
-
-@contextmanager
-def brief_client() -> Iterator["SyncPrefectClient"]:
-    """Prefect's typed client, whose calls are made as `Api` makes them."""
-    from npuflow.server.private_api import client_over
-
-    with client_over(current_api()) as client:
-        yield client
 
 
 def is_refusal(error: httpx.HTTPError) -> bool:

@@ -27,7 +27,7 @@ class RetryWhenBusy:
         while body[-1].get("more_body"):
             body.append(await receive())
         for tries_left in reversed(range(_TRIES)):
-            attempt = _Attempt(iter(body), receive, send, may_fail=not tries_left)
+            attempt = _RequestTry(iter(body), receive, send, may_fail=not tries_left)
             try:
                 await self._app(dict(scope), attempt.receive, attempt.send)
             except Exception:  # Prefect answers first, and then raises the database's error
@@ -39,7 +39,7 @@ class RetryWhenBusy:
         return None
 
 
-class _Attempt:
+class _RequestTry:
     def __init__(
         self, body: Iterator[Message], receive: Receive, send: Send, may_fail: bool
     ) -> None:

@@ -5,11 +5,11 @@ import socket
 from pathlib import Path
 from typing import Any
 
-import httpx
 import psutil
 
+from npuflow.processes.descendants import read_process
 from npuflow.server.api import Api, end_flow_run
-from npuflow.server.limits import free_stranded_limits
+from npuflow.server.limits import LIMITS, free_stranded_limits
 
 PROCESS_LABEL = "npuflow.process"
 
@@ -18,7 +18,9 @@ _UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "PAUSED", "CANC
 
 def process_label() -> dict[str, str]:
     """For this process's flow run. Prefect itself notes only a process id, and not its host."""
-    return {PROCESS_LABEL: f"{_host()} {os.getpid()}@{_began(os.getpid())}"}
+    ours = read_process(os.getpid())
+    assert ours
+    return {PROCESS_LABEL: f"{_host()} {ours.pid}@{ours.started.decode()}"}
 
 
 def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> None:
@@ -33,7 +35,8 @@ def end_dead_runs(api: Api, flow_name: str, gone_worker: str | None = None) -> N
         end_flow_run(api, run["id"], "Its process ended before the server had its final state.")
     going = {run["deployment_id"] for run in runs if run not in dead}
     for deployment in {run["deployment_id"] for run in dead} - going - {None}:
-        _free_deployment(api, deployment)
+        # A server that has forgotten a run's lease goes on counting it.
+        api.call("PATCH", f"{LIMITS}/deployment:{deployment}", {"active_slots": 0}, but=(404,))
     if dead or gone_worker:
         free_stranded_limits(api)
 
@@ -47,26 +50,11 @@ def _is_dead(run: dict[str, Any], gone_worker: str | None) -> bool:
     # A run that is being retried still has the label of its last process.
     if run["state_type"] == "PENDING" or host != _host() or not pid.isdecimal():
         return False
-    try:
-        return _began(int(pid)) != began  # after a reboot, another process may have that id
-    except OSError:
-        return not psutil.pid_exists(int(pid))  # another user's may be hidden
+    if found := read_process(int(pid)):
+        return found.started.decode() != began  # after a reboot, another process may have that id
+    return not psutil.pid_exists(int(pid))  # another user's may be hidden
 
 
 def _host() -> str:
     """Containers may share a host's name, and still have process ids of their own."""
     return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
-
-
-def _began(pid: int) -> str:
-    """In ticks since the boot, which no change of the clock moves."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-
-
-def _free_deployment(api: Api, deployment: str) -> None:
-    """A server that has forgotten a run's lease goes on counting it."""
-    try:
-        api.patch(f"/v2/concurrency_limits/deployment:{deployment}", json={"active_slots": 0})
-    except httpx.HTTPStatusError as error:
-        if error.response.status_code != httpx.codes.NOT_FOUND:
-            raise

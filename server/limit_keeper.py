@@ -1,4 +1,4 @@
-"""Answer a runner's requests for the cards' limits, and keep them through an outage."""
+"""LimitAnswer a runner's requests for the cards' limits, and keep them through an outage."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from uuid import UUID
 
 import httpx
 
-from npuflow.runner.flow.messages import LEASE_S, UNKNOWN_LEASE, Acquire, Answer, Release
+from npuflow.runner.flow.messages import LEASE_S, UNKNOWN_LEASE, Acquire, LimitAnswer, Release
 from npuflow.server.api import Api, is_refusal
 from npuflow.server.limits import CardLimit
 
@@ -22,16 +22,16 @@ _RETURN_S = 20.0  # a restarted server is slow at first, but a worker kills a ca
 class LimitKeeper:
     """One thread a slot, which brings the server in line with the slot's latest request."""
 
-    def __init__(self, api: Api, flow_run: UUID, send: Callable[[Answer], None]) -> None:
+    def __init__(self, api: Api, flow_run: UUID, send: Callable[[LimitAnswer], None]) -> None:
         self._api = api
         self._flow_run = flow_run
         self._send = send
-        self._slots: dict[int, _SlotKeeper] = {}
+        self._slots: dict[int, _LeaseHolder] = {}
 
     def handle(self, request: Acquire | Release) -> None:
         if isinstance(request, Acquire) and request.slot not in self._slots:
             limit = CardLimit(self._api, request.card, request.size, self._flow_run)
-            self._slots[request.slot] = _SlotKeeper(limit, self._send)
+            self._slots[request.slot] = _LeaseHolder(limit, self._send)
         self._slots[request.slot].requests.put(request)
 
     def close(self) -> None:
@@ -46,8 +46,8 @@ class LimitKeeper:
             slot.thread.join(max(0.0, give_up_at - time.monotonic()))
 
 
-class _SlotKeeper:
-    def __init__(self, limit: CardLimit, send: Callable[[Answer], None]) -> None:
+class _LeaseHolder:
+    def __init__(self, limit: CardLimit, send: Callable[[LimitAnswer], None]) -> None:
         self.requests: SimpleQueue[Acquire | Release | None] = SimpleQueue()
         """None is the last."""
         self._limit = limit
@@ -69,7 +69,7 @@ class _SlotKeeper:
                 state = "unreachable"
             if request:
                 lease, name = self._limit.lease, self._limit.name
-                self._send(Answer(request.slot, request.number, state, lease, name))
+                self._send(LimitAnswer(request.slot, request.number, state, lease, name))
             elif state == "released":
                 return
             wait_s = {"held": _RENEW_S, "released": None}.get(state, _RETRY_S)

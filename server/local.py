@@ -1,7 +1,6 @@
 """A Prefect server of our own, as a child that ends when we do. Its data is under NPUFLOW_HOME."""
 
 import os
-import secrets
 import select
 import socket
 import subprocess
@@ -14,8 +13,7 @@ from typing import BinaryIO, NamedTuple
 from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
-from npuflow.server.folder import made_server_folder
-from npuflow.server.folder import server_folder as server_folder
+from npuflow.server.folder import made_server_folder, server_folder
 from npuflow.suites.errors import MachineError
 
 DATABASE = "prefect.db"
@@ -43,11 +41,6 @@ _SETTINGS = {
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
         "prefect.server.concurrency.lease_storage.filesystem"
     ),
-}
-_EMBEDDED_SETTINGS = {
-    "PREFECT__SERVER_EPHEMERAL": "1",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
 }
 
 
@@ -118,12 +111,3 @@ def local_server(
         )
     finally:
         end_child(process, channel, _STOP_S)
-
-
-@contextmanager
-def embedded_server() -> Iterator[LocalServer]:
-    """Its password keeps the host's other users out of the database."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    password = f"npuflow:{secrets.token_hex(16)}"
-    with local_server(listener, password, _EMBEDDED_SETTINGS) as server:
-        yield server

@@ -28,7 +28,7 @@ from prefect.states import Pending
 from prefect.task_engine import SyncTaskRunEngine
 from prefect.utilities.annotations import quote
 
-from npuflow.server.api import is_refusal
+from npuflow.server.api import current_api, is_refusal
 
 _TICK = timedelta(microseconds=1)
 
@@ -98,15 +98,13 @@ def run_task(task: Task[..., Any], facts: TaskFacts) -> None:
         engine.call_task_fn(transaction)
 
 
-def run_flow(
-    flow: Flow[..., Any], flow_run: dict[str, Any], *, await_server: bool, **parameters: Any
-) -> None:
+def run_flow(flow: Flow[..., Any], flow_run: dict[str, Any], *, await_server: bool) -> None:
     """Call a flow as a run that is already Running: we made it before Prefect was imported.
 
     With `await_server`, the start waits out an outage. The engine itself gives up at once on a
     server that it has not reached yet, and after a minute on one that it has.
     """
-    engine = FlowRunEngine(flow, parameters, FlowRun.model_validate(flow_run))
+    engine = FlowRunEngine(flow, {}, FlowRun.model_validate(flow_run))
     # These two mean that someone has deleted the flow run, or ended it.
     with suppress(ObjectNotFound, Abort), ExitStack() as stack:
         steps = [engine.initialize_run, engine.run_context]
@@ -153,10 +151,13 @@ def outlive_deployment_lease() -> None:
     _leases._handle_lease_renewal_failure = lambda *_, **__: None
 
 
-def client_over(http: httpx.Client) -> SyncPrefectClient:
-    """Prefect has no setting for one client's retries, and its own wait out an outage."""
+def brief_client() -> SyncPrefectClient:
+    """Prefect's typed client, whose calls are made as `Api` makes them.
+
+    Prefect has no setting for one client's retries, and its own wait out an outage.
+    """
     client = get_client(sync_client=True, httpx_settings={"trust_env": False})
-    client._client = http
+    client._client = current_api()
     return client
 
 
@@ -179,13 +180,13 @@ async def migrate_database() -> None:
     await provide_database_interface().create_db()
 
 
-def set_flow_run_times(database: Path, flow_run: UUID, began_s: float, ended_s: float) -> None:
+def set_flow_run_times(database: Path, flow_run: str, began_s: float, ended_s: float) -> None:
     """The API stamps a flow run with the time of its recording, which may be days later."""
     began, ended, took = (
         f"{datetime.fromtimestamp(at_s, UTC):%Y-%m-%d %H:%M:%S.%f}"
         for at_s in (began_s, ended_s, ended_s - began_s)
     )
-    times = {"id": str(flow_run), "began": began, "ended": ended, "took": took}
+    times = {"id": flow_run, "began": began, "ended": ended, "took": took}
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         for statement in (
             "UPDATE flow_run_state SET timestamp = :began WHERE flow_run_id = :id "

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from npuflow.suites.messages import Notify
 
 API_URL = "PREFECT_API_URL"
+PASSWORD = "PREFECT_API_AUTH_STRING"
 NO_PROFILE = {"PREFECT_PROFILES_PATH": os.devnull, "PREFECT_PROFILE": "ephemeral"}
 """With these, Prefect does not open the user's profiles. Its import fails on a broken file."""
 

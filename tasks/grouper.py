@@ -21,7 +21,7 @@ from npuflow.reports.results import history_text
 from npuflow.scheduling.graph import ready_first, reduced
 from npuflow.suites.case import Stage
 from npuflow.suites.text import one_line
-from npuflow.tasks.stages import Failure, StageGroup
+from npuflow.tasks.stages import FailedStage, StageGroup
 
 _Key = tuple[int, str]  # a batch, and the name of one of its tasks
 _NOT_BY_EXIT_CODE = (Outcome.XFAILED, Outcome.XPASSED, Outcome.SKIPPED)
@@ -152,7 +152,7 @@ class StageGrouper:
         group.tests += event.tests
         if event.ending in FAILED_ENDINGS:
             log, history = case.stages[-1].log, history_text(self._record.start, case.case)
-            failure = Failure(event, self._record.folder / log, self._files / log, history)
+            failure = FailedStage(event, self._record.folder / log, self._files / log, history)
             group.failures.append(failure)
         batch = self._batch_of.get(event.case)
         if batch is None:

@@ -25,7 +25,7 @@ _EXCERPTS = 10  # of a batch's failures
 _NAMED = 50
 
 
-class Failure(NamedTuple):
+class FailedStage(NamedTuple):
     ended: StageEnded
     log: Path
     readable_log: Path
@@ -47,7 +47,7 @@ class StageGroup:
     upstream: set[UUID] = field(default_factory=set)
     tags: set[str] = field(default_factory=set)
     cases: set[str] = field(default_factory=set)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailedStage] = field(default_factory=list)
     results: dict[str, CaseEnded] = field(default_factory=dict)
     """Of the cases whose result is not what their commands' exit codes suggest."""
     tests: list[InnerTest] = field(default_factory=list)
@@ -109,7 +109,7 @@ def _log_inner_tests(tests: list[InnerTest]) -> None:
     get_run_logger().info("%s", "\n".join(lines))
 
 
-def _log_failures(stages: StageGroup, counting: list[Failure]) -> None:
+def _log_failures(stages: StageGroup, counting: list[FailedStage]) -> None:
     for number, (ended, log, readable_log, history) in enumerate(counting):
         parts = [f"{ended.case}: {ended.stage}: {ended.detail}", history]
         if ended.logged:
@@ -142,5 +142,5 @@ def _final_state(stages: StageGroup, failures: list[StageEnded]) -> State[None]:
 
 def _described(result: CaseEnded) -> str:
     """The reason of an xfailed or an xpassed case already says which it is."""
-    words = ["skipped"] * (result.outcome not in (Outcome.XFAILED, Outcome.XPASSED))
-    return ": ".join(filter(None, [one_line(result.case, 60), *words, one_line(result.reason)]))
+    word = "" if result.outcome in (Outcome.XFAILED, Outcome.XPASSED) else "skipped"
+    return ": ".join(filter(None, [one_line(result.case, 60), word, one_line(result.reason)]))

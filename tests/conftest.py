@@ -56,7 +56,7 @@ def own_environment(tmp_path_factory):
 def _session_server(tmp_path_factory):
     server = RealServer(tmp_path_factory.mktemp("server")).start()
     yield server
-    server.kill()
+    server.stop()
 
 
 @pytest.fixture

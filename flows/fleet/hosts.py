@@ -17,14 +17,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling, Failed, Paused, Running
 from pydantic import ValidationError
 
-from npuflow.flows.fleet import result_transfer as result_transfer
+from npuflow.flows.fleet import result_transfer
 from npuflow.flows.fleet.monitor import HostError, ShardStatus
-from npuflow.flows.fleet.options import Host
+from npuflow.flows.fleet.options import HostOffer
 from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
 from npuflow.records.events import Notice
 from npuflow.records.record import Record
-from npuflow.server.api import is_refusal
+from npuflow.server.api import Api, is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
 from npuflow.suites.text import one_line
@@ -32,7 +32,7 @@ from npuflow.suites.text import one_line
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    host: Host
+    host: HostOffer
     deployment: UUID
     online: bool
 
@@ -45,7 +45,7 @@ def find_members(
     members, known = [], []
     for deployment in client.read_deployments(deployment_filter=query):
         try:
-            host = Host.model_validate(deployment.parameters.get("host"))
+            host = HostOffer.model_validate(deployment.parameters.get("host"))
         except ValidationError:
             notify(f"{deployment.name} is left out: repeat `npuflow fleet join` on its host.")
             continue
@@ -75,6 +75,7 @@ class PrefectHosts:
     def __init__(
         self,
         client: SyncPrefectClient,
+        api: Api,
         fleet_run: UUID,
         members: Collection[Member],
         orders: Mapping[int, dict[str, Any]],
@@ -82,6 +83,7 @@ class PrefectHosts:
     ) -> None:
         """`orders` has each shard's parameters."""
         self._client = client
+        self._api = api
         self._fleet_run = fleet_run
         self._deployments = {member.host.name: member.deployment for member in members}
         self._orders = orders
@@ -119,7 +121,7 @@ class PrefectHosts:
         return ShardStatus(beat, f"its flow run ended {state.name}{said}")
 
     def collect(self, run: UUID) -> Record | None:
-        if not (received := result_transfer.receive(self._client, run)):
+        if not (received := result_transfer.receive(self._api, run)):
             return None
         packed, folder = received
         record = unpack(packed, self._inbox / str(run))

@@ -1,10 +1,8 @@
 """Who decides what in a fleet: each host says how it runs cases, and the fleet which ones."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, Field, create_model
+from pydantic import AfterValidator, BaseModel, Field
 
 from npuflow.runner.options import RunOptions
 from npuflow.scheduling.workload import Pools
@@ -13,24 +11,8 @@ from npuflow.suites.quantities import parse_seconds
 
 BEAT_S = 2.0
 
-OF_A_HOST = (
-    *("device", "cards", "npu_slots", "jobs", "cpu_run_slots", "memory", "arch", "make_jobs"),
-    *("schedule", "schedule_file", "schedule_frontload_count", "batch", "results"),
-)
 PASSED_ON = RunOptions.with_role(Role.PASSED_ON)
 OF_THE_FLEET = (*PASSED_ON, "schedule_report", "results")
-
-
-def _subset(name: str, names: Iterable[str]) -> type[BaseModel]:
-    fields = RunOptions.model_fields
-    chosen: dict[str, Any] = {field: (fields[field].annotation, fields[field]) for field in names}
-    where = "Where each run gets a folder. By default results/ in NPUFLOW_HOME."
-    chosen["results"] = (Path | None, Field(default=None, description=where))
-    return create_model(name, __config__=RunOptions.model_config, **chosen)
-
-
-HostOptions = _subset("HostOptions", OF_A_HOST)
-FleetOptions = _subset("FleetOptions", OF_THE_FLEET)
 
 
 def _long_enough(text: str) -> str:
@@ -51,7 +33,7 @@ class Timeouts(BaseModel, frozen=True, coerce_numbers_to_str=True):
     )
 
 
-class Host(BaseModel, frozen=True):
+class HostOffer(BaseModel, frozen=True):
     """What a host's shard deployment says of it."""
 
     version: int = Field(default=1, le=1)

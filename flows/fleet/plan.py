@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npuflow.flows.fleet.monitor import FleetShard
-from npuflow.flows.fleet.options import PASSED_ON, Host
+from npuflow.flows.fleet.options import PASSED_ON, HostOffer
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
@@ -29,7 +29,7 @@ from npuflow.suites.messages import Notify
 @dataclass(frozen=True, slots=True)
 class FleetPlan:
     whole: RunStarted
-    hosts: Sequence[Host]
+    hosts: Sequence[HostOffer]
     """Those that can run this suite. One with no shard stands by."""
     shards: Sequence[FleetShard]
     orders: dict[int, dict[str, Any]]
@@ -38,7 +38,7 @@ class FleetPlan:
 
 
 def plan_fleet(
-    path: Path, options: RunOptions, hosts: Sequence[Host], *, pin_commit: bool, notify: Notify
+    path: Path, options: RunOptions, hosts: Sequence[HostOffer], *, pin_commit: bool, notify: Notify
 ) -> FleetPlan:
     """With `pin_commit`, every host is told to fetch the commit that `path` is at."""
     arch = options.arch or next((host.arch for host in hosts if host.arch), None)
@@ -64,7 +64,9 @@ def plan_fleet(
     return FleetPlan(whole, hosts, shards, orders, History(key, None, notify) if key else None)
 
 
-def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notify) -> list[Host]:
+def _fit(
+    setup: RunSetup, hosts: Sequence[HostOffer], arch: str | None, notify: Notify
+) -> list[HostOffer]:
     fit = []
     for host in hosts:
         if "arch" in setup.suite.options and host.arch not in (arch, None):
@@ -81,7 +83,7 @@ def _fit(setup: RunSetup, hosts: Sequence[Host], arch: str | None, notify: Notif
     return fit
 
 
-def _learned(key: str | None, hosts: Sequence[Host], notify: Notify) -> dict[str, Estimate]:
+def _learned(key: str | None, hosts: Sequence[HostOffer], notify: Notify) -> dict[str, Estimate]:
     """Each kind of card has its own history. Where several know a case, the first host's wins."""
     kinds = dict.fromkeys([*(host.card_kind for host in hosts), "host"])
     pasts = [History(key, kind, notify).past() for kind in reversed(kinds)] if key else []

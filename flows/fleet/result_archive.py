@@ -44,7 +44,8 @@ def pack(record: Record) -> bytes:
 def _tail(path: Path, limit_bytes: int) -> bytes:
     with path.open("rb") as file:
         start = file.seek(max(0, file.seek(0, os.SEEK_END) - limit_bytes))
-        return _CUT * bool(start) + file.read(limit_bytes)
+        tail = file.read(limit_bytes)
+    return _CUT + tail if start else tail
 
 
 def unpack(packed: bytes, folder: Path) -> Record:

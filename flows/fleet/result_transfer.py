@@ -7,8 +7,8 @@ from typing import Any
 from uuid import UUID
 
 import httpx
-from prefect.client.orchestration import SyncPrefectClient
 
+from npuflow.server.api import Api
 from npuflow.suites.errors import InputError
 
 PART_CHARS = 2**19  # half of the body that a proxy such as nginx lets through by default
@@ -17,7 +17,7 @@ _TYPE = "npuflow-results"
 _VERSION = 1
 
 
-def send(client: SyncPrefectClient, run: UUID, packed: bytes, folder: str) -> None:
+def send(api: Api, run: UUID, packed: bytes, folder: str) -> None:
     """It may be repeated after a failure. `folder` is where the whole results stay."""
     text = base64.b64encode(packed).decode()
     parts = [text[start : start + PART_CHARS] for start in range(0, len(text), PART_CHARS)]
@@ -29,21 +29,21 @@ def send(client: SyncPrefectClient, run: UUID, packed: bytes, folder: str) -> No
             "description": "Results on their way to the fleet, which then deletes them.",
             "data": about | {"part": number, "zip": part},
         }
-        client.request("POST", "/artifacts/", json=artifact)
+        api.post("/artifacts/", json=artifact)
 
 
-def receive(client: SyncPrefectClient, run: UUID) -> tuple[bytes, str] | None:
+def receive(api: Api, run: UUID) -> tuple[bytes, str] | None:
     """The archive and the folder, if every part has come. Either way, the server is rid of them."""
     query = {"artifacts": {"flow_run_id": {"any_": [str(run)]}, "type": {"any_": [_TYPE]}}}
     artifacts: list[dict[str, Any]] = []
     for offset in count():
         page = query | {"sort": "ID_DESC", "offset": offset, "limit": 1}
-        if not (found := client.request("POST", "/artifacts/filter", json=page).json()):
+        if not (found := api.post("/artifacts/filter", json=page).json()):
             break
         artifacts += found
     with suppress(httpx.HTTPError):
         for artifact in artifacts:
-            client.request("DELETE", "/artifacts/{id}", path_params={"id": artifact["id"]})
+            api.delete(f"/artifacts/{artifact['id']}")
     return _joined([artifact["data"] for artifact in artifacts]) if artifacts else None
 
 

@@ -8,6 +8,8 @@ import threading
 from contextlib import ExitStack, suppress
 
 from npuflow.processes.channel import Channel
+from npuflow.processes.descendants import descendant
+from npuflow.processes.signals import send_signal
 from npuflow.records.events import Stop
 from npuflow.runner.flow.link import CANCELLED, ChannelFlowLink, FlowChannel
 from npuflow.runner.flow.messages import Order, Say
@@ -47,7 +49,7 @@ def _stop_if_orphaned(channel: FlowChannel, flow: _ParentFlow) -> None:
     """The link sees to this too, but only once the fetch and `prepare` are behind it."""
     _await_hang_up(channel)
     if not flow.is_attached:
-        os.kill(os.getpid(), signal.SIGTERM)
+        send_signal(descendant(os.getpid()), signal.SIGTERM)
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ from npuflow.records.record import Record
 from npuflow.runner.flow.messages import (
     UNKNOWN_LEASE,
     Acquire,
-    Answer,
     Begin,
     End,
     Follow,
+    LimitAnswer,
     Refused,
     Release,
     Say,
@@ -77,7 +77,7 @@ class ChannelFlowLink(FlowLink):
     def __init__(self, channel: FlowChannel | None) -> None:
         self.begun: Begin | None = None
         self.is_attached = False
-        self._channel = channel
+        self.channel = channel
         self._is_ready = False
         self._held: dict[int, tuple[Card, int]] = {}
         self._locks: dict[int, CardLock] = {}
@@ -124,11 +124,11 @@ class ChannelFlowLink(FlowLink):
         self._send(End(exit_code, message))
 
     def _send(self, message: ToFlow) -> None:
-        if self._channel:
-            self._channel.send(message)
+        if self.channel:
+            self.channel.send(message)
 
     def _listen(self) -> None:
-        if channel := self._channel:
+        if channel := self.channel:
             self._loop.add_reader(channel.fd, self._receive, channel)
             if channel.has_early:
                 self._receive(channel)
@@ -182,7 +182,7 @@ class ChannelFlowLink(FlowLink):
                     self._notify(message.message)
                 case Refused():
                     self._stop(Stop(message.message, MachineError.exit_code))
-                case Answer() if message.number == self._asked[message.slot]:
+                case LimitAnswer() if message.number == self._asked[message.slot]:
                     self._answered(message)
         if channel.closed:
             self._loop.remove_reader(channel.fd)
@@ -193,7 +193,7 @@ class ChannelFlowLink(FlowLink):
             for slot in list(self._awaited):
                 self._go_on(slot)
 
-    def _answered(self, answer: Answer) -> None:
+    def _answered(self, answer: LimitAnswer) -> None:
         slot = answer.slot
         if answer.state == "unreachable":
             self._give_up(slot)

@@ -5,6 +5,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from npuflow.processes.descendants import Process
+
 if TYPE_CHECKING:
     from npuflow.runner.options import RunOptions
 
@@ -20,6 +22,18 @@ class Order(NamedTuple):
     suite: Path
     options: "RunOptions"
     ref: str | None
+
+
+class Introduce(NamedTuple):
+    """The first message to a flow that a runner has started."""
+
+    process: Process | None
+    """The runner, which Cancel has to interrupt until it listens."""
+    pending: Path | None = None
+    """Its folder among the embedded server's pending runs."""
+    lock: int | None = None
+    """The inherited lock on that folder, if the run is still going."""
+    in_background: bool = False
 
 
 class Begin(NamedTuple):
@@ -62,7 +76,7 @@ class Release(NamedTuple):
     number: int
 
 
-class Answer(NamedTuple):
+class LimitAnswer(NamedTuple):
     slot: int
     number: int
     state: Literal["held", "released", "full", "unreachable"]
@@ -94,5 +108,5 @@ class Signal(Enum):
     """The run is over, and the server has stored more of it."""
 
 
-ToFlow = Begin | Follow | End | Acquire | Release | Say
-ToRunner = Order | Answer | Say | Refused | Signal
+ToFlow = Introduce | Begin | Follow | End | Acquire | Release | Say
+ToRunner = Order | LimitAnswer | Say | Refused | Signal

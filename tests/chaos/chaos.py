@@ -69,7 +69,7 @@ def main():
     with ExitStack() as stack:
         if any(plan.prefect for plan in plans.values()):
             server = RealServer(stack.enter_context(tempfile.TemporaryDirectory())).start()
-            stack.callback(server.kill)
+            stack.callback(server.stop)
         # The rounds that stop the server take turns.
         pools = {False: ThreadPoolExecutor(options.jobs), True: ThreadPoolExecutor(1)}
         for pool in pools.values():

@@ -156,7 +156,7 @@ class Round:
             self.struck[f"card wedged, told by {self.plan.diagnosis}"] += card not in self.wedged
             self.wedged.add(card)
         elif fault.kind == "server stopped":
-            self._server.kill()
+            self._server.stop()
             go.touch()
             self._server.start()
             self.struck[fault.kind] += 1

@@ -81,7 +81,6 @@ def test_the_nightly_is_at_two_in_the_hosts_zone(tmp_path, monkeypatch):
         ({}, {"timezone": "Asia/Shangai"}, '"Asia/Shanghai"'),
         ({}, {"name": "a/b"}, "--name"),
         ({}, {"ref": "main"}, "needs a git checkout"),
-        ({"resume": True}, {}, "--resume"),
         ({"priority": 1000}, {}, "--priority"),
         ({"filter": ["nothing"]}, {}, "nothing"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from commands import NPUFLOW, eventually, npuflow, write_suite
+from signals import send
 
 from npuflow.server.dead_runs import PROCESS_LABEL, process_label
 
@@ -40,7 +42,7 @@ def joined(folder):
     finally:
         for process in (*worker.children(recursive=True), worker):
             with suppress(psutil.NoSuchProcess):
-                process.kill()
+                send(process, signal.SIGKILL)
         worker.wait()
 
 

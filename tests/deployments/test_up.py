@@ -17,7 +17,8 @@ from commands import NPUFLOW, eventually, npuflow
 from git_repos import clone_of, commit_suite, git
 from process_marks import is_alive
 from real_browser import chromium
-from real_server import SETTINGS, free_port
+from real_server import SETTINGS, free_port, seed_database
+from signals import send
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -89,7 +90,7 @@ class Up:
 
     def stop(self, number):
         if self.process:
-            self.process.send_signal(number)
+            send(self.process, number)
         return self.process and self.process.wait()
 
     def call(self, method, path, body=None):
@@ -160,6 +161,7 @@ class Up:
 @pytest.fixture(scope="module")
 def _shared_up(tmp_path_factory):
     up = Up(tmp_path_factory.mktemp("up"))
+    seed_database(up.folder / "home" / "prefect")
     yield up
     up.stop(signal.SIGTERM)
 
@@ -373,7 +375,7 @@ def test_after_its_server_is_killed_a_night_ends_crashed_and_edits_are_kept(up):
     up.call("PATCH", nightly, {"parameters": before["parameters"] | {"retries": 3}})
     run, command = up.stick("nightly")
     assert eventually(lambda: up.busy_slots() == 2)
-    up.child("npuflow.server.process").kill()
+    send(up.child("npuflow.server.process"), signal.SIGKILL)
     assert up.process.wait() == 3
     assert not command.is_running()
 
@@ -389,7 +391,7 @@ def test_after_its_server_is_killed_a_night_ends_crashed_and_edits_are_kept(up):
 def test_a_killed_worker_leaves_no_flow_and_no_case_running(up):
     up.stick()
     processes = psutil.Process(up.process.pid).children(recursive=True)
-    up.child("npuflow.deployments.worker").kill()
+    send(up.child("npuflow.deployments.worker"), signal.SIGKILL)
     assert up.process.wait() == 3
     assert not [process for process in processes if is_alive(process.pid)]
 
@@ -400,6 +402,6 @@ def test_ctrl_c_during_the_first_migration_leaves_no_server(tmp_path):
     with subprocess.Popen(command, env=up.environ, stderr=subprocess.DEVNULL) as process:
         eventually(lambda: any(tmp_path.glob("home/**/*.unfinished")), timeout=200)
         children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(signal.SIGINT)
+        send(process, signal.SIGINT)
     assert process.returncode == 130
     assert children and not [child for child in children if is_alive(child.pid)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,11 +12,12 @@ import pytest
 from bad_nights import until
 from commands import eventually, npuflow, write_suite
 from git_repos import clone_of, commit_suite, git
+from signals import send
 
 pytestmark = pytest.mark.slow
 
 ENTRYPOINT = "npuflow.flows.deployed_flow.suite_run"
-SURFACE = Path(__file__).parents[1] / "compatibility" / "e136a37" / "surface.json"
+STORED = json.loads(Path(__file__).with_name("stored_parameters.json").read_text())
 PAUSE_BUTTON = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
 JUNIT = "<testsuite><testcase name='inner_fp16'><failure message='off'/></testcase></testsuite>"
 
@@ -37,7 +39,7 @@ def deployed(server, tmp_path, name, **parameters):
         "entrypoint": ENTRYPOINT,
         "pull_steps": [],
         "concurrency_limit": 1,
-        "parameters": json.loads(SURFACE.read_text())["parameters"][ENTRYPOINT],
+        "parameters": STORED,
     }
     path = f"/deployments/{server.call('POST', '/deployments/', deployment)['id']}"
     run = {"name": name, "parameters": parameters}
@@ -54,7 +56,7 @@ def deployed(server, tmp_path, name, **parameters):
         try:
             yield run, engine
         finally:
-            engine.kill()
+            send(engine, signal.SIGKILL)
 
 
 def test_the_ui_agrees_with_the_report_of_a_run_that_was_paused_and_resumed(server, tmp_path):

@@ -1,5 +1,6 @@
 """A Prefect server that goes away, or that was never there."""
 
+import signal
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager
 
@@ -7,6 +8,7 @@ import pytest
 from bad_nights import case, finish, names_run, outcomes, report_of, until
 from commands import background, eventually, write_suite
 from process_marks import planted
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -48,9 +50,9 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
             runs[name] = stack.enter_context(background(*args[name], env=environs.get(name)))
             eventually(lambda name=name: taken(name) and names_run(tmp_path / name))
         eventually(lambda: server.task_runs(server.flow_runs("after")[0]))
-        server.kill()
+        server.stop()
         try:
-            runs["killed"].kill()
+            send(runs["killed"], signal.SIGKILL)
             for path in (*(f"{name}/go" for name in cards), "during/end", "killed/end"):
                 (tmp_path / path).touch()
             assert runs["during"].wait() == 0
@@ -121,12 +123,3 @@ def test_a_flow_outstays_a_server_that_is_slow_to_take_its_slot_back(tmp_path, s
             assert server.limit("slow-return")["active_slots"] == 1
         assert run.wait() == 0
     assert server.limit("slow-return")["active_slots"] == 0
-
-
-def test_two_runs_at_once_with_one_home_and_no_server_are_both_clean(tmp_path):
-    good = write_suite(tmp_path / "good", [case(f"c{n}", ALONE) for n in range(3)])
-    bad = write_suite(tmp_path / "bad", [case("fine", ALONE), case("broken", "false")])
-    with background(*good) as first, background(*bad) as second:
-        assert [run.communicate()[1] for run in (first, second)] == ["", ""]
-    assert (first.returncode, second.returncode) == (0, 1)
-    assert outcomes(tmp_path / "bad") == {"fine": "passed", "broken": "failed"}

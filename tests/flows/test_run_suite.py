@@ -52,6 +52,6 @@ def test_a_suite_is_a_subflow_that_fails_when_the_suite_does(server, tmp_path):
 
 
 def test_the_command_line_gets_to_its_run_without_importing_prefect():
-    modules = "npuflow.cli.run, npuflow.flows.recorder_link, npuflow.flows.local_flow"
+    modules = "npuflow.cli.run, npuflow.flows.embedded_link, npuflow.flows.local_flow"
     script = f"import sys, {modules}; sys.exit('prefect' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", script]).returncode == 0

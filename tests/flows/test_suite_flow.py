@@ -1,6 +1,6 @@
 import json
+import signal
 import subprocess
-from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
 
@@ -8,6 +8,7 @@ import psutil
 import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
 from real_server import behind_proxy, free_port, mock_server, with_patience
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -137,17 +138,16 @@ def test_a_queued_run_leaves_the_results_alone_until_the_flow_has_read_them(serv
         eventually((folder / "a.started").exists)
         children = psutil.Process(first.pid).children()
         (flow,) = (child for child in children if "npuflow.flows.local_flow" in child.cmdline())
-        flow.suspend()
+        send(flow, signal.SIGSTOP)
         try:
             (folder / "go").touch()
             eventually((folder / "out" / "report.json").exists)
             with background(*args, "--no-prefect", stderr=subprocess.STDOUT) as second:
                 assert any(str(folder / "out") in line and "ait" in line for line in second.stdout)
-                flow.resume()
+                send(flow, signal.SIGCONT)
                 assert (first.wait(90), second.wait(90)) == (0, 0)
         finally:
-            with suppress(psutil.NoSuchProcess):
-                flow.resume()
+            send(flow, signal.SIGCONT)
     flow_run, tasks = stored_tasks(server, "queued", 1)
     assert (flow_run["state_type"], tasks["build a"]["state_type"]) == ("COMPLETED", "COMPLETED")
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from npuflow.processes.channel import Channel
 from npuflow.runner.flow.link import ChannelFlowLink
-from npuflow.runner.flow.messages import Answer, Signal
+from npuflow.runner.flow.messages import LimitAnswer, Signal
 
 
 def starts(cards, answers):
@@ -28,7 +28,7 @@ def starts(cards, answers):
         for clock.now_s in range(30):
             if clock.now_s in answers:
                 slot, state = answers[clock.now_s]
-                flow.send(Answer(slot, 1, state, "lease", f"limit-{slot}"))
+                flow.send(LimitAnswer(slot, 1, state, "lease", f"limit-{slot}"))
             for _ in range(3):
                 await asyncio.sleep(0)
 

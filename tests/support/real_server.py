@@ -1,17 +1,22 @@
 """A real Prefect server on loopback, which a test can kill and start again, and a mock of one."""
 
 import os
+import shutil
+import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 from commands import eventually
 from process_marks import planted
+from signals import send
 
 SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -24,6 +29,35 @@ SETTINGS = {
     # Prefect rounds this down to whole seconds, and with 0 an idle server keeps a core busy.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
 }
+
+# It ends when its input closes, so it does not survive a pytest that is killed.
+_SERVE = """
+import gc, os, sys, threading
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+gc.disable()
+import uvicorn
+from prefect.server.api.server import create_app
+app = create_app()
+gc.freeze()
+gc.enable()
+uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=False)
+"""
+_TEMPLATE = Path(__file__).parents[2] / ".pytest_cache" / f"prefect-{version('prefect')}.db"
+
+
+def seed_database(folder):
+    """Spare a new server its migrations, if an earlier one has left its empty database."""
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    if _TEMPLATE.exists() and not (folder / "prefect.db").exists():
+        shutil.copyfile(_TEMPLATE, folder / "prefect.db")
+
+
+def _save_template(folder):
+    _TEMPLATE.parent.mkdir(exist_ok=True)
+    draft = _TEMPLATE.with_suffix(f".{os.getpid()}")
+    with closing(sqlite3.connect(folder / "prefect.db", timeout=60)) as database:
+        database.execute("VACUUM INTO ?", [str(draft)])
+    draft.replace(_TEMPLATE)
 
 
 def free_port():
@@ -80,10 +114,12 @@ class RealServer:
 
     def start(self):
         environ = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
-        app = ["--factory", "prefect.server.api.server:create_app"]
+        is_new = not (self.home / "prefect.db").exists()
+        seed_database(self.home)
         with (self.home / "server.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "uvicorn", *app, "--host=127.0.0.1", f"--port={self.port}"],
+                [sys.executable, "-P", "-c", _SERVE, str(self.port)],
+                stdin=subprocess.PIPE,
                 env=environ | SETTINGS | {"PREFECT_HOME": str(self.home)},
                 cwd=self.home,
                 stdout=log,
@@ -92,12 +128,16 @@ class RealServer:
         try:
             eventually(self._is_up, timeout=600)
         except BaseException:
-            self.kill()
+            self.stop()
             raise
+        if is_new and not _TEMPLATE.exists():
+            _save_template(self.home)
         return self
 
-    def kill(self):
-        self.process.kill()
+    def stop(self):
+        """As in a crash."""
+        send(self.process, signal.SIGKILL)
+        self.process.stdin.close()
         self.process.wait()
 
     def call(self, method, path, body=None):

@@ -2,14 +2,16 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 from commands import eventually, npuflow, write_suite
+from signals import send
 
 from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
@@ -66,10 +68,9 @@ class Host:
         """As in a power cut, nothing on the host gets to tell the server."""
         if self.worker.poll() is None:
             worker = psutil.Process(self.worker.pid)
-            worker.suspend()
+            send(worker, signal.SIGSTOP)
             for process in (*worker.children(recursive=True), worker):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+                send(process, signal.SIGKILL)
         self.worker.wait()
 
 

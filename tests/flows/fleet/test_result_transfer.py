@@ -1,3 +1,4 @@
+import os
 import random
 from uuid import uuid4
 
@@ -5,10 +6,11 @@ import pytest
 from staged_runs import StagedRun, planned
 
 from npuflow.flows.fleet import result_archive as archives
-from npuflow.flows.fleet import result_transfer as result_transfer
+from npuflow.flows.fleet import result_transfer
 from npuflow.flows.fleet.result_archive import pack, unpack
 from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import read_record
+from npuflow.server.api import Api
 from npuflow.suites.errors import InputError
 
 
@@ -36,20 +38,18 @@ def test_an_archive_has_the_journal_and_bounded_tails_of_what_did_not_pass(tmp_p
 
 @pytest.mark.slow
 def test_a_large_archive_crosses_the_server_whole_or_not_at_all(server):
-    from prefect.client.orchestration import SyncPrefectClient
-
     packed, run = random.Random(0).randbytes(10**6), uuid4()
     own = {"artifacts": {"flow_run_id": {"any_": [str(run)]}}}
-    with SyncPrefectClient(server.url) as client:
-        result_transfer.send(client, run, packed, "/results")
+    with Api(os.environ) as api:
+        result_transfer.send(api, run, packed, "/results")
         parts = server.call("POST", "/artifacts/filter", own)
         assert len(parts) == 3
         server.call("DELETE", f"/artifacts/{parts[0]['id']}")
-        assert result_transfer.receive(client, run) is None
+        assert result_transfer.receive(api, run) is None
 
         for _ in range(2):  # as after an answer that got lost
-            result_transfer.send(client, run, packed, "/results")
-        assert result_transfer.receive(client, run) == (packed, "/results")
+            result_transfer.send(api, run, packed, "/results")
+        assert result_transfer.receive(api, run) == (packed, "/results")
     assert server.call("POST", "/artifacts/count", own) == 0
 
 
@@ -64,6 +64,6 @@ def test_a_completed_shard_whose_results_are_discarded_shows_failed(server, tmp_
         "POST", "/flow_runs/", {"flow_id": flow["id"], "state": {"type": "COMPLETED"}}
     )
     with SyncPrefectClient(server.url) as client:
-        PrefectHosts(client, uuid4(), (), {}, tmp_path).reject(run["id"], "another commit")
+        PrefectHosts(client, None, uuid4(), (), {}, tmp_path).reject(run["id"], "another commit")
     state = server.call("GET", f"/flow_runs/{run['id']}")["state"]
     assert state["type"] == "FAILED" and "another commit" in state["message"]
