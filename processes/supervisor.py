@@ -45,7 +45,7 @@ _SWEEP_EVERY_S = 0.01
 _SAMPLE_EVERY_S = 0.5
 
 
-class _Supervisor:
+class _SupervisorLoop:
     def __init__(self, channel: Channel[Reply, Request], setup: Setup) -> None:
         self._channel = channel
         self._setup = setup
@@ -253,7 +253,7 @@ def _guard(channel: Channel[Reply, Request]) -> None:
             os.waitpid(supervisor_pid, 0)
         else:
             _become_subreaper()
-            supervisor = _Supervisor(channel, setup)
+            supervisor = _SupervisorLoop(channel, setup)
             channel.send(Ready())
             # A runner that is stopped, or itself busy writing to us, must not hold up a timeout.
             os.set_blocking(channel.fd, False)
