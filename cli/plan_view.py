@@ -27,10 +27,8 @@ def print_plan(plan: Document) -> None:
     # In a pipe each row stays on one line, for grep.
     console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
     console.print(Text(_title(plan), style="bold"))
-    facts = Table(
-        Column(style="dim", no_wrap=True), Column(overflow="fold"), box=None, pad_edge=False
-    )
-    facts.show_header = False
+    columns = Column(style="dim", no_wrap=True), Column(overflow="fold")
+    facts = Table(*columns, box=None, pad_edge=False, show_header=False)
     for label, text in _facts(plan):
         facts.add_row(label, Text(text))
     console.print(facts)

@@ -36,14 +36,14 @@ def select(
     """
     parts, names, unwanted = ([t for t in terms if t] for terms in (filter, exact_filter, exclude))
     notices = _unmatched_terms(suite, parts, names, unwanted)
-    notices += _unknown_tags(suite, tag)
+    notices += _unknown_tags(suite, tag) if tag else []
     chosen = passing_filters(suite.cases, parts, names, unwanted, tag)
     if names and set(names) <= {name for case in chosen for name in _exact_names(case)}:
         # Every name is found, so no placeholder or broken file can hide one of them.
         chosen = [case for case in chosen if not set(names).isdisjoint(_exact_names(case))]
     if not chosen:
         why = _why_empty(suite, parts, names, notices)
-        if tag and passing_filters(suite.cases, parts, names, unwanted, None):
+        if tag and passing_filters(suite.cases, parts, names, unwanted):
             none = "none of the filtered cases" if parts or names else "none"
             why = f'{none} fits --tag "{tag}".'
         raise NoSuchCaseError(f"No case is selected: {why}")
@@ -72,10 +72,10 @@ def select(
 
 def passing_filters(
     cases: Sequence[Case],
-    parts: Sequence[str],
-    names: Sequence[str],
-    unwanted: Sequence[str],
-    tag: str | None,
+    parts: Sequence[str] = (),
+    names: Sequence[str] = (),
+    unwanted: Sequence[str] = (),
+    tag: str | None = None,
 ) -> list[Case]:
     """A placeholder always passes, since the tests that it stands for are not known yet."""
     wanted, has_tags = set(names), parse_tags(tag).matches if tag else None
@@ -111,13 +111,9 @@ def _exact_names(case: Case) -> list[str]:
     return [case.id, *("/".join(folders[start:]) for start in range(len(folders)))]
 
 
-def _matching(suite: Suite, parts: Sequence[str], names: Sequence[str]) -> list[Case]:
-    return passing_filters(suite.cases, parts, names, (), None)
-
-
-def _unknown_tags(suite: Suite, tag: str | None) -> list[str]:
-    known = {name for case in suite.cases for name in case.tags} if tag else set()
-    unknown = [name for name in parse_tags(tag).tags if name not in known] if tag else []
+def _unknown_tags(suite: Suite, tag: str) -> list[str]:
+    known = {name for case in suite.cases for name in case.tags}
+    unknown = [name for name in parse_tags(tag).tags if name not in known]
     if not unknown:
         return []
     others = f"The tags are {quoted_list(sorted(known))}." if known else "No case has any tag."
@@ -156,9 +152,9 @@ def _why_empty(
 ) -> str:
     if not suite.cases:
         return "the manifest supports none on this arch in these modes. Choose others."
-    if matching := _matching(suite, parts, names):
+    if matching := passing_filters(suite.cases, parts, names):
         return f"--exclude removes {quoted_list([case.name for case in matching])}. Narrow it."
-    if _matching(suite, parts, ()) and _matching(suite, (), names):
+    if passing_filters(suite.cases, parts) and passing_filters(suite.cases, names=names):
         return "none matches both --filter and --exact-filter. Give only one of them."
     return " ".join(notices)
 

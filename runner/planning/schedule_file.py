@@ -4,38 +4,30 @@
 """
 
 import json
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from npuflow.sources.suite_file.document import read_bytes
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import quoted_list
 
-MAX_BYTES = 32 * 2**20
-
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _QUOTED = re.compile(r'("(?:[^"\\]|\\.)*")\s*(?:#.*)?')
 
 
 def read_schedule(path: Path) -> list[str]:
     """The names as listed, repeats included."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise InputError(
-            f"{path}: no such schedule file. `npuflow plan --export-schedule FILE` writes one."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the schedule file: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: the schedule file is not UTF-8. Save it as UTF-8.") from None
-    if len(text) > MAX_BYTES:
-        raise InputError(f"{path}: a schedule file may hold at most {MAX_BYTES >> 20} MiB.")
-    if "\0" in text:
+    if not os.path.lexists(path):
+        fix = "`npuflow plan --export-schedule FILE` writes one."
+        raise InputError(f"{path}: no such schedule file. {fix}")
+    text = read_bytes(path).decode("utf-8-sig", errors="surrogateescape")
+    if _NOT_TEXT.search(text):
         raise InputError(f"{path}: the schedule file is not UTF-8 text. Save it as UTF-8.")
-    lines = enumerate(text.split("\n"), start=1)
+    lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
     return [name for number, line in lines if (name := _name(line.strip(), path, number))]
 
 

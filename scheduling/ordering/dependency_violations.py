@@ -14,11 +14,7 @@ from npuflow.scheduling.workload import Workload
 
 
 def delay_dependents(
-    order: Sequence[int],
-    workload: Workload,
-    prerequisites: Edges,
-    build_us: Sequence[int],
-    jobs: int,
+    order: Sequence[int], workload: Workload, build_us: Sequence[int], jobs: int
 ) -> list[int]:
     """`order` is in the required order, and so is the result."""
     ahead = _LinkedOrder(order)
@@ -44,7 +40,7 @@ def delay_dependents(
             ahead.remove(lifted)
             window = list(overlapping(end_us))
             ahead.remove(window)
-            _put_back(ahead, window, lifted, prerequisites)
+            _put_back(ahead, window, lifted, workload.prerequisites)
     return walked
 
 

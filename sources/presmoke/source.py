@@ -7,7 +7,7 @@ from typing import Any
 
 from npuflow.devices.cpus import auto_jobs, auto_make_jobs
 from npuflow.devices.discovery import find_cards, presmoke_arch
-from npuflow.sources.presmoke.options import CASES
+from npuflow.sources.presmoke.options import CASES, TreeOptions
 from npuflow.sources.source import OpenedSuite, Source
 from npuflow.suites.errors import InputError
 from npuflow.suites.quantities import split_ids
@@ -27,8 +27,8 @@ class PresmokeSource(Source):
 
         if options is None:
             usual = os.environ.get("PRESMOKE_ARCH") or DEFAULT_ARCH
-            plain = tree.PresmokeSettings(usual, env_script=host.cann_script())
-            return OpenedSuite(tree.read_presmoke_tree(path, plain))
+            plain = TreeOptions(arch=usual, make_jobs="1")
+            return OpenedSuite(tree.read_presmoke_tree(path, plain, env_script=host.cann_script()))
         arch = options.arch or os.environ.get("PRESMOKE_ARCH")
         environ = host.cann_environment(path) if will_run or not arch else dict(os.environ)
         found = None
@@ -42,21 +42,10 @@ class PresmokeSource(Source):
             )
         jobs = auto_jobs() if options.jobs == "auto" else int(options.jobs)
         cap = auto_make_jobs(jobs) if options.make_jobs == "auto" else int(options.make_jobs)
-        state_dir = os.environ.get("PRESMOKE_SHARED_STATE_DIR")
-        settings = tree.PresmokeSettings(
-            arch=arch,
-            modes=tuple(split_ids(options.modes) or ()),
-            make_jobs=cap,
-            werror=options.werror,
-            cpu_run_timeout_s=options.cpu_run_timeout,
-            stages=options.stages,
-            keep_artifacts=options.keep_artifacts,
-            state_dir=Path(state_dir) if state_dir else None,
-            env_script=host.cann_script(),
+        settled = options.model_copy(update={"arch": arch, "make_jobs": str(cap)})
+        suite = tree.read_presmoke_tree(
+            path, settled, runs=options.stages == "all", env_script=host.cann_script()
         )
-        suite = tree.read_presmoke_tree(path, settings)
-        if timeout := getattr(options, "timeout", None):
-            suite = replace(suite, settings={**suite.settings, "timeout": timeout})
         if will_run:
             environ = host.with_presmoke_variables(path, environ)
             if getattr(options, "empty_vendors", False):

@@ -3,18 +3,18 @@
 import glob
 import os
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from npuflow.sources.presmoke import special_cases
 from npuflow.sources.presmoke.manifest import Rules, read_manifest
-from npuflow.sources.presmoke.options import CASES
-from npuflow.suites.case import Case, Step, Variant, case_id
+from npuflow.sources.presmoke.options import CASES, TreeOptions
+from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Step, Variant, case_id
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES
 from npuflow.suites.messages import did_you_mean
+from npuflow.suites.quantities import split_ids
 from npuflow.suites.suite import Suggestion, Suite
 
 MANIFEST = Path("scripts/presmoke/reports/case_runner_manifest.json")
@@ -46,6 +46,7 @@ HOST_VARIABLES = frozenset(
 )
 """The part of a case's `env` that tells of the host or the run, and not of the case."""
 
+_SHARED_STATE = "PRESMOKE_SHARED_STATE_DIR"
 # Settings that a CI job makes, and that the shell in which somebody repeats a case will lack.
 _REPEATED_VARIABLES = (
     *("ASCEND_HOME_DIR", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "NPU_CARD_DEV_GLOB"),
@@ -55,33 +56,26 @@ _REPEATED_VARIABLES = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class PresmokeSettings:
-    arch: str
-    modes: tuple[str, ...] = ("npu",)
-    make_jobs: int = 1
-    werror: bool = False
-    timeout_s: float = 120
-    cpu_run_timeout_s: float = 300
-    stages: Literal["all", "build"] = "all"
-    keep_artifacts: bool = False
-    state_dir: Path | None = None
-    env_script: Path | None = None
+def read_presmoke_tree(
+    root: Path, options: TreeOptions, *, runs: bool = True, env_script: Path | None = None
+) -> Suite:
+    """`root` is absolute, and `options` have an arch and a number of make jobs.
 
-
-def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
-    """`root` is absolute. Cases are in the order of their paths, and then of the modes."""
+    Cases are in the order of their paths, and then of the modes.
+    """
+    arch, modes = str(options.arch), split_ids(options.modes) or []
     manifest = read_manifest(root / MANIFEST)
-    _check(settings, manifest)
-    modes = tuple(dict.fromkeys(settings.modes))
-    envs = {mode: _env(root, settings, mode) for mode in modes}
+    _check(arch, modes, manifest)
+    settled = {"arch": arch, "modes": ",".join(modes), "make_jobs": options.make_jobs}
+    modes = list(dict.fromkeys(modes))
+    envs = {mode: _env(root, options, mode) for mode in modes}
     cases: list[Case] = []
     suggestions: list[Suggestion] = []
     for name in _case_names(root / CASES):
         rules = manifest.get(name) or Rules.model_construct(case=name)
-        suggestions += rules.suggestions(settings.arch, modes)
-        for mode in rules.reported_modes(settings.arch, modes):
-            cases.append(_case(root, rules, settings, mode, envs[mode]))
+        suggestions += rules.suggestions(arch, modes)
+        for mode in rules.reported_modes(arch, modes):
+            cases.append(_case(root, rules, options, mode, envs[mode], runs))
     runnable = {case.id for case in cases if not case.skip}
     return Suite(
         name="presmoke",
@@ -90,22 +84,17 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
         cases=tuple(_with_edges(case, runnable) for case in cases),
         literal_filters=True,
         shell=("bash", "-c"),  # since sh would drop exported functions, such as our `make`
-        repeat_env=_repeat_env(settings),
-        schedule_file=root / SCHEDULES / f"{settings.arch}_{modes[0]}.txt",
-        options={
-            "arch": settings.arch,
-            "modes": ",".join(settings.modes),
-            "make_jobs": str(settings.make_jobs),
-        },
+        repeat_env=_repeat_env(),
+        schedule_file=root / SCHEDULES / f"{arch}_{modes[0]}.txt",
+        options=settled,
         settings={
-            "arch": settings.arch,
-            "modes": ",".join(settings.modes),
-            "make_jobs": settings.make_jobs,
-            "timeout": settings.timeout_s,
-            "cpu_run_timeout": settings.cpu_run_timeout_s,
-            "werror": int(settings.werror),
+            **settled,
+            "make_jobs": int(options.make_jobs),
+            "timeout": getattr(options, "timeout", None) or int(DEFAULT_RUN_TIMEOUT_S),
+            "cpu_run_timeout": options.cpu_run_timeout,
+            "werror": int(options.werror),
         },
-        env_script=settings.env_script.absolute() if settings.env_script else None,
+        env_script=env_script,
         host_variables=HOST_VARIABLES,
         fatal_markers=FATAL_MARKERS,
         skip_marker=SKIP_MARKER,
@@ -113,11 +102,11 @@ def read_presmoke_tree(root: Path, settings: PresmokeSettings) -> Suite:
     )
 
 
-def _check(settings: PresmokeSettings, manifest: Mapping[str, Rules]) -> None:
+def _check(arch: str, modes: Sequence[str], manifest: Mapping[str, Rules]) -> None:
     archs = sorted({*ARCHS, *(a for rules in manifest.values() for a in rules.supported_archs)})
-    if settings.arch not in archs:
-        raise InputError(f'Unknown arch "{settings.arch}". Use one of {", ".join(archs)}.')
-    for mode in settings.modes or ("",):
+    if arch not in archs:
+        raise InputError(f'Unknown arch "{arch}". Use one of {", ".join(archs)}.')
+    for mode in modes or ("",):
         if mode not in MODES:
             fix = did_you_mean(mode, MODES) or f"Use {', '.join(MODES)}, or several of them."
             raise InputError(f'Unknown mode "{mode}". {fix}')
@@ -143,31 +132,31 @@ def _case_names(folder: Path) -> list[str]:
     return names
 
 
-def _env(root: Path, settings: PresmokeSettings, mode: str) -> dict[str, str]:
+def _env(root: Path, options: TreeOptions, mode: str) -> dict[str, str]:
     env = {
         "PRESMOKE_PROJECT_ROOT": str(root),
-        "PRESMOKE_ARCH": settings.arch,
+        "PRESMOKE_ARCH": str(options.arch),
         "PRESMOKE_MODE": mode,
-        "PRESMOKE_MAKE_JOBS": str(settings.make_jobs),
+        "PRESMOKE_MAKE_JOBS": options.make_jobs,
     }
     if not os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL"):
-        env["CMAKE_BUILD_PARALLEL_LEVEL"] = str(settings.make_jobs)
-    if settings.werror:
+        env["CMAKE_BUILD_PARALLEL_LEVEL"] = options.make_jobs
+    if options.werror:
         env["PRESMOKE_WERROR"] = "1"
-    if settings.state_dir:
-        env["PRESMOKE_STATE_DIR"] = str(settings.state_dir.absolute())
+    if state_dir := os.environ.get(_SHARED_STATE):
+        env["PRESMOKE_STATE_DIR"] = str(Path(state_dir).absolute())
     return env
 
 
-def _repeat_env(settings: PresmokeSettings) -> dict[str, str]:
+def _repeat_env() -> dict[str, str]:
     env = {name: value for name in _REPEATED_VARIABLES if (value := os.environ.get(name))}
-    if settings.state_dir:
-        env["PRESMOKE_SHARED_STATE_DIR"] = str(settings.state_dir.absolute())
+    if state_dir := os.environ.get(_SHARED_STATE):
+        env[_SHARED_STATE] = str(Path(state_dir).absolute())
     return env
 
 
 def _case(
-    root: Path, rules: Rules, settings: PresmokeSettings, mode: str, env: Mapping[str, str]
+    root: Path, rules: Rules, options: TreeOptions, mode: str, env: Mapping[str, str], runs: bool
 ) -> Case:
     script = shlex.quote(str(root / CASES / rules.case / "run.sh"))
     clean, build, run, verify = (
@@ -176,16 +165,15 @@ def _case(
     if mode == "npu" and rules.case in special_cases.BUILD_USES_CARD:
         build = replace(build, uses_card=True)
     example = Path("examples", rules.source_case or rules.case)
-    runs = settings.stages == "all"
-    limits_s = {"npu": float(settings.timeout_s), "cpu": float(settings.cpu_run_timeout_s)}
+    limits_s = {"npu": DEFAULT_RUN_TIMEOUT_S, "cpu": float(options.cpu_run_timeout)}
     return Case(
         name=rules.case,
-        variant=Variant(settings.arch, mode),
+        variant=Variant(str(options.arch), mode),
         cwd=root / example,
         build=(clean, build),
         run=(run,) if runs else (),
         verify=(verify,) if runs else (),
-        cleanup=(clean,) if runs and not settings.keep_artifacts else (),
+        cleanup=(clean,) if runs and not options.keep_artifacts else (),
         env=env,
         group=special_cases.GROUPS.get(rules.case) if runs and mode == "npu" else None,
         cards=int(mode == "npu"),

@@ -1,6 +1,6 @@
 """Turn the keys of a case, of the defaults or of an override into the fields of a `Case`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from npuflow.sources.suite_file.model import CaseKeys, Defaults, EntryKeys
@@ -26,13 +26,12 @@ def with_defaults(entries: Sequence[EntryKeys], defaults: Defaults | None) -> Se
     given.pop("env", None)
     if not given:
         return entries
-    return [entry.model_copy(update=dict(_inherited(entry, given))) for entry in entries]
+    return [entry.model_copy(update=_inherited(entry, given)) for entry in entries]
 
 
-def _inherited(entry: EntryKeys, defaults: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+def _inherited(entry: EntryKeys, defaults: dict[str, Any]) -> dict[str, Any]:
     own = entry.model_fields_set
-    for key, value in defaults.items():
-        if key in own and key in _ADDED_UP:
-            yield key, tuple(dict.fromkeys((*value, *getattr(entry, key))))
-        elif key not in own:
-            yield key, value
+    inherited = {key: value for key, value in defaults.items() if key not in own}
+    for key in _ADDED_UP & own & defaults.keys():
+        inherited[key] = tuple(dict.fromkeys((*defaults[key], *getattr(entry, key))))
+    return inherited

@@ -140,8 +140,12 @@ class _ValueBuilder:
         value: Any
         for event in events:
             kind, line = type(event), event.start_mark.line + 1
+            # YAML would drop the "!" of `run: ! grep error log`, and so turn its verdict round.
+            if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
+                cause = f'YAML reads "{tag}" as a tag, which has no meaning here'
+                raise _error(self._path, line, f"{cause}. Quote the value.")
             if kind is yaml.ScalarEvent:
-                value = self._scalar(event, line)
+                value = self._scalar(event)
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
                 self._start(event, line)
                 continue
@@ -168,11 +172,9 @@ class _ValueBuilder:
             raise _error(self._path, found[1][1], message)
         return found[0][0] if found else None
 
-    def _scalar(self, event: Any, line: int) -> str:
+    def _scalar(self, event: Any) -> str:
         text: str = event.value
-        if event.tag:
-            self._check_tag(event.tag, line)
-        elif text in _NULLS and not event.style:
+        if text in _NULLS and not event.style and not event.tag:
             text = Null(text)
         self._values += 1
         self._chars += len(text)
@@ -181,8 +183,6 @@ class _ValueBuilder:
         return text
 
     def _start(self, event: Any, line: int) -> None:
-        if event.tag:
-            self._check_tag(event.tag, line)
         if len(self._open) > MAX_DEPTH:
             raise _past_limit(self._path, line, _DEPTH_LIMIT)
         self._open.append(_Open([], [], line, event.anchor, self._values, self._chars))
@@ -236,12 +236,6 @@ class _ValueBuilder:
             for key, value in source.items():
                 mapping.setdefault(key, value)
                 mapping.lines.setdefault(key, source.lines[key])
-
-    def _check_tag(self, tag: str, line: int) -> None:
-        # YAML would drop the "!" of `run: ! grep error log`, and so turn its verdict round.
-        if tag not in _TAGS:
-            message = f'YAML reads "{tag}" as a tag, which has no meaning here. Quote the value.'
-            raise _error(self._path, line, message)
 
     def _check_size(self, line: int) -> None:
         if self._values > MAX_VALUES:

@@ -9,7 +9,6 @@ from pathlib import Path
 from npuflow.sources.suite_file.case_fields import fields_of, with_defaults
 from npuflow.sources.suite_file.document import Document, read_document
 from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
-from npuflow.sources.suite_file.migration import migrate
 from npuflow.sources.suite_file.model import SOURCE_KEYS, SuiteFile, validate
 from npuflow.suites.case import STAGES, Case, Definition, Step
 from npuflow.suites.collector import collector_paused
@@ -26,7 +25,6 @@ _CYCLE_SHOWN = 12
 @collector_paused()
 def read_suite_file(path: Path) -> Suite:
     document = read_document(path)
-    migrate(document)
     file = validate(document)
     script = file.env_script and os.path.expandvars(file.env_script)
     expansion = _Expansion(document, file)

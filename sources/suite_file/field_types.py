@@ -7,9 +7,9 @@ the JSON Schema of text allows numbers and truth values too.
 import re
 import zoneinfo
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, confloat, conint
 
 from npuflow.sources.suite_file.document import Null
 from npuflow.suites.case import ALL_CARDS, MetricRule, Timeout
@@ -24,7 +24,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _DEVICES = ("auto", "ascend", "cuda", "host")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
-_MAX_RETRIES = 100
+_RULE = "{better: lower, tolerance: 5%}"
 _MAX_CARDS = 1024
 _MIN_SHARE = 0.01
 
@@ -85,23 +85,29 @@ def _one_or_many(read: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, ...]]:
     return read_all
 
 
-def _variables(read: Callable[[Any], _T], example: str) -> Callable[[Any], dict[str, _T]]:
+def _mapping(
+    read_key: Callable[[Any], str], read: Callable[[Any], _T], example: str
+) -> Callable[[Any], dict[str, _T]]:
     def read_all(value: Any) -> dict[str, _T]:
         if isinstance(value, Null):
             return {}
         if not isinstance(value, dict):
             raise ValueError(f"expected a mapping, such as {example}.")
-        variables = {}
+        items = {}
         for key, item in value.items():
             try:
-                if not _VARIABLE.fullmatch(key):
-                    raise ValueError("cannot name a shell variable. Use letters, digits and _.")
-                variables[str(key)] = read(item)
+                items[read_key(key)] = read(item)
             except ValueError as error:
                 raise ItemError(key, f'"{key}": {error}') from None
-        return variables
+        return items
 
     return read_all
+
+
+def _variable(name: str) -> str:
+    if not _VARIABLE.fullmatch(name):
+        raise ValueError("cannot name a shell variable. Use letters, digits and _.")
+    return str(name)
 
 
 def _axis(value: Any) -> tuple[str, ...]:
@@ -137,11 +143,14 @@ def _timeout(value: Any) -> Timeout:
         raise ValueError(f"{error} It can also be auto, or none for no limit.") from None
 
 
-def _retries(value: Any) -> int:
-    count = re.fullmatch(r"([0-9]{1,3})(\.0+)?", _text(value))
-    if not count or int(count[1]) > _MAX_RETRIES:
-        raise ValueError(f'"{value}" is not a count. Write a number from 0 to {_MAX_RETRIES}.')
-    return int(count[1])
+def _whole(what: str, least: int, most: int) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        number = re.fullmatch(r"([0-9]{1,3})(\.0+)?", _text(value))
+        if not number or not least <= int(number[1]) <= most:
+            raise ValueError(f'"{value}" is not {what}. Write a number from {least} to {most}.')
+        return int(number[1])
+
+    return read
 
 
 def _device(value: Any) -> str | None:
@@ -160,10 +169,6 @@ def _marker(value: Any) -> str:
     if pattern.search(""):
         raise ValueError(f'"{value}" matches empty output too. Make it more exact.')
     return pattern.pattern
-
-
-def _cron(value: Any) -> str:
-    return checked_cron(_text(value))
 
 
 def _timezone(value: Any) -> str:
@@ -202,13 +207,6 @@ def _fraction(text: str) -> float | None:
     return float(parts[1]) / (100 if parts[2] else int(parts[3] or 1))
 
 
-def _exit_code(value: Any) -> int:
-    code = re.fullmatch(r"([0-9]{1,3})(\.0+)?", _text(value))
-    if not code or not 1 <= int(code[1]) <= 255:
-        raise ValueError(f'"{value}" is not an exit code. Write a number from 1 to 255.')
-    return int(code[1])
-
-
 def _tag(value: Any) -> str:
     if re.search(r"[\s(),]", text := _name(value)) or text.lower() in ("and", "or", "not"):
         raise ValueError(
@@ -217,130 +215,91 @@ def _tag(value: Any) -> str:
     return text
 
 
-def _metrics(value: Any) -> dict[str, MetricRule]:
-    example = "{better: lower, tolerance: 5%}"
-    if isinstance(value, Null):
-        return {}
-    if not isinstance(value, dict):
-        raise ValueError(f"expected a mapping, such as {{latency_us: {example}}}.")
-    rules = {}
-    for name, rule in value.items():
-        if not isinstance(rule, dict) or rule.keys() != {"better", "tolerance"}:
-            raise ItemError(name, f'"{name}" needs exactly two keys, as in {example}.')
-        better, written = _text(rule["better"]).lower(), _text(rule["tolerance"]).strip()
-        if better not in ("lower", "higher"):
-            raise ItemError(name, f'"{name}": better is "{better}". Write lower or higher.')
-        tolerance = _fraction(written)
-        # A bare 5 could mean 5% or five times the baseline.
-        if tolerance is None or (tolerance >= 1 and not written.endswith("%")):
-            raise ItemError(name, f'"{name}": write the tolerance "{written}" as 5% or 0.05.')
-        rules[_name(name)] = MetricRule("lower" if better == "lower" else "higher", tolerance)
-    return rules
+def _metric_rule(rule: Any) -> MetricRule:
+    if not isinstance(rule, dict) or rule.keys() != {"better", "tolerance"}:
+        raise ValueError(f"needs exactly two keys, as in {_RULE}.")
+    better, written = _text(rule["better"]).lower(), _text(rule["tolerance"]).strip()
+    if better not in ("lower", "higher"):
+        raise ValueError(f'better is "{better}". Write lower or higher.')
+    tolerance = _fraction(written)
+    # A bare 5 could mean 5% or five times the baseline.
+    if tolerance is None or (tolerance >= 1 and not written.endswith("%")):
+        raise ValueError(f'write the tolerance "{written}" as 5% or 0.05.')
+    return MetricRule("lower" if better == "lower" else "higher", tolerance)
 
 
 def _exclusion(value: Any) -> dict[str, tuple[str, ...]]:
-    if not (values := _variables(_axis, "{dtype: bf16, n: 64}")(value)):
+    if not (values := _mapping(_variable, _axis, "{dtype: bf16, n: 64}")(value)):
         raise ValueError("is empty, so it would remove every case. Name a variable of the matrix.")
     return values
 
 
-_TEXT: dict[str, Any] = {"type": ["string", "number", "boolean"]}
-_ANY_TEXT: dict[str, Any] = {"type": [*_TEXT["type"], "null"]}
-_TEXTS = WithJsonSchema({"anyOf": [_ANY_TEXT, {"type": "array", "items": _ANY_TEXT}]})
+class _Rule(BaseModel, extra="forbid", defer_build=True):
+    better: Literal["lower", "higher"]
+    tolerance: str | float
 
 
-def _mapping_of(values: dict[str, Any]) -> WithJsonSchema:
-    names = {"pattern": f"^{_VARIABLE.pattern}$"}
-    return WithJsonSchema(
-        {"type": ["object", "null"], "propertyNames": names, "additionalProperties": values}
-    )
+# What editors are told to accept. Pydantic writes the JSON Schema of each.
+_Scalar = str | float | bool
+_Scalars = _Scalar | list[_Scalar | None] | None
+_Duration = Annotated[str, Field(pattern=r"^([Aa]uto|AUTO|[Nn]one|NONE|[0-9.][0-9A-Za-z. ]*)$")]
+_Bytes = Annotated[str, Field(pattern=r"^[0-9.]+ *([KMGTkmgt][Ii]?)?[Bb]?$")]
+_Axis = _Scalar | Annotated[list[_Scalar | None], Field(min_length=1)]
+_NAMED = Field(json_schema_extra={"propertyNames": {"pattern": f"^{_VARIABLE.pattern}$"}})
 
-
-Name = Annotated[str, PlainValidator(_name), WithJsonSchema(_TEXT)]
-OptionalName = Annotated[str | None, PlainValidator(_optional(_name)), WithJsonSchema(_ANY_TEXT)]
-Text = Annotated[str | None, PlainValidator(_optional(_filled)), WithJsonSchema(_ANY_TEXT)]
+Name = Annotated[str, PlainValidator(_name, _Scalar)]
+OptionalName = Annotated[str | None, PlainValidator(_optional(_name), _Scalar | None)]
+Text = Annotated[str | None, PlainValidator(_optional(_filled), _Scalar | None)]
 # Without a serializer of its own, pydantic warns when a fingerprint writes an entry's settings.
 Names = Annotated[
-    tuple[str, ...], PlainValidator(_one_or_many(_filled)), PlainSerializer(list), _TEXTS
+    tuple[str, ...], PlainValidator(_one_or_many(_filled), _Scalars), PlainSerializer(list)
 ]
-Commands = Names
-Markers = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_marker)), _TEXTS]
+Markers = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_marker), _Scalars)]
 Env = Annotated[
-    dict[str, str], PlainValidator(_variables(_text, "{NAME: value}")), _mapping_of(_ANY_TEXT)
+    dict[str, str],
+    PlainValidator(_mapping(_variable, _text, "{NAME: value}"), dict[str, _Scalar | None] | None),
+    _NAMED,
 ]
 Matrix = Annotated[
     dict[str, tuple[str, ...]],
-    PlainValidator(_variables(_axis, "{dtype: [fp16, fp32]}")),
-    _mapping_of({"anyOf": [_TEXT, {"type": "array", "items": _ANY_TEXT, "minItems": 1}]}),
+    PlainValidator(_mapping(_variable, _axis, "{dtype: [fp16, fp32]}"), dict[str, _Axis] | None),
+    _NAMED,
 ]
-Flag = Annotated[bool, PlainValidator(parse_flag), WithJsonSchema({"enum": [True, False, *_TRUTH]})]
-Reason = Annotated[
-    str | None,
-    PlainValidator(_reason),
-    WithJsonSchema({"anyOf": [{"type": ["string", "number", "null"]}, {"const": False}]}),
-]
+Flag = Annotated[bool, PlainValidator(parse_flag, Literal[True, False, *_TRUTH])]
+Reason = Annotated[str | None, PlainValidator(_reason, str | float | Literal[False] | None)]
 Limit = Annotated[
     Timeout,
-    PlainValidator(_timeout),
-    WithJsonSchema(
-        {
-            "type": ["number", "string", "null"],
-            "exclusiveMinimum": 0,
-            "pattern": r"^([Aa]uto|AUTO|[Nn]one|NONE|[0-9.][0-9A-Za-z. ]*)$",
-            "examples": [120, "90s", "5m", "auto", "none"],
-        }
-    ),
+    PlainValidator(_timeout, confloat(gt=0) | _Duration | None),
+    Field(examples=[120, "90s", "5m", "auto", "none"]),
 ]
 Retries = Annotated[
     int | None,
-    PlainValidator(_optional(_retries)),
-    WithJsonSchema({"type": ["integer", "null"], "minimum": 0, "maximum": _MAX_RETRIES}),
+    PlainValidator(_optional(_whole("a count", 0, 100)), conint(ge=0, le=100) | None),
 ]
 Size = Annotated[
     int | None,
-    PlainValidator(_optional(lambda value: parse_bytes(_text(value)))),
-    WithJsonSchema(
-        {
-            "type": ["string", "integer", "null"],
-            "minimum": 2**20,
-            "pattern": r"^[0-9.]+ *([KMGTkmgt][Ii]?)?[Bb]?$",
-            "examples": ["512MiB", "2GiB"],
-        }
-    ),
+    PlainValidator(_optional(lambda v: parse_bytes(_text(v))), conint(ge=2**20) | _Bytes | None),
+    Field(examples=["512MiB", "2GiB"]),
 ]
-Device = Annotated[
-    str | None, PlainValidator(_optional(_device)), WithJsonSchema({"enum": [*_DEVICES, None]})
-]
-Cron = Annotated[str, PlainValidator(_cron), WithJsonSchema({"type": "string"})]
-Timezone = Annotated[
-    str | None, PlainValidator(_optional(_timezone)), WithJsonSchema({"type": ["string", "null"]})
-]
-Version = Annotated[int, PlainValidator(_version), WithJsonSchema({"enum": [1, 2, "1", "2"]})]
+Device = Annotated[str | None, PlainValidator(_optional(_device), Literal[*_DEVICES, None])]
+Cron = Annotated[str, PlainValidator(lambda value: checked_cron(_text(value)), str)]
+Timezone = Annotated[str | None, PlainValidator(_optional(_timezone), str | None)]
+Version = Annotated[int, PlainValidator(_version, Literal[1, 2, "1", "2"])]
 Cards = Annotated[
-    float,
-    PlainValidator(parse_cards),
-    WithJsonSchema({"type": ["number", "string"], "minimum": 0, "examples": [2, 0.25, 0, "all"]}),
+    float, PlainValidator(parse_cards, confloat(ge=0) | str), Field(examples=[2, 0.25, 0, "all"])
 ]
-Labels = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_name)), _TEXTS]
-Tags = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_tag)), _TEXTS]
-ExitCodes = Annotated[tuple[int, ...] | None, PlainValidator(_one_or_many(_exit_code)), _TEXTS]
+Labels = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_name), _Scalars)]
+Tags = Annotated[tuple[str, ...], PlainValidator(_one_or_many(_tag), _Scalars)]
+ExitCodes = Annotated[
+    tuple[int, ...] | None, PlainValidator(_one_or_many(_whole("an exit code", 1, 255)), _Scalars)
+]
 Metrics = Annotated[
     dict[str, MetricRule],
-    PlainValidator(_metrics),
-    WithJsonSchema(
-        {
-            "type": ["object", "null"],
-            "additionalProperties": {
-                "type": "object",
-                "properties": {"better": {"enum": ["lower", "higher"]}, "tolerance": _TEXT},
-                "required": ["better", "tolerance"],
-                "additionalProperties": False,
-            },
-        }
+    PlainValidator(
+        _mapping(_name, _metric_rule, f"{{latency_us: {_RULE}}}"), dict[str, _Rule] | None
     ),
 ]
 Exclusions = Annotated[
     tuple[dict[str, tuple[str, ...]], ...],
-    PlainValidator(_one_or_many(_exclusion)),
-    WithJsonSchema({"type": ["array", "object", "null"], "items": {"type": "object"}}),
+    PlainValidator(_one_or_many(_exclusion), list[dict[str, Any]] | dict[str, Any] | None),
 ]

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 from npuflow.sources.registry import sources
 from npuflow.sources.suite_file import field_types as kinds
 from npuflow.sources.suite_file.document import Document, Null, Place
+from npuflow.sources.suite_file.migration import migrated
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import did_you_mean
@@ -40,14 +41,16 @@ class CaseKeys(_Keys):
     junit: kinds.Names = Field((), description="Globs of the JUnit files that the case writes.")
     metrics: kinds.Metrics = Field(default_factory=dict, description="Rules for its numbers.")
 
+    _migrate = model_validator(mode="before")(migrated)
+
 
 class Defaults(CaseKeys):
     """What every case has unless it says otherwise. `env`, `tags`, `locks` and `paths` add up."""
 
     cwd: kinds.Text = Field(None, description="Where commands start, relative to this file.")
-    build: kinds.Commands = Field((), description="Shell commands that build, on the CPU.")
-    run: kinds.Commands = Field((), description="Shell commands that run, on the case's cards.")
-    verify: kinds.Commands = Field((), description="Shell commands that check, on the CPU.")
+    build: kinds.Names = Field((), description="Shell commands that build, on the CPU.")
+    run: kinds.Names = Field((), description="Shell commands that run, on the case's cards.")
+    verify: kinds.Names = Field((), description="Shell commands that check, on the CPU.")
 
 
 class _Expectation(_Keys):
@@ -116,7 +119,7 @@ class SuiteFile(_Keys):
     defaults: Defaults | None = None
     cases: list[CaseEntry] = Field(min_length=1, fail_fast=True)
     env_script: kinds.Text = Field(None, description="Sourced once by bash, for every command.")
-    prepare: kinds.Commands = Field((), description="Shell commands to run once before the cases.")
+    prepare: kinds.Names = Field((), description="Shell commands to run once before the cases.")
     device: kinds.Device = Field(None, description="The kind of card that the suite needs.")
     probe: kinds.Text = Field(None, description="A command that passes on any healthy card.")
     fatal_markers: kinds.Markers = Field((), description="Output that fails a step, as regexes.")
@@ -170,7 +173,7 @@ def _explain(document: Document, fault: ErrorDetails) -> InputError:
             message = f'{owner} has the unknown key "{key}". {_fix_for_key(place)}'
         case "value_error":
             cause = fault["ctx"]["error"]
-            message = f"{owner}, {key}: {cause}"
+            message = f"{owner}: {cause}" if isinstance(key, int) else f"{owner}, {key}: {cause}"
             place += (cause.key,) if isinstance(cause, kinds.ItemError) else ()
         case _ if place == ("cases",):
             message = 'the suite needs a list of cases. Under "cases:", start each with "- name:".'

@@ -110,5 +110,5 @@ def test_the_linked_walk_agrees_with_the_rule_as_it_is_worded(workload, jobs):
     order = required_order(range(len(workload)), prerequisites)
     assert order == plain_required_order(range(len(workload)), prerequisites)
     build = [int(times[0]) for times in workload.seconds]
-    delayed = delay_dependents(order, workload, prerequisites, build, jobs)
+    delayed = delay_dependents(order, workload, build, jobs)
     assert delayed == plain_delay(order, workload, build, jobs)

@@ -4,8 +4,9 @@ import subprocess
 import pytest
 
 from npuflow.sources.presmoke import special_cases
+from npuflow.sources.presmoke.options import TreeOptions
 from npuflow.sources.presmoke.source import CASES
-from npuflow.sources.presmoke.tree import MANIFEST, PresmokeSettings, read_presmoke_tree
+from npuflow.sources.presmoke.tree import MANIFEST, read_presmoke_tree
 from npuflow.suites.case import Variant
 from npuflow.suites.errors import InputError
 from npuflow.suites.fingerprint import is_fingerprint_of, suite_fingerprint
@@ -24,8 +25,10 @@ def tree(root, names, manifest=None):
     return root
 
 
-def load(root, arch="dav-2201", **settings):
-    return read_presmoke_tree(root, PresmokeSettings(arch, **settings))
+def load(root, arch="dav-2201", make_jobs=1, runs=True, **options):
+    return read_presmoke_tree(
+        root, TreeOptions(arch=arch, make_jobs=make_jobs, **options), runs=runs
+    )
 
 
 def leaves(ids):
@@ -35,7 +38,8 @@ def leaves(ids):
 def test_a_case_calls_its_script_four_times_whatever_its_path(tmp_path, monkeypatch):
     monkeypatch.delenv("CMAKE_BUILD_PARALLEL_LEVEL", raising=False)
     root = tree(tmp_path / "it's $here", ["a/b c"], [{"case": "a/b c", "source_case": "a/src"}])
-    suite = load(root, make_jobs=3, werror=True, state_dir=tmp_path)
+    monkeypatch.setenv("PRESMOKE_SHARED_STATE_DIR", str(tmp_path))
+    suite = load(root, make_jobs=3, werror=True)
     (case,) = suite.cases
     steps = case.build + case.run + case.verify + case.cleanup
     said = [subprocess.check_output(s.command, shell=True, text=True).strip() for s in steps]
@@ -56,13 +60,13 @@ def test_a_case_calls_its_script_four_times_whatever_its_path(tmp_path, monkeypa
 
 
 def test_each_mode_has_its_own_pool_and_limit(tmp_path):
-    cases = load(tree(tmp_path, ["a"]), modes=("npu", "cpu", "sim", "npu")).cases
+    cases = load(tree(tmp_path, ["a"]), modes="npu,cpu,sim,npu").cases
     assert [(c.uses_card, c.run_timeout) for c in cases] == [(1, 120), (0, 300), (0, None)]
 
 
 def test_artifacts_are_kept_on_request_and_when_only_building(tmp_path):
     root = tree(tmp_path, ["a"])
-    (built,) = load(root, stages="build").cases
+    (built,) = load(root, runs=False).cases
     assert built.run == built.verify == built.cleanup == ()
     assert load(root, keep_artifacts=True).cases[0].cleanup == ()
 
@@ -90,8 +94,8 @@ def test_the_manifest_skips_some_cases_and_leaves_others_out(tmp_path):
 @pytest.mark.parametrize(
     ("manifest", "settings", "cause"),
     [
-        (None, {"modes": ("npuu",)}, 'Did you mean "npu"'),
-        (None, {"modes": ()}, "Unknown mode"),
+        (None, {"modes": "npuu"}, 'Did you mean "npu"'),
+        (None, {"modes": ""}, "Unknown mode"),
         (None, {"arch": "910b"}, "Use one of dav-2201, dav-3510"),
         ({}, {}, "must be a JSON list"),
         ([{"case": "a", "skip_modes": "npu"}], {}, "entry 1, skip_modes"),
@@ -106,7 +110,7 @@ def test_bad_settings_and_manifests_are_refused(tmp_path, manifest, settings, ca
 def test_custom_op_edges_join_only_cases_that_run_in_the_same_mode(tmp_path):
     skipped = [{"case": CUSTOM_OPS["custom_op_static_lib"], "skip_modes": ["cpu"]}]
     root = tree(tmp_path, CUSTOM_OPS.values(), skipped)
-    cases = load(root, modes=("npu", "cpu")).cases
+    cases = load(root, modes="npu,cpu").cases
     find = {(*leaves([case.id]), case.variant.mode): case for case in cases}
     assert find["custom_op", "npu"].needs == (find["custom_op_static_lib", "npu"].id,)
     assert find["custom_op", "cpu"].needs == ()
@@ -114,10 +118,10 @@ def test_custom_op_edges_join_only_cases_that_run_in_the_same_mode(tmp_path):
     others = CUSTOM_OPS.keys() - {"parallel_ops_package"}
     assert leaves(find["parallel_ops_package", "npu"].after) == others
     assert {case.group for case in cases if case.uses_card} == {"custom_op"}
-    assert not any(case.needs for case in load(root, stages="build").cases)
+    assert not any(case.needs for case in load(root, runs=False).cases)
 
 
-def test_filters_see_the_name_and_not_the_checkout_and_pull_nothing_in(tmp_path):
+def test_filters_see_the_name_and_not_the_checkout_and_pull_nothing_in(tmp_path, monkeypatch):
     suite = load(tree(tmp_path / "scratch", ["x/add", "y/add", "y/madd", *CUSTOM_OPS.values()]))
     assert [c.name for c in select(suite, exact_filter=["add", "gone"]).cases] == ["x/add", "y/add"]
     assert select(suite, exclude=["scratch"]).cases == suite.cases
@@ -125,10 +129,11 @@ def test_filters_see_the_name_and_not_the_checkout_and_pull_nothing_in(tmp_path)
     assert (alone.needs, alone.skip) == ((), None)
 
 
-def test_the_fingerprint_is_the_same_in_another_checkout_on_another_host(tmp_path):
+def test_the_fingerprint_is_the_same_in_another_checkout_on_another_host(tmp_path, monkeypatch):
     here, there = tree(tmp_path / "a", ["c"]), tree(tmp_path / "it's b", ["c"])
     expected = suite_fingerprint(load(here))
-    assert suite_fingerprint(load(there, make_jobs=9, state_dir=tmp_path)) == expected
+    monkeypatch.setenv("PRESMOKE_SHARED_STATE_DIR", str(tmp_path))
+    assert suite_fingerprint(load(there, make_jobs=9)) == expected
     assert suite_fingerprint(load(here, werror=True)) != expected
 
 
