@@ -77,6 +77,9 @@ class Terminal:
     @contextmanager
     def status(self) -> Iterator[Callable[[list[Line]], None]]:
         """Lines that stay below what is said until the block ends. Call the result to set them."""
+        if not self.is_interactive:
+            yield lambda _: None
+            return
         from rich.live import Live
 
         with Live(
@@ -109,7 +112,7 @@ def _ignore_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class Progress:
+class RunProgress:
     """What the view shows, kept up from events."""
 
     def __init__(self, record: Record) -> None:
@@ -195,7 +198,7 @@ class LiveView(Listener):
 
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
-        self._waiting: SimpleQueue[Event | str] = SimpleQueue()
+        self._waiting: SimpleQueue[Event] = SimpleQueue()
         self._thread = threading.Thread(target=self._show_all, daemon=True)
         self._closing = threading.Event()
 
@@ -208,43 +211,29 @@ class LiveView(Listener):
             self._thread.join()
 
     def begin(self, record: Record) -> None:
-        self._progress = Progress(record)
+        self._folder, self._progress = record.folder, RunProgress(record)
         self._thread.start()
 
     def hear(self, event: Event) -> None:
         self._waiting.put(event)
-
-    def say(self, text: str) -> None:
-        """Print these lines in their turn among the events. It never blocks."""
-        self._waiting.put(text)
 
     def _show_all(self) -> None:
         with suppress(OSError):
             # The first commands start meanwhile, without sharing the interpreter with an import.
             self._closing.wait(_REFRESH_S / 2)
             import_module("npuflow.reports.page")  # while they run, rather than after the last
-            if self._terminal.is_interactive:
-                with self._terminal.status() as set_status:
-                    while self._show_waiting():
-                        set_status(self._progress.status())
-                        self._closing.wait(_REFRESH_S)
-            else:
-                while self._show_waiting():
+            with self._terminal.status() as set_status:
+                while not self._closing.is_set():
+                    self._terminal.say(*self._news())
+                    set_status(self._progress.status())
                     self._closing.wait(_REFRESH_S)
+                self._terminal.say(*self._news())
 
-    def _show_waiting(self) -> bool:
-        """Return whether more is to come."""
-        is_last = self._closing.is_set()
-        lines: list[Line] = []
+    def _news(self) -> Iterator[Line]:
         for _ in range(self._waiting.qsize()):
-            if isinstance(item := self._waiting.get(), str):
-                lines.append(Line(item))
-            else:
-                self._progress.apply(item)
-                lines += self._lines(item)
-        if lines:
-            self._terminal.say(*lines)
-        return not is_last
+            event = self._waiting.get()
+            self._progress.apply(event)
+            yield from self._lines(event)
 
     def _lines(self, event: Event) -> Iterator[Line]:
         progress = self._progress
@@ -281,10 +270,8 @@ class LiveView(Listener):
         if named:
             note = one_line(event.reason) or duration(spent_s)
             yield Line(f"{status} {one_line(event.case)} ({note})", _STYLES[status])
-        is_a_step = progress.total > _LARGE_RUN and not progress.counts.total() % (
-            progress.total // 20
-        )
-        if is_a_step and not self._terminal.is_interactive:
+        is_counted = progress.total > _LARGE_RUN and not self._terminal.is_interactive
+        if is_counted and progress.counts.total() % (progress.total // 20) == 0:
             yield Line(progress.totals())
 
 

@@ -12,7 +12,6 @@ from npuflow.runner.options import RunOptions
 if TYPE_CHECKING:
     from npuflow.records.record import Record
     from npuflow.runner.flow.link import FlowLink
-    from npuflow.runner.results.recorder import Listener
     from npuflow.suites.suite import Suite
 
 
@@ -37,18 +36,13 @@ def shown_run(suite: "Path | Suite", options: RunOptions, no_prefect: bool) -> I
     with ExitStack() as reading, _flow_link(options, no_prefect) as flow:
         # These load while another process checks the configured server.
         from npuflow.cli.live import LiveView, Terminal
+        from npuflow.cli.live_output import LiveOutput
         from npuflow.cli.summary import print_summary
         from npuflow.runner.run import run_suite
 
         console = Terminal()
-        with ExitStack() as shown:
-            view = shown.enter_context(LiveView(console))
-            listener: Listener = view
-            if options.live:
-                from npuflow.cli.live_output import LiveOutput
-
-                listener = shown.enter_context(LiveOutput(view, view.say))
-            ran = run_suite(suite, options, flow, listener, notify, reading)
+        with (LiveOutput if options.live else LiveView)(console) as view:
+            ran = run_suite(suite, options, flow, view, notify, reading)
         flow.end(ran.record.exit_code, record=ran.record)
         with suppress(OSError):
             print_summary(console, ran.record, ran.explanation)

@@ -60,7 +60,7 @@ class OptionalFields(TypedDict, total=False):
 
 
 class CaseResult(AttemptReport, OptionalFields):
-    """The fields of an attempt are those of the last one."""
+    """The fields of an attempt are those of the one that decided the result."""
 
     id: str
     status: Status
@@ -74,7 +74,8 @@ class CaseResult(AttemptReport, OptionalFields):
 
 
 def case_result(record: Record, case: CaseRecord, waits_s: Waits) -> CaseResult:
-    *earlier, last = case.attempts or [[]]
+    last = case.last_attempt
+    earlier = [attempt for attempt in case.attempts if attempt != last]
     return {
         "id": case.case.id,
         "status": case.status,

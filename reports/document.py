@@ -20,7 +20,8 @@ Document = dict[str, Any]
 def report_json(record: Record, explanation: Explanation) -> Iterator[str]:
     """In pieces, with a line for each field of the top and for each result."""
     yield "{\n"
-    for key, value in (_run(record, explanation) | presmoke_fields.run_fields(explanation)).items():
+    top = json.dumps(_run(record, explanation) | presmoke_fields.run_fields(explanation))
+    for key, value in json.loads(top, parse_float=lambda text: rounded(float(text))).items():
         yield f'  "{key}": {json.dumps(value)},\n'
     yield '  "results": ['
     for number, result in enumerate(_results(record, explanation)):
@@ -68,7 +69,7 @@ def _run(record: Record, explanation: Explanation) -> Document:
         "benched_cards": [
             {
                 "card": card,
-                "at_s": rounded(event.at_s),
+                "at_s": event.at_s,
                 "reason": event.reason,
                 "victims": results.victims(record, card),
             }
@@ -96,4 +97,4 @@ def _run(record: Record, explanation: Explanation) -> Document:
 
 
 def _rate(rate: Rate) -> Document:
-    return {"runs": rate.runs, "failures": rate.failures, "failure_rate": rounded(rate.share)}
+    return {"runs": rate.runs, "failures": rate.failures, "failure_rate": rate.share}

@@ -5,11 +5,9 @@ from typing import Any
 
 from npuflow.records.record import Record
 from npuflow.reports.explanation import Explanation, advice_text, bound_text
-from npuflow.reports.text import rounded
 from npuflow.scheduling.analysis.graph_shape import Fan
 from npuflow.scheduling.analysis.health import Use
 from npuflow.scheduling.analysis.memory_use import MemoryUse
-from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.suites.case import STAGES
 
 
@@ -21,12 +19,12 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
         return {"size": widest.size, "cases": run.names(widest.cases)}
 
     return {
-        "makespan_s": rounded(health.makespan_s),
-        "setup_s": rounded(start.setup_s),
-        "prepare_s": rounded(start.prepare_s),
-        "total_s": rounded(explanation.total_s),
-        "predicted_s": start.predicted_s and rounded(start.predicted_s),
-        "lower_bound_s": rounded(health.bound.seconds),
+        "makespan_s": health.makespan_s,
+        "setup_s": start.setup_s,
+        "prepare_s": start.prepare_s,
+        "total_s": explanation.total_s,
+        "predicted_s": start.predicted_s,
+        "lower_bound_s": health.bound.seconds,
         "bound": {
             "resource": health.bound.resource,
             "chain": run.names(health.bound.chain),
@@ -38,8 +36,8 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             {
                 "case": ids[span.case],
                 "stage": STAGES[span.stage],
-                "start_s": rounded(span.start_s),
-                "end_s": rounded(span.end_s),
+                "start_s": span.start_s,
+                "end_s": span.end_s,
                 "waited_for": link.waited_for,
             }
             for link in health.critical_path
@@ -48,12 +46,8 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
         "memory": _memory(record, explanation),
         "graph": asdict(shape) | {"fan_in": fan(shape.fan_in), "fan_out": fan(shape.fan_out)},
         "advice": [
-            {
-                "change": advice.change,
-                "saves_s": rounded(advice.saves_s),
-                "text": advice_text(explanation, advice),
-            }
-            for advice in explanation.advice
+            {"change": item.change, "saves_s": item.saves_s, "text": advice_text(explanation, item)}
+            for item in explanation.advice
         ],
         "spare_cards": explanation.spare_cards,
         "changes": changes._asdict()
@@ -65,13 +59,8 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
 
 
 def _use(use: Use) -> dict[str, Any]:
-    return {
-        "width": use.width,
-        "busy_s": rounded(use.busy_s),
-        "utilization": rounded(use.utilization),
-        "useful_s": rounded(use.useful_s),
-        "lost_s": {loss: rounded(seconds) for loss, seconds in use.lost_s.items()},
-    }
+    names = ("width", "busy_s", "utilization", "useful_s", "lost_s")
+    return {name: getattr(use, name) for name in names}
 
 
 def _card(explanation: Explanation, card: int) -> dict[str, Any]:
@@ -79,12 +68,12 @@ def _card(explanation: Explanation, card: int) -> dict[str, Any]:
     return {
         "card": explanation.run.cards[card],
         **_use(use),
-        "idle_s": rounded(sum(use.idle_s.values())),
-        "idle_by_cause_s": {cause: rounded(seconds) for cause, seconds in use.idle_s.items()},
+        "idle_s": sum(use.idle_s.values()),
+        "idle_by_cause_s": use.idle_s,
         "idle": [
-            {"slot": slot, "cause": cause, "start_s": rounded(start_s), "end_s": rounded(end_s)}
+            stretch._asdict() | {"slot": slot}
             for slot in range(slots)
-            for _, cause, start_s, end_s in explanation.health.idle[card * slots + slot]
+            for stretch in explanation.health.idle[card * slots + slot]
         ],
     }
 
@@ -98,8 +87,8 @@ def _memory(record: Record, explanation: Explanation) -> dict[str, Any]:
         return {
             "peak_bytes": use.peak_bytes,
             "average_bytes": use.average_bytes,
-            "peak_share": rounded(use.peak_bytes / capacity) if capacity else None,
-            "average_share": rounded(use.average_bytes / capacity) if capacity else None,
+            "peak_share": use.peak_bytes / capacity if capacity else None,
+            "average_share": use.average_bytes / capacity if capacity else None,
             "largest_stage_bytes": use.largest_bytes,
             "largest_stage_case": None if largest is None else run.workload.ids[largest],
         }
@@ -108,6 +97,6 @@ def _memory(record: Record, explanation: Explanation) -> dict[str, Any]:
         "capacity_bytes": capacity,
         "budget_bytes": run.pools.memory_bytes,
         **figures(health.total_memory),
-        "pools": {pool: figures(health.memory[pool]) for pool in PoolKind if pool in health.memory},
+        "pools": {pool: figures(use) for pool, use in health.memory.items()},
         "spills": [s._asdict() | {"case": run.workload.ids[s.case]} for s in run.timeline.spills],
     }

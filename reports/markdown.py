@@ -62,7 +62,7 @@ def failure_rows(record: Record) -> list[dict[str, str | list[str]]]:
                 "history": results.history_text(record.start, case.case),
                 "attempts": str(len(case.attempts)),
                 "took": duration(results.wall_s(case.last_attempt)),
-                "log": "".join(results.log_paths(record, case.stages[-1:])),
+                "log": "".join(results.log_paths(record, case.last_attempt[-1:])),
                 "repeat": repeat_command(record, case),
             }
         )

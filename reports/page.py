@@ -1,9 +1,7 @@
 """report.html: one file that needs no network."""
 
-import os
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 
 from npuflow.records.layout import LOGS
 from npuflow.records.logs import log_excerpt
@@ -50,10 +48,5 @@ def report_html(record: Record, explanation: Explanation, files: Iterable[str]) 
 def _other_logs(record: Record) -> list[str]:
     """Those of `prepare`, of the probes, and of whatever else is no stage of a case."""
     of_stages = {stage.log for case in record.cases.values() for stage in case.stages}
-    return sorted(
-        log
-        for folder, _, names in os.walk(record.folder / LOGS)
-        for inside in [Path(folder).relative_to(record.folder)]
-        for name in names
-        if name.endswith(".log") and (log := f"{inside}/{name}") not in of_stages
-    )
+    logs = (str(log.relative_to(record.folder)) for log in (record.folder / LOGS).rglob("*.log"))
+    return sorted(set(logs) - of_stages)

@@ -130,8 +130,8 @@ def test_text(test: InnerTest) -> str:
 
 
 def last_stage(case: CaseRecord) -> StageRecord | None:
-    """The stage whose log says most: the one at which the last attempt stopped."""
-    return case.stages[-1] if case.stages else None
+    """The stage whose log says most: the one at which the deciding attempt stopped."""
+    return case.last_attempt[-1] if case.stages else None
 
 
 def log_path(record: Record, stage: StageRecord) -> Path:

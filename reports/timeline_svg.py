@@ -42,8 +42,8 @@ _INK = "#7a838f"
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26
 _CHAR_PX = 5.8
 _LANES_PER_POOL = 64
-_MARKS = 7000
-"""A lane with more than its share of these is drawn as shades of how busy it was."""
+_COLUMNS = 7000
+"""For all tracks together. A run with too many bars to name is drawn as columns of shades."""
 
 _Mark = tuple[float, float, str, str]  # start, end, colour, name
 
@@ -79,7 +79,7 @@ class _Plot:
         self._makespan_s = makespan_s
         self._names = names
         tracks = sum(len(lane.tracks) for lane in lanes)
-        self._share = min(_PLOT_RIGHT // 2, 1 + _MARKS // max(1, tracks))
+        self._share = min(_PLOT_RIGHT, 1 + _COLUMNS // max(1, tracks))
         self._named = sum(len(lane.bars) for lane in lanes) <= 300
 
     def x(self, at_s: float) -> float:
@@ -107,29 +107,27 @@ class _Plot:
         return self._names[bar.case] + (f" ({bar.cards:g} cards)" if bar.cards > 1 else "")
 
     def _marks(self, marks: Sequence[_Mark], y: float, height: float) -> Iterator[str]:
-        if len(marks) > self._share:
-            yield from self._paths(self._shaded(marks), y, height)
-        elif self._named and height > 3:
+        if self._named and height > 3:
             yield from (self._named_bar(mark, y, height) for mark in marks)
-        else:
-            boxes = (
-                (self.x(start), max(0.4, self.x(end) - self.x(start) - 0.5), colour, 1.0)
-                for start, end, colour, _ in marks
-            )
-            yield from self._paths(boxes, y, height)
+            return
+        strokes: dict[tuple[str, float], str] = defaultdict(str)
+        for start_s, end_s, colour, opacity in self._shaded(marks):
+            strokes[colour, opacity] += f"M{self.x(start_s):.1f} {y + height / 2:g}"
+            strokes[colour, opacity] += f"H{self.x(end_s):.1f}"
+        for (colour, opacity), path in strokes.items():
+            paint = f'stroke="{colour}" stroke-width="{height:g}" opacity="{opacity:g}"'
+            yield f'<path d="{path}" {paint}/>'
 
     def _named_bar(self, mark: _Mark, y: float, height: float) -> str:
+        """An inner picture cuts the name off at the end of its bar."""
         start_s, end_s, colour, name = mark
         x, width = self.x(start_s), max(0.8, self.x(end_s) - self.x(start_s) - 1)
-        bar = (
-            f'<rect x="{x:.1f}" y="{y:g}" width="{width:.1f}" height="{height:g}" rx="2" '
-            f'fill="{colour}"><title>{escape(one_line(name, 100))}</title></rect>'
-        )
-        room = int((width - 9) / _CHAR_PX)
-        if room < 5 or height < 14:
-            return bar
-        label = one_line(name.rpartition("/")[2] or name, min(room, 60))
-        return bar + _text(x + 4, y + height / 2 + 3.5, label, 'fill="#fff" font-size="10"')
+        title = f"<title>{escape(one_line(name, 100))}</title>"
+        bar = f'<rect width="100%" height="100%" rx="2" fill="{colour}">{title}</rect>'
+        if width >= 38 and height >= 14:
+            label = one_line(name.rpartition("/")[2] or name, 60)
+            bar += _text(4, height / 2 + 3.5, label, 'fill="#fff" font-size="10"')
+        return f'<svg x="{x:.1f}" y="{y:g}" width="{width:.1f}" height="{height:g}">{bar}</svg>'
 
     def _shaded(self, marks: Sequence[_Mark]) -> Iterator[tuple[float, float, str, float]]:
         """Columns in their commonest colour, or that of a failure, as strong as they are full."""
@@ -146,23 +144,10 @@ class _Plot:
             full = round(5 * sum(column.values()) / column_s) / 5
             return max(column, key=column.__getitem__, default=""), full
 
-        x, column_px = float(self.left), (_PLOT_RIGHT - self.left) / self._share
-        for (colour, opacity), alike in groupby(columns, shade):
-            width = column_px * len(list(alike))
+        for (colour, opacity), group in groupby(range(self._share), lambda at: shade(columns[at])):
             if opacity:
-                yield x, width, colour, opacity
-            x += width
-
-    @staticmethod
-    def _paths(
-        boxes: Iterable[tuple[float, float, str, float]], y: float, height: float
-    ) -> Iterator[str]:
-        strokes: dict[tuple[str, float], str] = defaultdict(str)
-        for x, width, colour, opacity in boxes:
-            strokes[colour, opacity] += f"M{x:.1f} {y + height / 2:g}h{width:.1f}"
-        for (colour, opacity), path in strokes.items():
-            faded = f' opacity="{opacity:g}"' if opacity < 1 else ""
-            yield f'<path d="{path}" stroke="{colour}" stroke-width="{height:g}"{faded}/>'
+                alike = list(group)
+                yield alike[0] * column_s, (alike[-1] + 1) * column_s, colour, opacity
 
 
 def _legend(lanes: Sequence[Lane], left: float, y: float) -> tuple[list[str], float]:

@@ -76,12 +76,12 @@ class Attempts:
 
 def _attempts(record: Record, row: Document) -> list[PresmokeAttempt]:
     """One that a stop cut short and a resume repeated says nothing about its case."""
-    *earlier_stages, last_stages = record.cases[row["id"]].attempts or [[]]
-    attempts = []
-    for earlier, stages in zip(row["earlier_attempts"], earlier_stages, strict=True):
+    own, attempts = record.cases[row["id"]], []
+    for earlier in row["earlier_attempts"]:
+        stages = [stage for stage in own.stages if stage.attempt == earlier["attempt"]]
         if stages[-1].failed:
             outcome = Outcome.TIMED_OUT if earlier["ending"] == Ending.TIMED_OUT else Outcome.FAILED
             case = {key: row[key] for key in _OF_THE_CASE} | {"status": "FAIL", "outcome": outcome}
             attempts.append(PresmokeAttempt(case | earlier, stages, record))
     last = {key: value for key, value in row.items() if key != "earlier_attempts"}
-    return [*attempts, PresmokeAttempt(last, last_stages, record)]
+    return [*attempts, PresmokeAttempt(last, own.last_attempt, record)]

@@ -81,7 +81,7 @@ def advise(
         return []
     # The simulator tries no case twice, so a stage stands for all its attempts.
     spent = _adding(health.work, _earlier_attempts(health, losses), 1.0)
-    trials = _Trials(spent, replace(pools, cards=pools.cards - quarantined), plan, health, setup_s)
+    trials = _WhatIf(spent, replace(pools, cards=pools.cards - quarantined), plan, health, setup_s)
     long_s = max(_LONG_SETUP_S, _LONG_SETUP_SHARE * (setup_s + health.makespan_s))
     before = (Advice(Change.PREPARE, prepare_s), Advice(Change.SETUP, setup_s - prepare_s))
     found = [
@@ -101,7 +101,7 @@ def advise(
     return advice
 
 
-class _Trials:
+class _WhatIf:
     """Simulates variations of one run, until the work allowed for that is spent."""
 
     def __init__(
@@ -130,7 +130,7 @@ class _Trials:
         return self.base_s - makespan(work or self.work, pools or self.pools, plan or self.plan)
 
 
-def _waits_for_cards(trials: _Trials, health: ScheduleHealth) -> Iterator[Advice]:
+def _waits_for_cards(trials: _WhatIf, health: ScheduleHealth) -> Iterator[Advice]:
     """A wait costs no more than its length, nor more than the run lost to its simulation."""
     if cards := health.pools.get(PoolKind.CARDS):
         lost_s = health.makespan_s - trials.base_s - cards.idle_s[Cause.HAND_OFF]
@@ -143,7 +143,7 @@ def _waits_for_cards(trials: _Trials, health: ScheduleHealth) -> Iterator[Advice
 
 
 def _shorter_stages(
-    trials: _Trials, health: ScheduleHealth, losses: Mapping[Span, Loss]
+    trials: _WhatIf, health: ScheduleHealth, losses: Mapping[Span, Loss]
 ) -> Iterator[Advice]:
     indexed = health.indexed
 
@@ -172,7 +172,7 @@ def _covered_s(intervals: Iterable[Span | Stretch]) -> float:
     return sum(end_s - start_s for start_s, end_s in union((i.start_s, i.end_s) for i in intervals))
 
 
-def _split_files(trials: _Trials, health: ScheduleHealth) -> Iterator[Advice]:
+def _split_files(trials: _WhatIf, health: ScheduleHealth) -> Iterator[Advice]:
     if not trials.work.sequences or trials.work.splittable:
         return
     split = trials.work.with_split_sequences()
@@ -203,7 +203,7 @@ def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
     return work.with_seconds(seconds)
 
 
-def _wider_pools(trials: _Trials, health: ScheduleHealth, quarantined: int) -> Iterator[Advice]:
+def _wider_pools(trials: _WhatIf, health: ScheduleHealth, quarantined: int) -> Iterator[Advice]:
     pools = trials.pools
 
     def widened(change: Change, old: int, vary: Callable[[int], Pools]) -> Advice:
@@ -228,7 +228,7 @@ def _wider_pools(trials: _Trials, health: ScheduleHealth, quarantined: int) -> I
 
 
 def _fewer_constraints(
-    trials: _Trials, health: ScheduleHealth, may_reorder: bool
+    trials: _WhatIf, health: ScheduleHealth, may_reorder: bool
 ) -> Iterator[Advice]:
     work, pools = trials.work, trials.pools
     if health.indexed.timeline.spills:
@@ -247,7 +247,7 @@ def _fewer_constraints(
         yield Advice(Change.ORDER, max(trials.saving_s(plan=plan) for plan in plans))
 
 
-def _fewer_cards(trials: _Trials) -> list[Advice]:
+def _fewer_cards(trials: _WhatIf) -> list[Advice]:
     """Cards are scarce, so those that a suite does not need are worth knowing of too."""
     old = trials.pools.cards
     for new in sorted({ceil(old / 2), ceil(old * 3 / 4)} - {old}):

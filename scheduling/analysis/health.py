@@ -8,13 +8,7 @@ from npuflow.scheduling.analysis.critical_path import PathStep, critical_path
 from npuflow.scheduling.analysis.graph_shape import Shape, graph_shape
 from npuflow.scheduling.analysis.idle import idle_stretches
 from npuflow.scheduling.analysis.memory_use import MemoryUse, memory_use
-from npuflow.scheduling.analysis.run_conditions import (
-    AS_PLANNED,
-    Cause,
-    Circumstances,
-    Loss,
-    Stretch,
-)
+from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
 from npuflow.scheduling.analysis.timeline_index import PoolKind, TimelineIndex, pool_of
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.timeline import Span, Timeline
@@ -61,10 +55,12 @@ def assess(
     workload: Workload,
     pools: Pools,
     timeline: Timeline,
-    circumstances: Circumstances = AS_PLANNED,
+    circumstances: Circumstances | None = None,
     batches: Sequence[Batch] = (),
 ) -> ScheduleHealth:
     """Durations are taken from the timeline, not from the workload."""
+    makespan_s = timeline.makespan_s
+    circumstances = circumstances or Circumstances()
     indexed = TimelineIndex(workload, timeline, circumstances.ended_s)
     idle = idle_stretches(indexed, pools, circumstances.outages)
     by_pool: dict[PoolKind, list[Span]] = {pool: [] for pool in PoolKind}
@@ -80,8 +76,17 @@ def assess(
 
     def use(spans: Sequence[Span], width: int, slots: Sequence[Sequence[Stretch]]) -> Use:
         """A span is listed once for each card slot that it takes."""
-        shares = [share(span) for span in spans]
-        return _use(spans, shares, width, slots, circumstances.losses, timeline.makespan_s)
+        busy_s, lost_s, idle_s = 0.0, dict.fromkeys(Loss, 0.0), dict.fromkeys(Cause, 0.0)
+        for span in spans:
+            used_s = (span.end_s - span.start_s) * share(span) / width
+            busy_s += used_s
+            if loss := circumstances.losses.get(span):
+                lost_s[loss] += used_s
+        for _, cause, start_s, end_s in chain(*slots):
+            idle_s[cause] += (end_s - start_s) / width
+        if slots and any(share(span) < 1 for span in spans):
+            idle_s[Cause.UNUSED_SHARE] = max(0.0, makespan_s - busy_s - sum(idle_s.values()))
+        return Use(width, busy_s, busy_s / makespan_s if makespan_s else 0.0, lost_s, idle_s)
 
     def share(span: Span) -> float:
         if span.stage != RUN:
@@ -91,7 +96,7 @@ def assess(
 
     work = _work_done(indexed, pools)
     return ScheduleHealth(
-        makespan_s=timeline.makespan_s,
+        makespan_s=makespan_s,
         bound=lower_bound(work, pools),
         work=work,
         indexed=indexed,
@@ -109,36 +114,13 @@ def assess(
         idle=idle,
         critical_path=critical_path(indexed),
         memory={
-            pool: memory_use({span: peaks.get(span, 0) for span in spans}, timeline.makespan_s)
+            pool: memory_use({span: peaks.get(span, 0) for span in spans}, makespan_s)
             for pool, spans in by_pool.items()
             if spans
         },
-        total_memory=memory_use(peaks, timeline.makespan_s),
+        total_memory=memory_use(peaks, makespan_s),
         shape=graph_shape(workload, batches),
     )
-
-
-def _use(
-    spans: Sequence[Span],
-    shares: Sequence[float],
-    width: int,
-    slots: Sequence[Sequence[Stretch]],
-    losses: Mapping[Span, Loss],
-    makespan_s: float,
-) -> Use:
-    used_s = [(span.end_s - span.start_s) * n for span, n in zip(spans, shares, strict=True)]
-    busy_s = sum(used_s) / width
-    lost_s = dict.fromkeys(Loss, 0.0)
-    idle_s = dict.fromkeys(Cause, 0.0)
-    for span, seconds in zip(spans, used_s, strict=True) if losses else ():
-        if loss := losses.get(span):
-            lost_s[loss] += seconds / width
-    for stretches in slots:
-        for _, cause, start_s, end_s in stretches:
-            idle_s[cause] += (end_s - start_s) / width
-    if slots and min(shares, default=1) < 1:
-        idle_s[Cause.UNUSED_SHARE] = max(0.0, makespan_s - busy_s - sum(idle_s.values()))
-    return Use(width, busy_s, busy_s / makespan_s if makespan_s else 0.0, lost_s, idle_s)
 
 
 def _work_done(indexed: TimelineIndex, pools: Pools) -> Workload:

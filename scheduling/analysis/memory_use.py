@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from npuflow.scheduling.timeline import Span
 
@@ -27,11 +28,6 @@ def memory_use(peak_bytes: Mapping[Span, int], makespan_s: float) -> MemoryUse:
         + [(span.end_s, -size) for span, size in held.items()]
     )
     largest = max(held, key=held.__getitem__)
-    level, peak = 0, held[largest]
-    for _, change in changes:
-        level += change
-        peak = max(peak, level)
+    peak = max(held[largest], *accumulate(change for _, change in changes))
     area = sum(size * (span.end_s - span.start_s) for span, size in held.items())
-    return MemoryUse(
-        peak, round(area / makespan_s) if makespan_s else 0, held[largest], largest.case
-    )
+    return MemoryUse(peak, round(area / (makespan_s or 1)), held[largest], largest.case)

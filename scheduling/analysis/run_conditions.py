@@ -57,6 +57,3 @@ class Circumstances:
     """When cases got their result, if that was not at the end of their last span."""
     peak_bytes: Mapping[Span, int] | None = None
     """None takes the workload's word for the builds."""
-
-
-AS_PLANNED = Circumstances()

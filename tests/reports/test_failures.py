@@ -228,3 +228,14 @@ def test_the_terminal_stays_short_when_hundreds_fail_each_in_its_own_way(tmp_pat
     reports = reports_of(failing(tmp_path, outputs))
     assert len(reports.terminal.splitlines()) < 300 and len(reports.markdown) < 10_000
     assert "The report has 380 more failed cases." in reports.terminal
+
+
+def test_a_hang_that_passed_on_another_card_is_reported_by_the_attempt_that_hung(tmp_path):
+    run = StagedRun(tmp_path, [planned("a", "r")], cards=("0", "1"))
+    run.stage("a", "run", 0, 9, Ending.TIMED_OUT, card="0", output=b"stuck in sync\n")
+    run.stage("a", "run", 9, 10, card="1", attempt=2, output=b"all fine\n")
+    reports = reports_of(run.ended("a", 10, Outcome.TIMED_OUT, "timeout").finish())
+    result = reports.results["a"]
+    assert (result["card"], result["rc"], result["earlier_attempts"][0]["card"]) == ("0", 124, "1")
+    for text in (reports.terminal, reports.markdown, reports.junit.findtext(".//system-out")):
+        assert "stuck in sync" in text and "all fine" not in text

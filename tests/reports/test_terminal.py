@@ -8,7 +8,7 @@ import pytest
 from commands import npuflow, write_suite
 from staged_runs import StagedRun, bad_night, planned
 
-from npuflow.cli.live import LiveView, Progress, Terminal
+from npuflow.cli.live import LiveView, RunProgress, Terminal
 from npuflow.cli.summary import print_summary
 from npuflow.records import events as ev
 from npuflow.records.events import Ending
@@ -30,7 +30,7 @@ def shown(run, capsys):
 
 def test_the_status_shows_a_wide_run_on_each_card_and_all_runs_of_a_shared_one(tmp_path):
     run = bad_night(tmp_path)
-    progress = Progress(Record(tmp_path, run.start))
+    progress = RunProgress(Record(tmp_path, run.start))
     for event in in_order(run):
         if event.at_s < 7:
             progress.apply(event)
