@@ -19,7 +19,9 @@ from typing import Any
 
 from npuflow.processes.clock import TICK_S, Clock
 from npuflow.processes.commands import Command, Finished
+from npuflow.processes.descendants import Process, descendant
 from npuflow.processes.shortages import shortage
+from npuflow.processes.signals import send_signal
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import exit_detail
 
@@ -62,7 +64,7 @@ class WorkerProcess:
         self._unfinished = bytearray()
         self._news: asyncio.Future[None] | None = None
         self._socket: socket.socket | None = None
-        self._pid = 0
+        self._process: Process | None = None
         self._shortage = ""
         self._captures = array("i")
         self._copied = 0
@@ -151,9 +153,7 @@ class WorkerProcess:
         self._copied = 0
 
     async def _dump_and_kill(self) -> None:
-        if self._pid:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, _DUMP_SIGNAL)  # it prints every thread's stack, and dies
+        send_signal(self._process, _DUMP_SIGNAL)  # it prints every thread's stack, and dies
         await self.until_gone(_DUMP_S)
 
     async def _wait(self, most_s: float) -> None:
@@ -177,7 +177,7 @@ class WorkerProcess:
             self._running.stop()
         else:
             peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            self._pid = struct.unpack("3i", peer)[0]
+            self._process = descendant(struct.unpack("3i", peer)[0])
             self._loop.remove_reader(self._listener)
             self._loop.add_reader(self._socket, self._read)
 
@@ -215,7 +215,7 @@ class WorkerProcess:
         for each in filter(None, (self._listener, self._socket)):
             self._loop.remove_reader(each)
             each.close()
-        self._socket, self._pid = None, 0
+        self._socket = self._process = None
         self.finished = finished._replace(shortage=finished.shortage or self._shortage)
         self._wake()
 

@@ -105,6 +105,6 @@ def test_a_holder_is_named_and_is_a_problem_only_when_stopped(doctor):
             os.waitpid(process.pid, os.WUNTRACED)
             code, shown = doctor()
             assert code == 3
-            assert f"kill -CONT {process.pid}" in shown
+            assert f"`kill -CONT {process.pid}`" in shown
         finally:
             send(process, signal.SIGKILL)

@@ -1,6 +1,8 @@
 import os
+import re
 import signal
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,13 @@ from signals import send, shell_kill
 from npuflow.processes import signals
 from npuflow.processes.descendants import descendant, read_process
 from npuflow.processes.signals import send_signal
+
+ROOT = Path(__file__).parents[2]
+# A shell may signal itself, and `kill -0` only asks whether a process is there.
+RAW_SIGNAL = re.compile(
+    r"\.(kill|killpg|terminate|send_signal|pidfd_send_signal)\(|import .*\bkill(pg)?\b"
+    r"|\b(pkill|killall)\b|(?<![\w`.])kill (?!-0 )(-\w+ |-- )*(?!\$\$)[\"']?([${`]|-?[01]\b(?! ))"
+)
 
 
 @pytest.fixture
@@ -76,3 +85,35 @@ def test_a_test_reaches_its_own_processes_by_pid_and_no_others(child):
     assert stranger.returncode == 0
     subprocess.run(shell_kill("TERM", child.pid), shell=True, check=True)
     assert child.wait() == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("line", "is_raw"),
+    [
+        ("os.killpg(group, 9)", True),
+        ("process.terminate()", True),
+        ("from os import getpid, kill", True),
+        ("kill -TERM $PPID", True),
+        ("kill -9 -1", True),
+        ("kill 0", True),
+        ('f"kill {pid}"', True),
+        ("kill -SEGV $$", False),
+        ("kill -0 $(cat pid)", False),
+        ("send_signal(child, 15)", False),
+    ],
+)
+def test_the_search_for_raw_signals_knows_each_kind(line, is_raw):
+    assert bool(RAW_SIGNAL.search(line)) == is_raw
+
+
+def test_only_one_function_sends_signals():
+    folders = [path for path in ROOT.glob("[a-z]*/") if path.name != "build"]
+    files = [path for folder in folders for path in folder.rglob("*") if path != Path(__file__)]
+    found = [
+        (str(path.relative_to(ROOT)), line.strip())
+        for path in files
+        if path.suffix in (".py", ".sh")
+        for line in path.read_text(encoding="utf-8").splitlines()
+        if RAW_SIGNAL.search(line)
+    ]
+    assert found == [("processes/signals.py", "os.kill(-id if group else id, number)")]

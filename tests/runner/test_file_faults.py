@@ -31,7 +31,7 @@ def test_a_full_disk_is_exit_3_and_no_cases_failure_and_the_run_can_be_resumed(t
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if subprocess.run([*unshare, "mount -t tmpfs small out"], cwd=tmp_path).returncode:
         pytest.skip("a small disk cannot be mounted without a mount namespace")
-    fill = "[ -e freed ] || cat /dev/zero > $NPUFLOW_WORK_DIR/big"
+    fill = "[ -e freed ] || head -c 8000000 /dev/zero > $NPUFLOW_WORK_DIR/big"
     args = arguments(tmp_path, [case("before"), case("filler", fill), case("later")])
     command = [*unshare, ON_A_SMALL_DISK, "sh", NPUFLOW, *map(str, args)]
     resumed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -6,7 +6,7 @@ import pytest
 from bad_nights import arguments, case, finish, junit_of, outcomes, ran, report_of
 from commands import background, eventually, results_of
 from fake_smi import FakeSmi
-from process_marks import is_alive
+from process_marks import is_alive, planted
 from signals import send
 
 pytestmark = pytest.mark.slow
@@ -35,9 +35,22 @@ def test_a_card_that_fails_every_case_at_once_is_quarantined_early_and_blamed(tm
     assert "Card 1 was quarantined" in done.stdout
 
 
+# No limit is short enough for a hang and long enough for a sound case on every machine.
+TIME_IS_UP_AT_ITS_FIRST_OUTPUT = """
+from npuflow.processes.supervised import Supervised
+read = Supervised.read
+def read_and_time_out(self):
+    read(self)
+    if self.rc is None and not self.at_eof:
+        self.set_timeout(0)
+Supervised.read = read_and_time_out
+"""
+
+
 def test_a_hang_has_the_card_probed_and_the_probe_quarantines_it(tmp_path):
-    cases = many(6, f"{NOT_ON_1} || sleep 300", timeout=1.5)
-    finish(*arguments(tmp_path, cases, "0,1", probe=NOT_ON_1), exit_code=0)
+    cases = many(6, f"{NOT_ON_1} || {{ echo hanging; sleep 300; }}")
+    environ = planted(tmp_path / "planted", TIME_IS_UP_AT_ITS_FIRST_OUTPUT)
+    finish(*arguments(tmp_path, cases, "0,1", probe=NOT_ON_1), exit_code=0, env=environ)
     assert [card for _, card in ran(tmp_path)].count("1") == 1
     assert "probe failed" in quarantined(tmp_path)["1"]["reason"]
 
@@ -90,10 +103,20 @@ def test_a_run_that_is_stopped_during_a_probe_leaves_the_verdict_to_its_resume(t
     assert outcomes(tmp_path) == {"victim": "passed"} and len(quarantined(tmp_path)) == 1
 
 
+TIME_PASSES_ONCE_THE_TOOL_HANGS = """
+import os, types
+from npuflow.devices import vendor_tool
+def now():
+    return float("inf") if os.path.exists({hung!r}) and os.path.getsize({hung!r}) else 0
+vendor_tool.Clock = lambda: types.SimpleNamespace(now=now)
+"""
+
+
 def test_a_health_query_that_hangs_is_ended_and_convicts_no_card(tmp_path):
     smi = FakeSmi(tmp_path / "smi", cards=1)
     cases = [case("bad", f"touch {smi.folder}/hang; false")]
     args = arguments(tmp_path, cases, device="ascend")
-    finish(*args, exit_code=1, env=smi.environ(NPUFLOW_SMI_TIMEOUT_S="2"))
+    clock = TIME_PASSES_ONCE_THE_TOOL_HANGS.format(hung=str(smi.folder / "hung"))
+    finish(*args, exit_code=1, env=planted(tmp_path / "planted", clock) | smi.environ())
     assert outcomes(tmp_path) == {"bad": "failed"} and not quarantined(tmp_path)
     assert not any(is_alive(int(pid)) for pid in (smi.folder / "hung").read_text().split())

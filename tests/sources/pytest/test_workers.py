@@ -1,10 +1,12 @@
 """Which process runs a test, and which cards that process sees."""
 
 import json
+import signal
 
 import psutil
 import pytest
 from commands import background, eventually
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -176,7 +178,7 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_where_it_was(project):
     suite = project({"test_a.py": tests})
     with background("pytest", *suite.flags("0"), cwd=suite.folder, env=suite.env) as process:
         eventually((suite.folder / "waiting").exists)
-        process.terminate()
+        send(process, signal.SIGTERM)
         assert process.wait(100) == 143
     run = suite.pytest("--resume")
     assert run.statuses == {"test_done": "PASS", "test_stopped": "PASS"}
