@@ -5,12 +5,12 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 from npuflow.processes.channel import Channel
 from npuflow.processes.descendants import mark_of, marked, variable_of
 from npuflow.processes.fork_server import ForkServer
+from npuflow.processes.messages import Command as Command
 from npuflow.processes.messages import (
     Ended,
     Leaving,
@@ -31,31 +31,11 @@ from npuflow.suites.errors import MachineError
 _SET_BY_PYTHON = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
-    shell: str
-    cwd: Path
-    log: Path
-    append: bool = False
-    env: Mapping[str, str] = field(default_factory=dict)
-    """On top of the supervisor's environment."""
-    timeout_s: float | None = None
-    fatal_markers: Sequence[str] = ()
-    skip_markers: Sequence[str] = ()
-    argv: Sequence[str] = ()
-    """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
-    raw_output: Path | None = None
-    """A file that also gets the output, with nothing added. Too much of it is a fatal marker."""
-    ends_with_output: bool = False
-    """Whether it lasts until its children have closed its output too. Those that are then left are
-    ended only on a card. Elsewhere they live as long as the supervisor."""
-
-
 @dataclass(slots=True, eq=False)
 class Running:
     """A command that has been started."""
 
-    _connection: "_Connection"
+    _send: Callable[[Request], None]
     command: Command
     fds: Sequence[int]
     then: Callable[[Finished], None]
@@ -68,11 +48,11 @@ class Running:
     def stop(self) -> None:
         """End it with all that it spawned. If it has already ended, this does nothing."""
         self.stopped = True
-        self._connection.send(StopCommand(self.id))
+        self._send(StopCommand(self.id))
 
     def set_timeout(self, timeout_s: float | None) -> None:
         """Give it this long from now, in place of its own timeout. None is no limit."""
-        self._connection.send(SetTimeout(self.id, timeout_s))
+        self._send(SetTimeout(self.id, timeout_s))
 
 
 def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
@@ -107,10 +87,13 @@ class Supervisor:
         """The supervisor keeps `held_fds`, and these first `inherited_fds`, as long as it lives."""
         ids_from = (2**29 + int.from_bytes(os.urandom(4)) % 2**29) * 2**32
         ids = range(ids_from, ids_from + 2**32)
-        fds = tuple({*held_fds, *inherited_fds})
-        self._connection = _Connection(
-            Setup(ids, without_prefect(environ), exclusive, len(fds)), fds
-        )
+        self._fds = tuple({*held_fds, *inherited_fds})
+        self._setup = Setup(ids, without_prefect(environ), exclusive, len(self._fds))
+        self._ids = iter(ids)
+        self._running: dict[int, Running] = {}
+        self._channel: Channel[Request, Reply] | None = None
+        self._fork_server: ForkServer
+        self._left_in_order = False
         self.inherited_fds = inherited_fds
         """Read at each `start`, and may be any descriptors. The command inherits copies, and the
         supervisor keeps copies until the last of the command's processes is gone."""
@@ -118,15 +101,33 @@ class Supervisor:
     @staticmethod
     def spawn(supervisors: Sequence["Supervisor"], fork_server: ForkServer | None = None) -> None:
         """Start their processes, without waiting. Many together cost little more than one."""
-        _spawn([supervisor._connection for supervisor in supervisors], fork_server)
+        fork_server = fork_server or start_fork_server()
+        for each, channel in zip(supervisors, fork_server.fork(len(supervisors)), strict=True):
+            each._fork_server, each._channel, each._left_in_order = fork_server, channel, False
 
     def connect(self) -> None:
         """Wait until it is up. It is spawned first, if need be."""
-        self._connection.connect()
+        if not self._channel:
+            self.spawn([self])
+        assert self._channel
+        self._send(self._setup, self._fds)
+        if self._channel.wait() is None:
+            raise MachineError(
+                "A supervisor process could not start. The host may be short of memory or of "
+                "processes: see `ulimit -u`, or use fewer cards."
+            )
+        asyncio.get_running_loop().add_reader(self._channel.fd, self._receive, self._channel)
 
     def start(self, command: Command, then: Callable[[Finished], None]) -> Running:
-        running = Running(self._connection, command, tuple(self.inherited_fds), then)
-        self._connection.start(running)
+        # A Path would make the supervisor import pathlib, for which its first command would wait.
+        command = command._replace(
+            cwd=os.fspath(command.cwd),
+            log=os.fspath(command.log),
+            raw_output=os.fspath(command.raw_output),
+            env=dict(command.env),
+        )
+        running = Running(self._send, command, tuple(self.inherited_fds), then)
+        self._start(running)
         return running
 
     async def run(self, command: Command) -> Finished:
@@ -135,20 +136,66 @@ class Supervisor:
         return await asyncio.shield(finished)
 
     def stop_all(self) -> None:
-        for running in self._connection.running.values():
+        for running in self._running.values():
             running.stop()
 
     def pause(self, paused: bool) -> None:
         """Stop the processes of its commands and their timeouts, or let them go on."""
-        self._connection.send(Pause(paused))
+        self._send(Pause(paused))
 
     def hang_up(self) -> None:
         """Tell it to end whatever is left, and then itself."""
-        self._connection.hang_up()
+        if self._channel:
+            asyncio.get_running_loop().remove_reader(self._channel.fd)
+            self._channel.hang_up()
 
     def wait(self) -> None:
         """Return once it has gone, after `hang_up`."""
-        self._connection.wait()
+        channel, self._channel = self._channel, None
+        if channel:
+            # The guard has the other end as well, so this waits for its sweep.
+            while not channel.closed:
+                channel.receive()
+            os.close(channel.fd)
+            self._fork_server.supervisor_ended()
+
+    def _send(self, request: Request, fds: Sequence[int] = ()) -> None:
+        if self._channel:
+            self._channel.send(request, fds)
+
+    def _start(self, running: Running) -> None:
+        running.id, running.started_at = next(self._ids), time.monotonic()
+        self._running[running.id] = running
+        self._send(Start(running.id, running.command, len(running.fds)), running.fds)
+
+    def _receive(self, channel: Channel[Request, Reply]) -> None:
+        for reply in channel.receive():
+            match reply:
+                case Started(id, pid):
+                    self._running[id].pid = pid
+                case Ended(id, finished):
+                    self._running.pop(id).then(finished)
+                case Leaving():
+                    self._left_in_order = True
+        if channel.closed:
+            self._replace()
+
+    def _replace(self) -> None:
+        self.hang_up()
+        self.wait()
+        lost, self._running = list(self._running.values()), {}
+        # A supervisor that left in order never read these. They go first, so that a stop that
+        # follows from another's end reaches them.
+        unread = [each for each in lost if self._left_in_order and not (each.pid or each.stopped)]
+        survivors = _kill_orphans(self._setup.ids)
+        self.connect()
+        for each in unread:
+            self._start(each)
+        for each in lost:
+            if each not in unread:
+                times = (each.started_at, time.monotonic())
+                error = "its supervisor was killed"
+                each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
 
 
 def suspend(supervisors: Sequence[Supervisor]) -> None:
@@ -160,105 +207,6 @@ def suspend(supervisors: Sequence[Supervisor]) -> None:
     signal.signal(signal.SIGTSTP, handler)
     for supervisor in supervisors:
         supervisor.pause(False)
-
-
-class _Connection:
-    def __init__(self, setup: Setup, fds: Sequence[int]) -> None:
-        self.running: dict[int, Running] = {}
-        self._setup = setup
-        self._fds = fds
-        self._ids = iter(setup.ids)
-        self._channel: Channel[Request, Reply] | None = None
-        self._left_in_order = False
-
-    def attach(self, fork_server: ForkServer, channel: Channel[Request, Reply]) -> None:
-        self._fork_server, self._channel, self._left_in_order = fork_server, channel, False
-
-    def connect(self) -> None:
-        if not self._channel:
-            _spawn([self])
-        assert self._channel
-        self.send(self._setup, self._fds)
-        if self._channel.wait() is None:
-            raise MachineError(
-                "A supervisor process could not start. The host may be short of memory or of "
-                "processes: see `ulimit -u`, or use fewer cards."
-            )
-        asyncio.get_running_loop().add_reader(self._channel.fd, self._receive, self._channel)
-
-    def send(self, request: Request, fds: Sequence[int] = ()) -> None:
-        if self._channel:
-            self._channel.send(request, fds)
-
-    def start(self, running: Running) -> None:
-        running.id, running.started_at = next(self._ids), time.monotonic()
-        self.running[running.id] = running
-        command = running.command
-        request = Start(
-            running.id,
-            command.shell,
-            tuple(command.argv),
-            str(command.cwd),
-            str(command.log),
-            command.append,
-            dict(command.env),
-            command.timeout_s,
-            tuple(command.fatal_markers),
-            tuple(command.skip_markers),
-            str(command.raw_output or ""),
-            command.ends_with_output,
-            len(running.fds),
-        )
-        self.send(request, running.fds)
-
-    def hang_up(self) -> None:
-        if self._channel:
-            asyncio.get_running_loop().remove_reader(self._channel.fd)
-            self._channel.hang_up()
-
-    def wait(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel:
-            # The guard has the other end as well, so this waits for its sweep.
-            while not channel.closed:
-                channel.receive()
-            os.close(channel.fd)
-            self._fork_server.supervisor_ended()
-
-    def _receive(self, channel: Channel[Request, Reply]) -> None:
-        for reply in channel.receive():
-            match reply:
-                case Started(id, pid):
-                    self.running[id].pid = pid
-                case Ended(id, finished):
-                    self.running.pop(id).then(finished)
-                case Leaving():
-                    self._left_in_order = True
-        if channel.closed:
-            self._replace()
-
-    def _replace(self) -> None:
-        self.hang_up()
-        self.wait()
-        lost, self.running = list(self.running.values()), {}
-        # A supervisor that left in order never read these. They go first, so that a stop that
-        # follows from another's end reaches them.
-        unread = [each for each in lost if self._left_in_order and not (each.pid or each.stopped)]
-        survivors = _kill_orphans(self._setup.ids)
-        self.connect()
-        for each in unread:
-            self.start(each)
-        for each in lost:
-            if each not in unread:
-                times = (each.started_at, time.monotonic())
-                error = "its supervisor was killed"
-                each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
-
-
-def _spawn(connections: Sequence[_Connection], fork_server: ForkServer | None = None) -> None:
-    fork_server = fork_server or start_fork_server()
-    for connection, channel in zip(connections, fork_server.fork(len(connections)), strict=True):
-        connection.attach(fork_server, channel)
 
 
 def _kill_orphans(marks: range) -> int:

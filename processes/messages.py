@@ -4,6 +4,8 @@ These are named tuples, since importing dataclasses would slow the supervisor's 
 """
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
+from types import MappingProxyType
 from typing import NamedTuple
 
 
@@ -23,21 +25,30 @@ class Setup(NamedTuple):
     fds: int
 
 
+class Command(NamedTuple):
+    shell: str
+    cwd: str | PathLike[str]
+    log: str | PathLike[str]
+    append: bool = False
+    env: Mapping[str, str] = MappingProxyType({})
+    """On top of the supervisor's environment."""
+    timeout_s: float | None = None
+    fatal_markers: Sequence[str] = ()
+    skip_markers: Sequence[str] = ()
+    argv: Sequence[str] = ()
+    """What to start in place of `/bin/sh -c shell`. The log still shows `shell`."""
+    raw_output: str | PathLike[str] = ""
+    """A file that also gets the output, with nothing added. Too much of it is a fatal marker."""
+    ends_with_output: bool = False
+    """Whether it lasts until its children have closed its output too. Those that are then left are
+    ended only on a card. Elsewhere they live as long as the supervisor."""
+
+
 class Start(NamedTuple):
-    """A `Command`, which describes the fields. It carries `fds` descriptors."""
+    """It carries `fds` descriptors."""
 
     id: int
-    shell: str
-    argv: Sequence[str]
-    cwd: str
-    log: str
-    append: bool
-    env: Mapping[str, str]
-    timeout_s: float | None
-    fatal_markers: Sequence[str]
-    skip_markers: Sequence[str]
-    raw_output: str
-    ends_with_output: bool
+    command: Command
     fds: int
 
 

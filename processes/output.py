@@ -9,7 +9,9 @@ TAIL_BYTES = 2 * 2**20
 class Log:
     """Keeps the first `head_bytes` and the last TAIL_BYTES. A failed write is kept in `error`."""
 
-    def __init__(self, path: str, append: bool, head_bytes: int = HEAD_BYTES) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], append: bool, head_bytes: int = HEAD_BYTES
+    ) -> None:
         self.error = ""
         self._path = path
         self._room = head_bytes

@@ -29,20 +29,20 @@ class Supervised:
         self, request: Start, fds: list[int], environ: Mapping[bytes, bytes], clock: Clock
     ) -> None:
         """`fds` are kept open until `finish`."""
-        self.id = request.id
+        self.id, command = request.id, request.command
         self.pid = 0
         self.pipe = -1
         self.at_eof = True
         self.rc: int | None = None
         self.peak_bytes = 0
         self.had_neighbours = False
-        self.ends_with_output = request.ends_with_output
+        self.ends_with_output = command.ends_with_output
         self.term_at: float | None = None
         """When its remaining processes are, or were, told to end. By `clock`, like `deadline`."""
         self._killed_at: float | None = None
         self._clock = clock
         self._began, self._started_at = clock.now(), time.monotonic()
-        self.set_timeout(request.timeout_s or None)
+        self.set_timeout(command.timeout_s or None)
         self._timed_out = self._stopped = self._told = False
         self._leaked = self._survivors = self._signal = 0
         self._error = self._shortage = ""
@@ -56,16 +56,17 @@ class Supervised:
             self._shortage = shortage(error)
 
         # The log is opened only now, to keep it out of the gap between two runs.
-        self._log = Log(request.log, request.append)
-        self._log.write(f"$ {request.shell}\n".encode(errors="replace"))
+        self._log = Log(command.log, command.append)
+        self._log.write(f"$ {command.shell}\n".encode(errors="replace"))
         if self._error:
             self._log.write(f"{self._error}\n".encode(errors="replace"))
-        self._raw = Log(request.raw_output, False, RAW_BYTES) if request.raw_output else None
-        self._check = OutputCheck(request.fatal_markers, request.skip_markers)
+        self._raw = Log(command.raw_output, False, RAW_BYTES) if command.raw_output else None
+        self._check = OutputCheck(command.fatal_markers, command.skip_markers)
 
     def _spawn(self, request: Start, environ: Mapping[bytes, bytes]) -> None:
-        os.chdir(encoded(request.cwd))
-        own = {**request.env, "PWD": request.cwd, **pass_on_mark(self.id)}
+        command, cwd = request.command, os.fspath(request.command.cwd)
+        os.chdir(encoded(cwd))
+        own = {**command.env, "PWD": cwd, **pass_on_mark(self.id)}
         env = {**environ, **encoded_variables(own)}
         os.putenv("PATH", env.get(b"PATH", os.defpath))  # which is where posix_spawnp looks
         self.pipe, write_end = os.pipe()
@@ -74,9 +75,9 @@ class Supervised:
             os.set_blocking(self.pipe, False)
             for fd in self._fds:
                 os.set_inheritable(fd, True)
-            argv = [encoded(word) for word in request.argv or ("sh", "-c", request.shell)]
+            argv = [encoded(word) for word in command.argv or ("sh", "-c", command.shell)]
             self.pid = os.posix_spawnp(
-                argv[0] if request.argv else "/bin/sh",
+                argv[0] if command.argv else "/bin/sh",
                 argv,
                 env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, write_end, fd) for fd in (1, 2)],

@@ -4,7 +4,6 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from npuflow.processes.commands import Command, Finished
@@ -20,7 +19,7 @@ _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
 def in_shell_of(suite: Suite, command: Command) -> Command:
-    return replace(command, argv=(*suite.shell, command.shell))
+    return command._replace(argv=(*suite.shell, command.shell))
 
 
 def exit_detail(rc: int) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ async def run_test(
     has_patterns = any(map(test.values, (_PASS, _FAIL, _SKIP)))
     trigger = test.properties.get(_AFTER_MATCH)
     if has_patterns or trigger:
-        command = replace(command, raw_output=scratch_file)
+        command = command._replace(raw_output=scratch_file)
     running = supervisor.start(command, ended.set_result)
     if trigger and await _is_printed(trigger["regex"], scratch_file, ended):
         running.set_timeout(trigger["timeout"] or None)
