@@ -174,7 +174,8 @@ class Supervisor:
                 case Started(id, pid):
                     self._running[id].pid = pid
                 case Ended(id, finished):
-                    self._running.pop(id).then(finished)
+                    running = self._running[id] if finished.lingering else self._running.pop(id)
+                    running.then(finished)
                 case Leaving():
                     self._left_in_order = True
         if channel.closed:

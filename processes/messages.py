@@ -42,6 +42,12 @@ class Command(NamedTuple):
     ends_with_output: bool = False
     """Whether it lasts until its children have closed its output too. Those that are then left are
     ended only on a card. Elsewhere they live as long as the supervisor."""
+    lingers: bool = False
+    """Whether those that are left live on, on a card too, until it is stopped. Its end is then
+    reported twice: first as `lingering`, and again once they are gone."""
+    timeout_signal: int = 0
+    """At its timeout, its first process gets this signal, and then `grace_s` in which to exit."""
+    grace_s: float = 0.0
 
 
 class Start(NamedTuple):
@@ -98,6 +104,8 @@ class Finished(NamedTuple):
     """How long it was paused between its start and its end, which its timeout leaves out."""
     signal: int = 0
     """The signal that ended its first process, if one did."""
+    lingering: bool = False
+    """Whether a command that `lingers` has left processes, which live on."""
 
 
 class Ended(NamedTuple):

@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping
 
 from npuflow.processes.clock import Clock
-from npuflow.processes.descendants import Process, pass_on_mark
+from npuflow.processes.descendants import Process, descendant, pass_on_mark
 from npuflow.processes.encoding import encoded, encoded_variables
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.messages import Finished, Start
 from npuflow.processes.output import Log
 from npuflow.processes.shortages import check_open_files, shortage
-from npuflow.processes.signals import signal_groups
+from npuflow.processes.signals import send_signal, signal_groups
 
 SETTLE_S = 0.1  # a child such as `tee` may outlive its command by this much and not count as a leak
 TERM_S = 1.0  # from TERM to KILL
@@ -36,6 +36,8 @@ class Supervised:
         self.rc: int | None = None
         self.peak_bytes = 0
         self.had_neighbours = False
+        self.lingers = command.lingers
+        self.result: Finished | None = None
         self.ends_with_output = command.ends_with_output
         self.term_at: float | None = None
         """When its remaining processes are, or were, told to end. By `clock`, like `deadline`."""
@@ -43,6 +45,7 @@ class Supervised:
         self._clock = clock
         self._began, self._started_at = clock.now(), time.monotonic()
         self.set_timeout(command.timeout_s or None)
+        self._timeout_signal, self._grace_s = command.timeout_signal, command.grace_s
         self._timed_out = self._stopped = self._told = False
         self._leaked = self._survivors = self._signal = 0
         self._error = self._shortage = ""
@@ -110,6 +113,7 @@ class Supervised:
         self.rc = code if code >= 0 else 128 - code
         self._signal = max(-code, 0)
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
+        self._end_grace()
         self.read()
 
     @property
@@ -138,6 +142,16 @@ class Supervised:
         if self.is_running:
             self._timed_out, self._stopped = timed_out, not timed_out
             self.term_at = self._clock.now()
+            if timed_out and self._timeout_signal and self.rc is None:
+                send_signal(descendant(self.pid), self._timeout_signal)
+                self.term_at += self._grace_s
+        elif not timed_out:
+            self.lingers = False
+            self._end_grace()
+
+    def _end_grace(self) -> None:
+        if self._timed_out and self.term_at is not None:
+            self.term_at = min(self.term_at, self._clock.now())
 
     def sweep(self, processes: list[Process], more_unseen: bool, to_blame: bool) -> bool:
         """Take the next step in ending these processes. Return whether it is over."""
@@ -161,10 +175,20 @@ class Supervised:
             signal_groups(processes, signal.SIGKILL)
         return False
 
+    def linger(self) -> Finished:
+        """Give the result now, and keep the descriptors for as long as its processes live."""
+        self.set_timeout(None)
+        self.result = self._result()
+        return self.result._replace(lingering=True)
+
     def finish(self) -> Finished:
-        self.read()
+        result = self.result or self._result()
         for fd in {self.pipe, *self._fds} - {-1}:
             os.close(fd)
+        return result._replace(survivors=self._survivors)
+
+    def _result(self) -> Finished:
+        self.read()
         logs = [self._log, self._raw] if self._raw else [self._log]
         for log in logs:
             log.close()
@@ -181,7 +205,6 @@ class Supervised:
             stopped=self._stopped,
             peak_bytes=self.peak_bytes,
             leaked=self._leaked,
-            survivors=self._survivors,
             fatal_marker=fatal_marker,
             skip_marker=skip_marker,
             error=self._error,

@@ -167,7 +167,12 @@ class _SupervisorLoop:
                 if everyone is None or members is None:
                     everyone = self._descendants.scan()
                     members = self._members(everyone)
-                if not self._sweep(command, members[command.id], everyone):
+                own = members[command.id]
+                if command.lingers and command.settling and any(each.alive for each in own):
+                    if not command.result:
+                        self._channel.send(Ended(command.id, command.linger()))
+                    continue
+                if not self._sweep(command, own, everyone):
                     continue
             self._channel.send(Ended(command.id, self._commands.pop(command.id).finish()))
 

@@ -118,6 +118,10 @@ class Executor:
     def stop(self) -> None:
         """The run is stopping, and every supervisor is being told to end its commands."""
 
+    def keeps(self, slot: int) -> bool:
+        """Whether later cases need a process on this slot's card, which must so stay locked."""
+        return False
+
     async def leave(self, slot: int) -> None:
         """End every idle process that has seen this slot's card, which is about to be unlocked."""
 

@@ -197,9 +197,13 @@ class SlotKeeper:
             self._queue.close(slot.number)
 
     def _drain(self, slot: Slot) -> None:
-        self._close(slot)
-        slot.draining = True
-        if not slot.runs:
+        """A slot that an executor keeps stays ours, unless two runs would wait for each other."""
+        is_outranked = self._ticket and slot.lock.is_outranked(self._ticket.since_s)
+        is_kept = slot.is_kept and not is_outranked
+        slot.draining = not is_kept or slot.wedged or self._queue.is_quarantined(slot.card_number)
+        if slot.draining:
+            self._close(slot)
+        if not (slot.runs or is_kept):
             self._release(slot)
 
     def _release(self, slot: Slot) -> None:

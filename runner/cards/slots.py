@@ -39,9 +39,15 @@ class Slot:
     """A process that cannot be killed keeps the lock, so we must not unlock it."""
     idle_since_s: float = 0.0
 
+    @property
+    def is_kept(self) -> bool:
+        return any(executor.keeps(self.number) for executor in self.executors)
+
     async def end_idle_processes(self, but: Executor | None = None) -> None:
         """A process keeps its memory on the card for as long as it lives."""
         others = [executor for executor in self.executors if executor is not but]
+        if not self.releasing:
+            others = [executor for executor in others if not executor.keeps(self.number)]
         idle = [executor for executor in others if not self.executors[executor]]
         await asyncio.gather(*(executor.leave(self.number) for executor in others))
         for executor in idle:

@@ -117,6 +117,51 @@ def test_a_command_gets_term_first_and_exit_0_is_then_still_a_timeout(command, t
     assert (tmp_path / "log").read_text().endswith("\ntidied\n")
 
 
+def test_a_timeouts_own_signal_reaches_the_first_process_which_gets_time_to_exit(command, tmp_path):
+    tidy = "sleep 1.2; kill -0 $child && echo tidied; exit"  # longer than from TERM to KILL
+    shell = f"trap '{tidy}' USR1; sleep 300 & child=$!; echo $child > pid; wait"
+    graceful = command(shell, timeout_signal=signal.SIGUSR1, grace_s=3600)
+    assert run(graceful, then=gone(tmp_path / "pid"), time_out_at=tmp_path / "pid").timed_out
+    assert (tmp_path / "log").read_text().endswith("\ntidied\n")
+
+
+def test_a_stop_cuts_the_grace_short(command, tmp_path):
+    shell = f"trap 'echo $$ > told' USR1; echo $$ > pid; {WAIT}"
+
+    async def main():
+        async with supervising() as supervisor:
+            ended = asyncio.get_running_loop().create_future()
+            graceful = command(shell, timeout_signal=signal.SIGUSR1, grace_s=3600)
+            running = supervisor.start(graceful, ended.set_result)
+            await asyncio.to_thread(pid_in, tmp_path / "pid")
+            running.set_timeout(0.01)
+            await asyncio.to_thread(pid_in, tmp_path / "told")
+            running.stop()
+            assert (await ended).timed_out
+
+    asyncio.run(main())
+
+
+def test_a_lingering_daemon_outlives_later_commands_on_its_card_until_it_is_stopped(
+    command, tmp_path
+):
+    async def main():
+        async with supervising() as supervisor:
+            ends = asyncio.Queue()
+            options = {"ends_with_output": True, "lingers": True}
+            running = supervisor.start(command(STRAYS["a full daemon"], **options), ends.put_nowait)
+            assert (await ends.get()).lingering
+            pid = await asyncio.to_thread(pid_in, tmp_path / "pid")
+            for later in (command("sleep 300 & true"), command("true", **options)):
+                assert not (await supervisor.run(later)).lingering
+            assert psutil.pid_exists(pid) and ends.empty()
+            running.stop()
+            assert not (await ends.get()).lingering
+            assert not psutil.pid_exists(pid)
+
+    asyncio.run(main())
+
+
 # It stops by itself before it has used all of a host's 32,768 pids.
 HOPPER = """
 import fcntl, os, signal, sys
