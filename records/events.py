@@ -70,7 +70,7 @@ class Doubt(StrEnum):
     DAMAGED_PROCESS = "damaged_process"
     """An earlier test broke its process or its device. That test must fail the run."""
     EARLY_START = "early_start"
-    """It started before the build had ended. The case is held until its executor releases it."""
+    """It started before the build had ended, and missed a file that has been built since."""
     NOISY_METRIC = "noisy_metric"
     """A `metrics` rule failed, and nothing else did."""
     TOO_FEW_CARDS = "too_few_cards"
@@ -116,6 +116,7 @@ class PlannedCase:
     needs_whole_cards: bool = False
     cpu_slots: int = 1
     serial: bool = False
+    builds_last: bool = False
     repeat_of: str | None = None
     chosen_because: str = ""
     repeat: Repeat | None = None

@@ -105,6 +105,14 @@ def fitted(setup: RunSetup, options: PlanOptions) -> RunSetup:
     return replace(setup, cases=fitted_to_cards(setup.cases, len(setup.card_ids), options))
 
 
+def on_cards(setup: RunSetup, cards: Sequence[Card]) -> RunSetup:
+    """With only these of its cards."""
+    ids = tuple(card.id for card in cards)
+    numbers = tuple(map(int, ids)) if setup.pools.numbers else ()
+    pools = replace(setup.pools, cards=len(ids), numbers=numbers, boards=_boards(cards))
+    return replace(setup, cards=tuple(cards), card_ids=ids, pools=pools)
+
+
 def needs_card(cases: Sequence[Case]) -> bool:
     return any(case.run and case.uses_card and not case.skip for case in cases)
 

@@ -30,7 +30,7 @@ from npuflow.suites.case import Case
 __all__ = ["NO_SLOT", "Dispatcher"]
 
 # A case that is in no stage is in one of these states.
-_NEEDS, _HELD, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 12)
+_NEEDS, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 11)
 _LATE_RANK = 2**62
 
 
@@ -41,7 +41,6 @@ class Dispatcher:
         pools: Pools,
         plan: Plan,
         pins: Mapping[str, int] | None = None,
-        held: Iterable[int] = (),
         take_locks: TakeLocks | None = None,
     ) -> None:
         """`pins` gives the card of each group that has already run on one. Slots start closed."""
@@ -55,7 +54,6 @@ class Dispatcher:
         """The case whose build has a worker, and waits for memory."""
 
         self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
-        self._held = set(held)
         self._late: set[int] = set()
         self.pools = pools
         self._jobs, self._budget = pools.jobs, pools.memory_bytes
@@ -137,7 +135,7 @@ class Dispatcher:
 
     def end_turn(self, case: int) -> None:
         """Let a sequence go on, unless its case has been started again."""
-        if self._state[case] in (_PARKED, _HELD) and case in self._sequences.places:
+        if self._state[case] == _PARKED and case in self._sequences.places:
             self._leave_sequence(case)
 
     def widen(self, case: int, cards: int) -> None:
@@ -185,15 +183,6 @@ class Dispatcher:
                 if self._state[case] == _TURN:
                     self._queue_run(case)
 
-    def hold(self, case: int) -> None:
-        """Keep the case's next attempt from beginning, until `release`."""
-        self._held.add(case)
-
-    def release(self, case: int) -> None:
-        self._held.discard(case)
-        if self._state[case] == _HELD:
-            self._begin(case)
-
     def case_ended(self, case: int, passed: bool) -> list[tuple[int, int]]:
         """Fire a parked case's edges. Return each case that this skips, with its prerequisite."""
         if not passed:
@@ -209,27 +198,25 @@ class Dispatcher:
     def extend(
         self, placeholder: int, cases: Sequence[Case], estimates: Mapping[str, Estimate]
     ) -> list[tuple[int, int]]:
-        """Put `cases` in the place of a held case. They are numbered last, and start held.
+        """Put `cases` in the place of a case whose build has just ended. They are numbered last.
 
         Return those that are skipped at once, as `case_ended` does.
         """
         state, first = self._state, len(self.workload)
-        if placeholder not in self._held or state[placeholder] not in (_NEEDS, _HELD):
-            raise ValueError(f'"{self.workload.ids[placeholder]}" is not held')
         workload = self.workload.replacing(placeholder, cases, estimates)
         added = [case for case in workload.topological_order if case >= first]
 
         self.workload = self._cpu.workload = workload
         self.cards.extend(workload, first)
         self.unfinished += len(added)
-        self._held.update(added)
         self._placeholders += [placeholder] * len(added)
         for ranks in filter(None, (self._build_rank, self._run_rank, self._verify_rank)):
             ranks += [ranks[placeholder]] * len(added)
         state += [_NEEDS] * len(added)
         self._needs_left = [sum(state[o] != _PASSED for o in own) for own in workload.needs]
         self._after_left = [sum(state[o] < _PASSED for o in own) for own in workload.after]
-        self.line_up(added)
+        self.line_up(self._sequences.insert(workload, placeholder, added))
+        self.stage_ended(placeholder, passed=False)
         for case in added:
             if not self._needs_left[case]:
                 self._begin(case)
@@ -309,11 +296,10 @@ class Dispatcher:
         return False
 
     def _begin(self, case: int) -> None:
-        if case in self._held:
-            self._state[case] = _HELD
-        elif self.workload.has_stage[case][BUILD]:
+        if self.workload.has_stage[case][BUILD]:
             self._state[case] = _TO_BUILD
-            heappush(self._builds, (self._build_rank[case], case))
+            delay = _LATE_RANK if case in self.workload.last_builds else 0
+            heappush(self._builds, (self._build_rank[case] + delay, case))
         else:
             self._built(case)
 

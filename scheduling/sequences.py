@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from npuflow.scheduling.card_slots import Allocation
 from npuflow.scheduling.workload import RUN, Workload
@@ -54,6 +55,22 @@ class Sequences:
                     self._line.append(case)
                     run_s = workload.seconds[case][RUN] or _LEAST_S
                     self._before_s.append(self._before_s[-1] + run_s)
+
+    def insert(self, workload: Workload, before: int, cases: Sequence[int]) -> list[int]:
+        """Line up the `cases` of `before`'s sequence straight after it. Return the others."""
+        if before not in self.places:
+            return list(cases)
+        name, place = workload.sequences[before], self.places[before] + 1
+        own = [case for case in cases if workload.sequences.get(case) == name]
+        self._line[place:place] = own
+        self.places = {c: at + len(own) if at >= place else at for c, at in self.places.items()}
+        self.places |= {case: at for at, case in enumerate(own, place)}
+        for piece in self.fronts.values():
+            piece.start += len(own) if piece.start >= place else 0
+            piece.end += len(own) if piece.end >= place else 0
+        run_s = (workload.seconds[case][RUN] or _LEAST_S for case in self._line)
+        self._before_s = list(accumulate(run_s, initial=0.0))
+        return [case for case in cases if case not in self.places]
 
     def begin(self, piece: Piece) -> None:
         piece.begun = True

@@ -80,6 +80,8 @@ class Schedulable(Protocol):
     @property
     def serial(self) -> bool: ...
     @property
+    def builds_last(self) -> bool: ...
+    @property
     def cpu_slots(self) -> int: ...
     @property
     def sequence(self) -> str | None: ...
@@ -103,6 +105,8 @@ class Workload:
     memory_bytes: Sequence[int] = ()
     unshared: Set[int] = frozenset()
     """The cases that take every slot of their cards."""
+    last_builds: Set[int] = frozenset()
+    """The cases whose builds start after all others that are ready."""
     locks: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     cpu_slots: Mapping[int, int] = field(default_factory=dict)
     sequences: Mapping[int, str] = field(default_factory=dict)
@@ -127,6 +131,7 @@ class Workload:
             (n, case) for n, case in enumerate(cases, len(self)) if has_stage[n - len(self)][RUN]
         ]
         locks = {n: _locks_of(case) for n, case in runs if case.locks or case.serial}
+        last_builds = (n for n, case in enumerate(cases, len(self)) if case.builds_last)
         return type(self)(
             ids=ids,
             seconds=[*self.seconds, *map(Estimate.of_stages, estimates, has_stage)],
@@ -137,6 +142,7 @@ class Workload:
             cards=[*self.cards, *map(_size_of, cases)],
             memory_bytes=[*self.memory_bytes, *(estimate.memory_bytes for estimate in estimates)],
             unshared={*self.unshared, *(n for n, c in runs if c.needs_whole_cards and c.cards)},
+            last_builds={*self.last_builds, *last_builds},
             locks={**self.locks, **locks},
             cpu_slots={**self.cpu_slots, **{n: c.cpu_slots for n, c in runs if c.cpu_slots > 1}},
             sequences={**self.sequences, **{n: c.sequence for n, c in runs if c.sequence}},

@@ -1,6 +1,6 @@
 """How the stages of a case are carried out. The runner knows executors only by this interface."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -65,6 +65,8 @@ class StageResult(StageFacts):
     """The case's final outcome, if its tool has decided one that `ending` cannot say."""
     culprit: str = ""
     """With `Doubt.DAMAGED_PROCESS`, the id of the case that did the damage."""
+    cases: Sequence[Case] | None = None
+    """From the build of a placeholder, the cases that take its place."""
     survivors: int = 0
     """Processes that could not be killed."""
     machine_fault: str = ""
@@ -77,18 +79,6 @@ class RunControl(Protocol):
     @property
     def results(self) -> Path: ...
 
-    def hold(self, case_id: str) -> None:
-        """Keep the case's next attempt from beginning. Call it before the current one ends."""
-
-    def release(self, case_id: str) -> None:
-        """Let a case begin that is held, or that reported `Doubt.EARLY_START`."""
-
-    def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
-        """Put `cases` in the place of a case that is held. They start held themselves.
-
-        The selection may leave some out, and `release` ignores their ids.
-        """
-
     def notify(self, message: str) -> None: ...
 
     def fail(self, reason: str) -> None:
@@ -100,13 +90,17 @@ class RunControl(Protocol):
 class Executor:
     """Every method is called on the run's event loop, so none may block."""
 
-    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
-        """Learn of its `cases`, in the planned order. Return the ids of those that start held."""
-        return ()
+    def begin(self, cases: Sequence[Case], run: RunControl) -> None:
+        """Learn of its `cases`, in the planned order."""
 
     def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
         """Call `done` exactly once, from a later callback, even if the run is stopped."""
         raise NotImplementedError
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work of no single case under way, for which the run's end must wait."""
+        return False
 
     def variables(self, case: Case, placement: Placement) -> Mapping[str, str]:
         """What the case's commands need besides, when `npuflow debug` runs them by themselves."""

@@ -62,6 +62,8 @@ class Listing:
     cases: Sequence[Case]
     """Each made by `Entry.case`, in the tool's own order."""
     executor: Executor
+    cards: Sequence[Card] | None = None
+    """If the tests of a suite's only entry may use just some of the run's cards, those."""
 
 
 class Source:

@@ -121,6 +121,8 @@ class Case:
     """How many slots of the CPU pool a run takes if it uses no card."""
     serial: bool = False
     """Whether no other run may overlap this one."""
+    builds_last: bool = False
+    """Whether its build ends only with those of the others, and so must not take a worker early."""
     companions: tuple[str, ...] = ()
     """Ids of the cases that are selected whenever this one is, such as its fixtures."""
     keeps_timeout: bool = False

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -77,7 +77,6 @@ class Pipeline:
         )
         self._cases = list(planned.cases)
         self._numbers = {case.id: number for number, case in enumerate(self._cases)}
-        self._repeats: dict[str, list[str]] = {}
         self._attempts = [len(record.cases[case.id].attempts) for case in self._cases]
         self._running = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -90,10 +89,12 @@ class Pipeline:
 
         self._executors: dict[str | None, Executor] = {None: ShellExecutor(setup.suite)}
         self._executors.update(setup.executors.items())
-        held = [self._numbers[case] for case in self._begin()]
+        ordered = [self._cases[number] for number in planned.plan.order]
+        for entry, executor in self._executors.items():
+            executor.begin([case for case in ordered if case.entry == entry], self)
         pins = pins_of(record, setup.card_ids)
         self._dispatcher = Dispatcher(
-            planned.workload, setup.pools, planned.plan, pins, held, self._take_names
+            planned.workload, setup.pools, planned.plan, pins, self._take_names
         )
         self._cleanup = Cleanup(self._cases, self._context, resources.cpu, setup.pools.jobs)
         self._tracker = ResultTracker(
@@ -133,8 +134,8 @@ class Pipeline:
         return self._stop
 
     def stop(self, why: Stop) -> None:
-        """End every command. The first reason counts, and none once every case has its result."""
-        if self._dispatcher.unfinished:
+        """End every command. The first reason counts, and none once all the work is done."""
+        if self._has_work_left:
             self._stop = self._stop or why
         self._cleanup.stopping = True
         if self._search and not self._search.cancelling():
@@ -145,17 +146,12 @@ class Pipeline:
             supervisor.stop_all()
         self._wake()
 
-    def hold(self, case_id: str) -> None:
-        self._dispatcher.hold(self._numbers[case_id])
+    @property
+    def _has_work_left(self) -> bool:
+        executors = self._executors.values()
+        return bool(self._dispatcher.unfinished) or any(each.is_busy for each in executors)
 
-    def release(self, case_id: str) -> None:
-        """The selection may have left an added case out, and `--repeat` may have copied it."""
-        for known in self._repeats.pop(case_id, [case_id]):
-            if known in self._numbers:
-                self._dispatcher.release(self._numbers[known])
-        self._wake()
-
-    def add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
+    def _add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
         number, first = self._numbers[placeholder], len(self._cases)
         try:
             admitted = with_skips_spread(self._setup.admit(cases))
@@ -171,8 +167,6 @@ class Pipeline:
         self._cases += added
         self._numbers.update((case.id, n) for n, case in enumerate(added, first))
         self._attempts += [0] * len(added)
-        for case in added:
-            self._repeats.setdefault(case.original_id, []).append(case.id)
         self._cleanup.expect(added)
         self._cleanup.case_ended(self._cases[number], passed=False)
 
@@ -185,19 +179,12 @@ class Pipeline:
                 ended = CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=case.skip)
                 self._recorder.add(replace(ended, blocked_by=case.blocked_by))
         self._tracker.cases_added(number, range(first, len(self._cases)), blocked)
-        self._wake()
 
     def fail(self, reason: str) -> None:
         self._recorder.add(RunFailed(at_s=self._recorder.now_s(), reason=reason))
 
     def notify(self, message: str) -> None:
         self._recorder.notify(message)
-
-    def _begin(self) -> Iterator[str]:
-        """Tell each executor of its cases. Yield those that start held."""
-        ordered = [self._cases[number] for number in self._planned.plan.order]
-        for entry, executor in self._executors.items():
-            yield from executor.begin([case for case in ordered if case.entry == entry], self)
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self._keeper.paused and not self._over.is_set():
@@ -280,7 +267,7 @@ class Pipeline:
         self._note_spill()
         self._recorder.flush()
         is_idle = not self._running and not self._keeper.probing
-        if is_idle and (self._stop or not self._dispatcher.unfinished):
+        if is_idle and (self._stop or not self._has_work_left):
             self._over.set()
 
     def _at_rest(self) -> None:
@@ -344,7 +331,11 @@ class Pipeline:
         if result.survivors:
             self._survived(case, slots)
         event, culprit = self._context.event(request, result), self._numbers.get(result.culprit)
-        self._recorder.add(self._policy.stage_ended(number, event, result.outcome, culprit))
+        if result.cases is None:
+            self._recorder.add(self._policy.stage_ended(number, event, result.outcome, culprit))
+        else:
+            self._recorder.add(replace(event, inconclusive=True))
+            self._add_cases(case.id, result.cases)
         if case.locks and request.stage is Stage.RUN:
             self._with_locks(partial(self._names.release, case.locks))
         self._with_locks(partial(self._keeper.vacate, slots))

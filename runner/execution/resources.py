@@ -50,6 +50,7 @@ class Resources:
         )
         locks = card_locks(setup.cards if with_cards else (), per_card, priority, owner)
         self.slots = make_slots(locks, per_card, setup.environ, held_fds, name_fds)
+        self._all_slots = tuple(self.slots)
         self._listing_locks = ListingLocks(self.slots, self.executors)
         self.lock_cards = self._listing_locks.lock_cards
         Supervisor.spawn(self.supervisors, fork_server)
@@ -116,6 +117,12 @@ class Resources:
             for supervisor in self.supervisors:
                 supervisor.stop_all()
 
+    def keep_cards(self, card_ids: Sequence[str]) -> None:
+        """Leave the other cards out of the run, before it begins."""
+        self.slots = [slot for slot in self.slots if slot.card.id in card_ids]
+        for number, slot in enumerate(self.slots):
+            slot.number, slot.card_number = number, card_ids.index(slot.card.id)
+
     def pause(self) -> None:
         """Start no further stage, and give up each card and name as soon as its runs have ended."""
         self.is_paused = True
@@ -127,7 +134,7 @@ class Resources:
 
     @property
     def supervisors(self) -> list[Supervisor]:
-        return [self.cpu, *(slot.supervisor for slot in self.slots)]
+        return [self.cpu, *(slot.supervisor for slot in self._all_slots)]
 
     def release(self) -> None:
         """End every process, and only then give up the cards."""
@@ -153,7 +160,7 @@ class Resources:
                 supervisor.hang_up()
             for supervisor in self.supervisors:
                 supervisor.wait()
-            for slot in self.slots:
+            for slot in self._all_slots:
                 slot.lock.close()
             self.names.close()
 

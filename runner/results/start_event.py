@@ -115,6 +115,7 @@ def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> Pl
         needs_whole_cards=case.needs_whole_cards,
         cpu_slots=case.cpu_slots,
         serial=case.serial,
+        builds_last=case.builds_last,
         repeat_of=case.repeat_of,
         chosen_because=case.chosen_because,
         estimate=estimate,

@@ -185,8 +185,6 @@ class RetryPolicy:
         if event.doubt is Doubt.TOO_FEW_CARDS:
             self._dispatcher.widen(case, self._width_for(event))
             return
-        if event.doubt is Doubt.EARLY_START:
-            self._dispatcher.hold(case)
         self._dispatcher.restart(case)
 
     def _did_not_pass(self, case: int, event: StageEnded, outcome: Outcome | None) -> StageEnded:

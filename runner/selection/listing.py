@@ -9,7 +9,7 @@ from npuflow.records.record import Record
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.selection.case_options import admitted, chosen_cases, most_cards
-from npuflow.runner.setup import RunSetup
+from npuflow.runner.setup import RunSetup, on_cards
 from npuflow.sources.executor import Executor, Placement
 from npuflow.sources.registry import sources
 from npuflow.sources.source import Host
@@ -56,6 +56,9 @@ def with_entries_listed(
             return setup
         tests[entry.name], executors[entry.name] = listing.cases, listing.executor
         resources.executors.append(listing.executor)
+        if listing.cards:
+            setup = on_cards(setup, listing.cards)
+            resources.keep_cards(setup.card_ids)
     suite = replace(setup.suite, cases=with_tests(setup.suite.cases, tests))
     selection = chosen_cases(suite, options, notify)
     return replace(

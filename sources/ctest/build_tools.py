@@ -11,6 +11,8 @@ from npuflow.suites.errors import InputError
 
 CACHE_FILE = "CMakeCache.txt"
 _STEP = "npuflow-step "
+_LINK = re.compile(r': && (?:(?! && ).)* -o (?:"([^"]+)"|(\S+))')
+_HARMLESS_STEP = re.compile(r"^:$|^cd |TEST_TARGET=|_discovery\.cmake|cmake_link_script")
 
 
 class BuildTool:
@@ -42,13 +44,12 @@ class BuildTool:
         """Those that a plain build makes. The file API does not say."""
         raise NotImplementedError
 
-    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
-        """The outputs and byproducts of a custom target. The file API gives only some of them."""
-        raise NotImplementedError
+    async def only_to_link(self, programs: Sequence[BuildTarget]) -> list[BuildTarget] | None:
+        """Those that are sure to be linked, with no step around that but test discovery.
 
-    async def pending_commands(self, targets: Sequence[BuildTarget]) -> list[str] | None:
-        """What a build of them would run, or None if the tool cannot tell."""
-        return None
+        None if all are known to be up to date.
+        """
+        raise NotImplementedError
 
 
 class Ninja(BuildTool):
@@ -83,24 +84,23 @@ class Ninja(BuildTool):
             or str(self.tree / target.folder / name) + suffix in files
         }
 
-    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
-        goal = str(Path(target.folder, target.name)) + (f":{self.config}" if self.config else "")
-        call = await self._tools.call(
-            [self._program, "-f", self._manifest, "-t", "query", goal], self.tree
-        )
-        inputs = call.log.read_text(errors="surrogateescape").partition("\n  outputs:")[0]
-        return [self.tree / name for name in re.findall(r"(?m)^    ([^|].*)$", inputs)]
-
-    async def pending_commands(self, targets: Sequence[BuildTarget]) -> list[str] | None:
+    async def only_to_link(self, programs: Sequence[BuildTarget]) -> list[BuildTarget] | None:
         # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
         wrapper = self._tools.new_path()
         wrapper.write_text(f"include {self._manifest}\n")
-        command = [self._program, "-f", str(wrapper), "-n", "-v", *(t.name for t in targets)]
+        command = [self._program, "-f", str(wrapper), "-n", "-v", *(t.name for t in programs)]
         try:
             output = await self._tools.output(command, self.tree, {"NINJA_STATUS": _STEP})
         except InputError:  # such as a missing source file, which the build will report
+            return []
+        if _STEP not in output:
             return None
-        return [line.removeprefix(_STEP) for line in output.split("\n") if line.startswith(_STEP)]
+        linked = {
+            str(self.tree / (link[1] or link[2]))
+            for command in re.findall(f"(?m)^{_STEP}(.*)", output)
+            if (link := _LINK.match(command)) and _are_harmless(command.split(" && ")[2:])
+        }
+        return [program for program in programs if linked.issuperset(program.artifacts)]
 
 
 class Make(BuildTool):
@@ -131,11 +131,18 @@ class Make(BuildTool):
             targets
         )
 
-    async def declared_outputs(self, target: BuildTarget) -> list[Path]:
-        folder = self.tree / target.folder
-        script = folder / "CMakeFiles" / f"{target.name}.dir" / "cmake_clean.cmake"
-        text = script.read_text(errors="surrogateescape") if script.exists() else ""
-        return [folder / name for name in re.findall(r'(?m)^  "(.*)"$', text)]
+    async def only_to_link(self, programs: Sequence[BuildTarget]) -> list[BuildTarget] | None:
+        """Make cannot say which of the programs that exist are out of date."""
+        return [each for each in programs if not each.exists and self._only_links(each)]
+
+    def _only_links(self, program: BuildTarget) -> bool:
+        rules = self.tree / program.folder / "CMakeFiles" / f"{program.name}.dir" / "build.make"
+        recipe = re.search(r'"Linking .*\n((?:\t.*\n)+)', rules.read_text(errors="replace"))
+        return bool(recipe and _are_harmless(re.split(" && |\n\t", recipe[1].strip())))
+
+
+def _are_harmless(steps: Iterable[str]) -> bool:
+    return all(map(_HARMLESS_STEP.search, steps))
 
 
 def read_cache(folder: Path) -> dict[str, str]:

@@ -122,7 +122,7 @@ class Catalog:
             named = re.split(r"""[\s=;&|'"]+""", command)
             needs = Needs(tuple(target for target in needs.targets if target not in named))
         # A test that is meant to fail could pass just because a file is not built yet.
-        if builds or test.properties.get("WILL_FAIL"):
+        if builds or test.properties.get("WILL_FAIL") or test.properties.get("RUN_SERIAL"):
             needs = replace(needs, whole_build=True)
         allocation, cards = allocate(test, self.spec, self._host.cards), len(self._host.cards)
         if 0 < cards < allocation.cards and not self._host.skips_wide_cases:
@@ -189,6 +189,7 @@ class Catalog:
             "serial": bool(properties.get("RUN_SERIAL")),
             "cpu_slots": max(1, properties.get("PROCESSORS", 1)),
             "writes_in_cwd": True,
+            "builds_last": listed.needs.whole_build,
         }
         if discoverer := self.targets.discoverer_of(test):
             own["family"] = self.placeholder_name(discoverer)

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 
 from npuflow.processes.commands import Command, Finished
 from npuflow.records.events import Doubt, Ending, Outcome, StepResult
-from npuflow.sources.ctest.build_sequence import BuildSequence, Done
+from npuflow.sources.ctest.build_stages import BuildStages
 from npuflow.sources.ctest.catalog import CatalogEntry
 from npuflow.sources.ctest.launch import argv_of
 from npuflow.sources.ctest.project import CTestTree
@@ -23,26 +23,29 @@ class CTestExecutor(Executor):
     def __init__(self, project: CTestTree) -> None:
         self._project = project
         self._catalog = project.catalog
-        self._builds: BuildSequence | None = None
-        self._building: asyncio.Task[None] | None = None
+        self._builds: BuildStages | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._failed = {n for n, status in (project.host.earlier or {}).items() if status == "FAIL"}
         """Names of cases. A resumed run does not run a failed set-up fixture again."""
         self._is_stopping = False
 
-    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+    def begin(self, cases: Sequence[Case], run: RunControl) -> None:
         self._run = run
-        if not self._project.builder:
-            return ()
-        self._builds = BuildSequence(self._project, self._project.builder, run)
-        self._building = self._spawn(self._builds.drive())
-        return self._builds.begin(cases)
+        if self._project.builder:
+            self._builds = BuildStages(self._project, cases, run)
 
-    def start(self, request: StageRequest, done: Done) -> None:
-        if request.stage is Stage.BUILD and self._builds:
-            self._builds.start(request, done)
-        else:
-            self._spawn(self._test(request, done))
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._builds and self._builds.is_busy)
+
+    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+        async def carry_out() -> None:
+            if request.stage is Stage.BUILD and self._builds:
+                done(await self._builds.stage(request))
+            else:
+                done(await self._test(request))
+
+        self._spawn(carry_out())
 
     def variables(self, case: Case, placement: Placement) -> Mapping[str, str]:
         return self._catalog[case].allocation.variables(placement.cards)
@@ -52,31 +55,31 @@ class CTestExecutor(Executor):
             self._failed.add(case.original_id)
         elif outcome in (Outcome.PASSED, Outcome.SKIPPED) and case.run:
             self._failed.discard(case.original_id)
-        if self._builds:
-            self._builds.case_ended(case)
+        if case.placeholder:
+            self._project.unexpanded -= set(self._catalog[case].needs.targets)
 
     def stop(self) -> None:
         self._is_stopping = True
-        if self._builds and self._building:
-            self._building.cancel()
+        if self._builds:
             self._builds.stop()
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._builds:
+            await self._builds.close()
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda ended: ended.cancelled() or ended.result())
-        return task
 
-    async def _test(self, request: StageRequest, done: Done) -> None:
-        case, builder = request.case, self._project.builder
+    async def _test(self, request: StageRequest) -> StageResult:
+        case, builds = request.case, self._builds
         listed = self._catalog[case]
-        is_early = builder is not None and not builder.is_whole
+        missing = await builds.missing_for(case) if builds else ()
         if final := listed.problem or self._failed_set_up(listed):
             finished, verdict = _not_started(request, final)
         else:
@@ -89,8 +92,9 @@ class CTestExecutor(Executor):
                 f'The set-up fixture "{case.name}" left a process on its card, which was ended. If '
                 "its tests need that process, give the fixture `cards: 0` in an override."
             )
-        # A test that lacks a file may also skip itself.
-        again = is_early and not final and verdict.ending not in (Ending.PASSED, Ending.INTERRUPTED)
+        doubt = None
+        if builds and not final and await builds.has_missed(request, verdict.ending, missing):
+            doubt = Doubt.EARLY_START
         step = StepResult(
             "run",
             case.run[0].command,
@@ -100,21 +104,19 @@ class CTestExecutor(Executor):
             timed_out=finished.timed_out,
             peak_bytes=finished.peak_bytes,
         )
-        done(
-            StageResult(
-                verdict.ending,
-                (step,),
-                verdict.reason,
-                verdict.detail,
-                marker=finished.fatal_marker,
-                doubt=Doubt.EARLY_START if again else None,
-                leaked=finished.leaked,
-                survivors=finished.survivors,
-                machine_fault=fault,
-            )
+        if builds:
+            builds.loop.test_times_s.append(step.duration_s)
+        return StageResult(
+            ending=verdict.ending,
+            steps=(step,),
+            reason=verdict.reason,
+            detail=verdict.detail,
+            marker=finished.fatal_marker,
+            doubt=doubt,
+            leaked=finished.leaked,
+            survivors=finished.survivors,
+            machine_fault=fault,
         )
-        if again and self._builds:
-            self._builds.release_after_whole_build(case)
 
     def _failed_set_up(self, listed: CatalogEntry) -> str:
         failed = next((name for name in listed.set_ups if name in self._failed), None)

@@ -1,14 +1,14 @@
 """A CTest tree in one run: its first listing, and the tests that later builds discover."""
 
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 from npuflow.processes.commands import Command
 from npuflow.sources.ctest.arguments import parse_arguments
 from npuflow.sources.ctest.build_tools import build_tool, chosen_config, read_cache
-from npuflow.sources.ctest.builder import Builder
+from npuflow.sources.ctest.builder import Builder, BuildFailure
 from npuflow.sources.ctest.catalog import Catalog
 from npuflow.sources.ctest.launch import argv_of, environment_of
 from npuflow.sources.ctest.listing import ListedTest, Lister, TreeListing, has_silent_discovery
@@ -38,6 +38,10 @@ class CTestTree:
         self._tests: Sequence[ListedTest] = ()
         self._discovered: dict[str | None, list[ListedTest]] = {}
         """The latest listing, by the target that discovered each test, or None."""
+        self.unlisted: set[str] = set()
+        """The targets whose tests cannot be listed yet."""
+        self.unexpanded: set[str] = set()
+        """The targets whose tests have not joined the run yet."""
         self.catalog = Catalog(entry, host, folder, self._arguments)
 
         cache = read_cache(folder)
@@ -60,10 +64,11 @@ class CTestTree:
         listing = await self._first_listing()
         if self.builder:
             deferred = await self._deferred(self.builder)
-            if self.builder.tried:
+            if self.builder.built:
                 listing = await self.list_again()
         else:
-            deferred = set(self._discovering if self.host.sharded else self._unlisted)
+            deferred = set(self._discovering if self.host.sharded else self._standing_in)
+        self.unlisted, self.unexpanded = set(deferred), set(deferred)
         if self._arguments.has_jobs:
             self.host.notify("CTest's -j has no effect. --cards says how many tests run at once.")
         for notice in listing.notices:
@@ -85,7 +90,6 @@ class CTestTree:
         except InputError:
             if not self.builder:
                 raise
-        await self.builder.set_stale_files_aside(())
         await self._build_now(self.builder, self.builder.default)
         return await self.list_again()
 
@@ -93,14 +97,40 @@ class CTestTree:
         # A build may be writing a list of tests.
         async with self.builder.exclusive() if self.builder else nullcontext():
             listing = await self._lister.read(self.catalog.targets.programs)
-        self._tests, self._discovered = listing.tests, {}
-        for test in listing.tests:
-            self._discovered.setdefault(self._discoverer_of(test), []).append(test)
+        self._tests = listing.tests
+        self._sort_by_discoverer()
         return listing
 
-    def discovered_cases(self, targets: Collection[str]) -> list[Case]:
+    def _sort_by_discoverer(self) -> None:
+        self._discovered = {}
+        for test in self._tests:
+            self._discovered.setdefault(self._discoverer_of(test), []).append(test)
+
+    async def list_discovered(self) -> None:
+        """Call this between two builds, since a build may be writing a list of tests."""
+        assert self.builder
+        targets = self.unlisted & self.builder.built
+        if good := targets - self.builder.failures.keys():
+            try:
+                await self.list_again()
+            except InputError as error:  # discovery may run the program only now
+                call = self.tools.failed_call(str(error))
+                self.builder.failures |= {name: BuildFailure(name, call) for name in good}
+        self.unlisted -= targets
+
+    def can_expand(self, target: str) -> bool:
+        """Tests with edges between their targets all join at once."""
+        return not self.unlisted or not (target in self.unlisted or self.links_to_others(target))
+
+    def expand(self, target: str) -> list[Case]:
         """The new cases in the latest listing. Those of an unknown target come with the first."""
-        tests = [test for target in (*targets, None) for test in self._discovered.get(target, ())]
+        assert self.builder
+        targets = {target}
+        if self.links_to_others(target):
+            targets = set(filter(self.links_to_others, self.unexpanded))
+            targets -= self.builder.failures.keys()
+        self.unexpanded -= {target}
+        tests = [t for name in (*sorted(targets), None) for t in self._discovered.get(name, ())]
         return self.catalog.add(tests, self._tests)
 
     def links_to_others(self, target: str | None) -> bool:
@@ -122,22 +152,24 @@ class CTestTree:
         return [target for target in self._discovered if target]
 
     @property
-    def _unlisted(self) -> list[str]:
+    def _standing_in(self) -> list[str]:
         return [n for n in self._discovering if any(t.stands_for for t in self._discovered[n])]
 
     async def _deferred(self, builder: Builder) -> set[str]:
         """The targets whose tests join the run later. Any others are listed now, so built now."""
         targets, host = builder.targets, self.host
-        programs = {name for test in self._tests for name in targets.needed_by(test).targets}
-        programs = {n for n in programs.union(self._discovering) if targets[n].kind == "EXECUTABLE"}
-        fresh = await builder.set_stale_files_aside(programs)
-        unsure = set(self._discovering) - fresh.difference(self._unlisted)
+        named = {name for test in self._tests for name in targets.needed_by(test).targets}
+        fresh = await builder.put_off(named.union(self._discovering))
+        self.catalog.targets = targets.only(builder.wanted)
+        self._sort_by_discoverer()
 
-        if has_silent_discovery(self._folder) or not programs.issuperset(self._discovering):
-            await self._build_now(builder, [*builder.default, *self._discovering])
+        kinds = {targets[name].kind for name in self._discovering}
+        if has_silent_discovery(self._folder) or kinds - {"EXECUTABLE"}:
+            await self._build_now(builder, builder.wanted)
             return set(self._discovering).intersection(builder.failures)
+        unsure = set(self._discovering) - fresh.difference(self._standing_in)
         if any(test.is_included for test in self._discovered.get(None, ())):
-            await self._build_now(builder, builder.default)
+            await self._build_now(builder, builder.wanted)
         if self._arguments.by_number or any(map(self.links_to_others, self._discovered)):
             deferred = set()
         elif host.earlier is not None:
@@ -150,7 +182,7 @@ class CTestTree:
         return deferred | unsure.intersection(builder.failures)
 
     async def _build_now(self, builder: Builder, names: Iterable[str]) -> None:
-        if new := sorted(set(names) - builder.tried):
+        if new := sorted(set(names) - builder.built):
             self.host.notify(f"Building {quoted_list(new)} first, since the listing depends on it.")
         await builder.build(new)
 
@@ -167,8 +199,8 @@ class CTestTree:
     async def _write_spec(self, test: ListedTest, executor: Executor) -> None:
         """The plan needs the cards' slots, so this test runs once ahead of its turn."""
         if self.builder:
-            needs = self.builder.targets.needed_by(test)
-            rest = self.builder.default if needs.whole_build else ()
+            needs = self.catalog.targets.needed_by(test)
+            rest = self.builder.wanted if needs.whole_build else ()
             await self._build_now(self.builder, (*needs.targets, *rest))
         if program := self.catalog.program(test):
             placement = (await self.host.lock_cards(executor, 1, 1))[0]

@@ -31,6 +31,10 @@ class BuildTarget:
     steps: int
     """How many files it compiles, and at least 1."""
 
+    @property
+    def exists(self) -> bool:
+        return any(Path(path).exists() for path in self.artifacts)
+
 
 @dataclass(frozen=True, slots=True)
 class Needs:
@@ -52,6 +56,9 @@ class Targets(dict[str, BuildTarget]):
             found += new
             seen.update(new)
         return found
+
+    def only(self, names: Iterable[str]) -> "Targets":
+        return Targets(self[name] for name in names)
 
     @cached_property
     def programs(self) -> dict[str, str]:

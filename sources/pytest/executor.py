@@ -1,6 +1,6 @@
 """Carry out the stages of pytest's tests, so that only a guilty test fails."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class PytestExecutor(Executor):
         self._can_precompile = True
         self._is_stopping = False
 
-    def begin(self, cases: Sequence[Case], run: RunControl) -> Iterable[str]:
+    def begin(self, cases: Sequence[Case], run: RunControl) -> None:
         self._run = run
         self._ends = SessionEnds(self._entry.name, run)
         self.pool.on_session_end = self._session_ended
@@ -52,7 +52,6 @@ class PytestExecutor(Executor):
             for stage in (Stage.BUILD, Stage.RUN)
         )
         self._is_whole_suite = {case.original_id for case in cases} >= self.collected.runnable
-        return ()
 
     def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
         stage = self._builds if request.stage is Stage.BUILD else self._runs

@@ -93,25 +93,17 @@ def outcomes(record):
 
 
 def discovering(found):
-    """An executor whose tests are known only once its case "build" has ended."""
+    """An executor whose case "later" stands for the tests that its build finds."""
 
     class Discovering(Toy):
         async def tests(self):
-            return [self.entry.case("build", cards=0), self.entry.case("later")]
+            later = self.entry.case("later", build=(Step("build", "true"),), placeholder=True)
+            return [self.entry.case("build", cards=0), later]
 
-        def begin(self, cases, run):
-            self.run = run
-            return ["toy0/later"]
-
-        def case_ended(self, case, outcome):
-            if self.entry.test_id(case) == "build":
-                asyncio.get_running_loop().call_soon(self.discover)
-
-        def discover(self):
-            cases = [self.entry.case(name, **own) for name, own in found.items()]
-            self.run.add_cases("toy0/later", cases)
-            for case in cases:
-                self.run.release(case.id)
+        def judge(self, request, result):
+            if not request.case.placeholder:
+                return result
+            return replace(result, cases=[self.entry.case(n, **own) for n, own in found.items()])
 
     return Discovering
 

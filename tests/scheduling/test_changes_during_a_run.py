@@ -1,17 +1,22 @@
 """Cases that join a run, and a new plan that replaces the first."""
 
 import pytest
-from dispatching import case, finish, opened, started
+from dispatching import STEP, case, finish, opened, started
 
 from npuflow.scheduling.workload import Plan, Pools
 
 
+def with_built_stub(cases, **options):
+    """The first case is a placeholder, whose build has ended."""
+    dispatcher = opened([case("stub", build=STEP), *cases], Pools(1, 1), **options)
+    assert 0 in started(dispatcher)
+    return dispatcher
+
+
 def test_added_cases_take_the_placeholders_rank_and_its_edges():
-    cases = [case("stub"), case("other"), case("user", needs=("stub",))]
-    dispatcher = opened(cases, Pools(1, 1), run_order=[2, 0, 1], held=[0])
+    cases = [case("other", after=("stub",)), case("user", needs=("stub",))]
+    dispatcher = with_built_stub(cases, run_order=[2, 0, 1])
     assert dispatcher.extend(0, [case("a"), case("b", after=("stub",))], {}) == []
-    dispatcher.release(3)
-    dispatcher.release(4)
     order = []
     while dispatcher.unfinished:
         order += started(dispatcher)
@@ -20,20 +25,41 @@ def test_added_cases_take_the_placeholders_rank_and_its_edges():
 
 
 def test_an_added_case_is_skipped_if_what_it_needs_has_failed_already():
-    dispatcher = opened(
-        [case("lib"), case("stub"), case("z", needs=("stub",))], Pools(1, 1), held=[1]
-    )
-    started(dispatcher)
-    finish(dispatcher, 0, passed=False)
-    assert dispatcher.extend(1, [case("a", needs=("lib",))], {}) == [(3, 0), (2, 3)]
+    dispatcher = with_built_stub([case("lib"), case("z", needs=("stub",))])
+    finish(dispatcher, 1, passed=False)
+    assert dispatcher.extend(0, [case("a", needs=("lib",))], {}) == [(3, 1), (2, 3)]
     assert not dispatcher.unfinished
 
 
 def test_added_cases_that_would_close_a_cycle_are_refused():
-    dispatcher = opened([case("stub"), case("z", needs=("stub",))], Pools(1, 1), held=[0])
+    dispatcher = with_built_stub([case("z", needs=("stub",))])
     with pytest.raises(ValueError, match="cycle"):
         dispatcher.extend(0, [case("a", after=("z",))], {})
     assert dispatcher.extend(0, [], {}) == [] and started(dispatcher) == [1]
+
+
+def test_added_cases_take_the_placeholders_turn_in_its_sequence():
+    names = ("a", "stub", "z")
+    cases = [case(name, sequence="s", build=STEP if name == "stub" else ()) for name in names]
+    dispatcher = opened([*cases, case("p", sequence="t"), case("q", sequence="t")], Pools(2, 1))
+    order = started(dispatcher)
+    dispatcher.extend(1, [case("b", sequence="s"), case("c", sequence="s")], {})
+    order.remove(1)
+    for number in order:
+        finish(dispatcher, number)
+        order += started(dispatcher)
+    assert [n for n in order if n not in (3, 4)] == [0, 5, 6, 2]
+    assert not dispatcher.unfinished
+
+
+def test_a_build_that_waits_for_the_others_comes_last_in_every_plan():
+    cases = [case(name, build=STEP, builds_last=name == "a") for name in "abc"]
+    dispatcher = opened(cases, Pools(1, 1))
+    assert started(dispatcher) == [1]
+    dispatcher.replan(Plan([0, 1, 2]))
+    for ended, following in ((1, 2), (2, 0)):
+        finish(dispatcher, ended, passed=False)
+        assert started(dispatcher) == [following]
 
 
 def test_a_new_plan_reorders_what_has_not_started():

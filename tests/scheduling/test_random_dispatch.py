@@ -1,6 +1,7 @@
 """Seeded random suites, with every kind of case and fault, through the dispatcher."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
 from math import ceil
@@ -70,11 +71,10 @@ def play_at_random(rng):
     for n in range(rng.randint(1, 30)):
         cases.append(drawn_case(rng, f"c{n}", [each.id for each in cases], pools))
     stub = rng.randrange(len(cases))
+    cases[stub] = replace(cases[stub], build=STEP)
     estimates = {each.id: rng.choice([0, 1, 5, 30]) for each in cases}
     run_order = rng.choice([None, rng.sample(range(len(cases)), len(cases))])
-    dispatcher = opened(
-        cases, pools, estimates, run_order, held=[stub], take_locks=lambda _: rng.random() < 0.8
-    )
+    dispatcher = opened(cases, pools, estimates, run_order, take_locks=lambda _: rng.random() < 0.8)
     queue, closed, events, running, now = dispatcher.cards, set(), [], set(), 0.0
     results, retried, turns, ticks = {}, set(), defaultdict(list), count()
 
@@ -108,14 +108,14 @@ def play_at_random(rng):
             queue.open(slot)
         elif dispatcher.locks.refused and act:
             dispatcher.locks.reopen(dispatcher.locks.refused[0])
-        elif stub not in results and act:
+        elif events and events[0][2] == stub:
+            now = heappop(events)[0]
             added = [
                 drawn_case(rng, f"d{n}", [c.id for c in cases[:stub]], pools) for n in range(3)
             ]
             added = [each for each in added if each.cards <= len(queue.healthy)]
             end(stub, True, dispatcher.extend(stub, added, {}))
-            for number in range(len(cases), len(cases := cases + added)):
-                dispatcher.release(number)
+            cases += added
         elif not events:
             assert queue.stranded, "deadlock"
             assert all(cases[number].cards > len(queue.healthy) for number in queue.stranded)

@@ -103,8 +103,6 @@ class Night:
         if event.ending in (FAIL, HANG):
             self.failures[number].append(self._card[number])
         self.journal[number].append(self.policy.stage_ended(number, event, outcome, culprit))
-        if event.doubt:
-            self._after(5, lambda: self.dispatcher.release(number))
 
     def _obey(self, decision):
         match decision:

@@ -91,7 +91,10 @@ def test_a_victim_is_forgiven_only_if_its_culprit_fails(culprit, victim, retries
     cases = [case(0, sequence="file"), case(1, sequence="file", retries=retries)]
     if culprit[0] is NOISY:
         cases[1] = case(1, after=("0",))
-    night = Night(cases, attempts(culprit, victim), cards=1, probe=probe)
+    cards = 1
+    if culprit[0] is EARLY:  # its second attempt ends only after the victim's first
+        cases, cards = [case(0), case(1, retries=retries)], 2
+    night = Night(cases, attempts(culprit, victim), cards=cards, probe=probe)
     assert (night.outcomes[1], night.attempts[1]) == (outcome, len(victim))
 
 

@@ -1,8 +1,13 @@
 """Building while testing, with each generator."""
 
 import json
+import signal
 
 import pytest
+from commands import eventually
+from signals import send
+
+from npuflow.records.journal import read_record
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +33,16 @@ program(reader)
 program(broken)
 program(inverted WILL_FAIL ON)
 program(skipper SKIP_RETURN_CODE 77)
+program(copier)
+add_custom_command(TARGET copier POST_BUILD COMMAND touch copied.txt)
 add_library(lib SHARED broken.c)
 program(user)
 target_link_libraries(user lib)
 add_executable(extra EXCLUDE_FROM_ALL second.c)
-add_test(NAME wrapped COMMAND sh -c "exec $<TARGET_FILE:extra>")
-add_executable(unused EXCLUDE_FROM_ALL second.c)
+add_test(NAME excluded COMMAND extra)
+add_executable(behind second.c)
+add_test(NAME wrapped COMMAND sh -c "exec $<TARGET_FILE:behind>")
+add_executable(unused second.c)
 add_custom_target(data ALL COMMAND touch data.txt)
 add_test(NAME script COMMAND test -e data.txt)
 add_test(NAME builds COMMAND ${CMAKE_COMMAND} --build . --target second --config Release)
@@ -42,7 +51,8 @@ add_test(NAME rejects COMMAND ${CMAKE_COMMAND} --build . --target rejected --con
 set_tests_properties(rejects PROPERTIES WILL_FAIL ON)
 """,
         request.param,
-        first=f"touch {build}/first-ran",
+        first=f"touch {build}/first-ran; test -e data.txt -a -e copied.txt",
+        copier="true",
         second="true",
         late=f"#build {waits_for(build / 'first-ran')}",
         reader="test -e data.txt",
@@ -66,7 +76,7 @@ def test_a_compile_error_fails_the_tests_that_need_it_with_its_message(fresh):
         assert ran.statuses[name] == "FAIL"
         assert f'"{target}" did not build: broken.c:1: error: no such kernel' in build.detail
         assert "no such kernel" in ran.log(name)
-    assert "note: The target" not in ran.said
+    assert ran.record.stop is None
 
 
 def test_a_test_whose_targets_cannot_be_told_runs_once_after_the_whole_build(fresh):
@@ -86,10 +96,10 @@ def test_a_file_that_is_not_built_yet_changes_no_verdict(fresh):
     assert outcomes == ["passed", "passed", "failed"]
 
 
-def test_a_target_behind_a_wrapper_is_built_and_an_unused_one_is_not(fresh):
+def test_all_of_all_is_built_and_no_other_target(fresh):
     tree, ran = fresh
-    assert ran.statuses["wrapped"] == "PASS"
-    assert "unused" not in tree.linked
+    assert (ran.statuses["wrapped"], ran.statuses["excluded"]) == ("PASS", "FAIL")
+    assert "unused" in tree.linked and "extra" not in tree.linked
 
 
 def test_the_record_has_the_time_of_the_builds(fresh):
@@ -103,23 +113,35 @@ def test_the_record_has_the_time_of_the_builds(fresh):
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_a_test_starts_once_its_program_is_linked_while_that_build_goes_on(tree, generator):
     slow = f"#build {waits_for(tree.build / 'quick-ran')}"
-    tree.configure("program(slow)\nprogram(quick)", generator, slow=slow, quick="touch quick-ran")
+    tree.configure("program(quick)\nprogram(slow)", generator, slow=slow, quick="touch quick-ran")
     ran = tree.run("--schedule", "default", "--", *GENERATORS[generator])
-    assert ran.statuses == {"slow": "PASS", "quick": "PASS"}
+    assert ran.statuses == {"quick": "PASS", "slow": "PASS"}
 
 
-def test_an_early_failure_is_tried_again_after_the_whole_build_and_keeps_both_attempts(tree):
+def test_an_early_failure_is_forgiven_only_if_it_missed_a_program_that_was_not_built(tree):
+    others = ("caller", "silent", "skipper", "racy")
+    gate = "; ".join(waits_for(tree.build / f"{name}-ran") for name in others)
     tree.configure(
-        "program(reader)\nadd_custom_target(data ALL COMMAND touch data.txt)",
-        reader="test -e data.txt",
+        "".join(f"program({name} SKIP_RETURN_CODE 77)\n" for name in (*others, "helper")),
+        caller="./hel''per; rc=$?; touch caller-ran; exit $rc",
+        silent="test -e ./helper; rc=$?; touch silent-ran; exit $rc",
+        skipper="test -e helper || rc=77; touch skipper-ran; exit $rc",
+        racy="echo the helper gave a wrong sum; ! mkdir racy-ran",
+        helper=f"#build {gate}",
     )
-    ran = tree.run()
-    assert (ran.code, ran.record.cases["reader"].outcome) == (0, "passed")
-    assert [run.ending for run in ran.runs("reader")] == ["failed", "passed"]
+    ran = tree.run("--schedule", "default", "--jobs", "4", "--cards", "0", "--", "-j2")
+    endings = {name: [run.ending for run in ran.runs(name)] for name in others}
+    assert endings == {
+        "caller": ["failed", "passed"],
+        "silent": ["failed", "passed"],
+        "skipper": ["skipped", "passed"],
+        "racy": ["failed"],
+    }
+    assert [case.case.id for case in ran.record.failures] == ["racy"]
 
 
 @pytest.mark.parametrize("generator", ["Ninja", "Unix Makefiles"])
-def test_only_the_selection_is_built_and_nothing_passes_on_a_stale_file(tree, generator):
+def test_nothing_passes_on_a_stale_file(tree, generator):
     tree.configure(
         """
 program(host)
@@ -128,7 +150,8 @@ program(helper)
 program(reader)
 add_library(plugin MODULE plugin.c)
 add_custom_target(data ALL COMMAND cp ${CMAKE_SOURCE_DIR}/data.c data.txt)
-add_test(NAME script COMMAND sh -c "./hel''per")
+add_executable(extra EXCLUDE_FROM_ALL plugin.c)
+add_test(NAME extra COMMAND extra)
 """,
         generator,
         host="sh libplugin.so",
@@ -136,44 +159,40 @@ add_test(NAME script COMMAND sh -c "./hel''per")
         reader="sh data.txt",
         **dict.fromkeys(("helper", "plugin", "data"), "true"),
     )
-    assert tree.run("--", "-R", "helper").statuses == {"helper": "PASS"}
-    assert tree.linked == ["helper"]
-
-    tree.build_all()
-    tree.write(plugin="false", data="false", helper=BROKEN)
+    tree.build_all("--target", "all", "extra")
+    tree.write(plugin="false", data="false", helper="false")
     ran = tree.run("--jobs", "1")
-    assert ran.statuses == dict.fromkeys(("host", "caller", "helper", "reader", "script"), "FAIL")
+    assert ran.statuses == dict.fromkeys(("host", "caller", "helper", "reader", "extra"), "FAIL")
+    assert ran.statuses == tree.ctest()
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
-def test_a_failed_target_loses_its_outputs_and_fails_the_run(tree, generator):
-    config = ("--config", "Release")
-    tree.configure(
-        """
-add_library(plugin MODULE plugin.c)
-add_custom_command(TARGET plugin POST_BUILD COMMAND mkdir -p plugins
-                   COMMAND cp $<TARGET_FILE:plugin> plugins)
-add_custom_command(OUTPUT one.txt two.txt DEPENDS data.c
-                   COMMAND sh ${CMAKE_SOURCE_DIR}/data.c COMMAND touch one.txt two.txt)
-add_custom_target(data ALL DEPENDS one.txt BYPRODUCTS three.txt COMMAND touch three.txt)
-add_executable(tool tool.c)
-add_custom_target(table ALL COMMAND sh ${CMAKE_SOURCE_DIR}/data.c COMMAND touch undeclared.txt)
-add_dependencies(table tool)
-add_test(NAME tool COMMAND tool)
-foreach(file plugins/libplugin.so two.txt three.txt undeclared.txt)
-  add_test(NAME ${file} COMMAND test -e ${file})
-endforeach()
-""",
-        generator,
-        **dict.fromkeys(("plugin", "data", "tool"), "true"),
-    )
-    tree.build_all(*config)
-    tree.write(plugin=BROKEN, data="false")
-    ran = tree.run("--", *GENERATORS[generator])
+@pytest.mark.parametrize(
+    ("generator", "lists"),
+    [
+        ("Ninja", "program(bad)"),
+        ("Unix Makefiles", "add_library(bad MODULE bad.c)"),
+        ("Ninja", 'add_custom_target(once ALL COMMAND sh -c "! mkdir failed" VERBATIM)'),
+    ],
+)
+def test_a_build_that_fails_is_red_even_if_every_selected_test_passes(tree, generator, lists):
+    tree.configure(f"program(good)\n{lists}", generator, good="true", bad=BROKEN)
+    ran = tree.run("--jobs", "1", "--", "-R", "good")
+    assert (ran.code, ran.statuses) == (1, {"good": "PASS"})
+    assert "did not build" in ran.said
+    assert len(list(ran.folder.glob("logs/*.target.log"))) == 1
 
-    passed = {name for name, status in ran.statuses.items() if status == "PASS"}
-    assert passed == {"tool", "undeclared.txt", "plugins/libplugin.so"}
-    assert "did not build, so a test may have read" in ran.said
+
+def test_a_run_that_is_stopped_after_its_last_test_resumes_with_the_rest_of_the_build(tree):
+    stop_once = f"#build if mkdir stopped; then exec sleep 600; fi\n{BROKEN}"
+    tree.configure("program(good)\nprogram(bad)", good="true", bad=stop_once)
+    results = tree.build.with_name("out")
+    with tree.started("--jobs", "1", "--", "-R", "good", results=results) as process:
+        eventually((tree.build / "stopped").exists)
+        eventually(lambda: read_record(results).cases["good"].ended)
+        send(process, signal.SIGTERM)
+        assert process.wait(120) == 143
+    resumed = tree.run("--resume", "--", "-R", "good", results=results)
+    assert (resumed.code, resumed.statuses) == (1, {"good": "PASS"})
 
 
 def test_out_of_date_programs_still_overlap_under_ninja(tree):
@@ -230,7 +249,7 @@ def test_two_entries_of_one_tree_never_build_at_once(tree):
     ]
     suite = tree.build.with_name("npuflow.yaml")
     suite.write_text(json.dumps({"cases": entries}))
-    ran = tree.run(command=("run", suite))
+    ran = tree.run("--jobs", "1", command=("run", suite))
     assert ran.statuses == dict.fromkeys(("ready", "x/a", "y/b"), "PASS")
     assert len((tree.build / "built.log").read_text().split()) == 4
 

@@ -135,7 +135,7 @@ foreach(name alpha beta)
   discover_tests(COMMAND ${name} DISCOVERY_ARGS list DISCOVERY_MATCH "^(.+)$"
                  TEST_NAME "${name}.\\1" TEST_ARGS "\\1")
 endforeach()
-add_executable(helper EXCLUDE_FROM_ALL alpha.c)
+add_executable(helper alpha.c)
 add_test(NAME script COMMAND sh -c "./hel''per true" BUILD_DEPENDS helper)
 """
     source = r"case $1 in list) printf 'true\nfalse\n';; *) $1;; esac"

@@ -1,0 +1,97 @@
+"""Build all of `all`, a few test programs at a time, while the first tests already run.
+
+Two builds in one tree are not safe, and Ninja ignores the order of the targets that it is given.
+So one loop reads ahead in the plan. A case's build stage only waits for its own targets.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean
+
+from npuflow.sources.ctest.project import CTestTree
+from npuflow.sources.ctest.targets import Needs
+
+
+class BuildLoop:
+    def __init__(self, project: CTestTree, planned: Iterable[Needs]) -> None:
+        assert project.builder
+        self.test_times_s: list[float] = []
+        self._project = project
+        self._builder = project.builder
+        self._planned = deque(_targets_of(planned))
+        self._awaited: list[Needs] = []
+        self._served = 0
+        self._progress = asyncio.Event()
+        self._is_over = False
+
+    async def run(self) -> None:
+        builder, size = self._builder, float(self._builder.jobs)
+        all_steps, started_s = builder.steps_left, time.monotonic()
+        try:
+            while not self._is_over:
+                await builder.build(self._next_targets(size), self._wake)
+                await self._project.list_discovered()
+                self._is_over |= builder.is_whole
+                self._wake()
+                size = self._next_size(all_steps, time.monotonic() - started_s)
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        self._is_over = True
+        self._wake()
+
+    async def wait(self, needs: Needs, is_ready: Callable[[], bool]) -> bool:
+        """Have these targets built next. Return False if the loop was stopped first."""
+        self._awaited.append(needs)
+        while not (is_ready() or self._is_over):
+            await self._progress.wait()
+        self._awaited.remove(needs)
+        self._served += 1
+        return is_ready()
+
+    def _wake(self) -> None:
+        self._progress.set()
+        self._progress.clear()
+
+    def _next_targets(self, size: float) -> list[str]:
+        builder, chosen, steps = self._builder, list[str](), 0
+        known = builder.built | builder.base
+        for name in self._most_wanted():
+            more = builder.targets.with_dependencies([name], known)
+            chosen += more
+            known.update(more)
+            steps += builder.steps(more)
+            if steps >= size:
+                break
+        return chosen
+
+    def _most_wanted(self) -> Iterator[str]:
+        yield from _targets_of(self._awaited)
+        while self._planned:
+            yield self._planned.popleft()
+        yield from sorted(self._builder.wanted)
+
+    def _next_size(self, all_steps: int, elapsed_s: float) -> float:
+        """Each build ends with idle cores, and the tests of the last one run alone.
+
+        With n builds, that loses n * idle_s + tests_s / n, which is least at the root below.
+        """
+        builder = self._builder
+        left, jobs = builder.steps_left, builder.jobs
+        done, late_done = all_steps - left, builder.steps(builder.built - builder.base)
+        if not (self.test_times_s and done and late_done):
+            return max(jobs, done / 4)
+        idle_s = elapsed_s * jobs / done / 4  # half of the workers, for half of a step
+        tests_s = fmean(self.test_times_s) * self._served * left / late_done
+        builds = math.sqrt(tests_s / max(1, len(self._project.host.cards)) / idle_s)
+        # The first tests may have been the short ones, so the size only grows step by step.
+        return max(jobs, min(left / max(builds, 1), 2 * done))
+
+
+def _targets_of(needs: Iterable[Needs]) -> Iterator[str]:
+    """It is no use to hurry the program of a test that waits for the whole build."""
+    return (target for each in needs if not each.whole_build for target in each.targets)
