@@ -21,7 +21,7 @@ from npuflow.scheduling.coarsening.params import (
 from npuflow.scheduling.coarsening.path_modes import path_groups
 
 
-class Step(NamedTuple):
+class Contraction(NamedTuple):
     mode: Mode
     coarse: list[int]
     """The contraction map from the previous step's quotient to this one's."""
@@ -41,12 +41,12 @@ def multilevel(dag: Dag, params: MultilevelParams) -> tuple[list[int], Dag]:
     return coarse, dag
 
 
-def steps(dag: Dag, params: MultilevelParams) -> Iterator[Step]:
+def steps(dag: Dag, params: MultilevelParams) -> Iterator[Contraction]:
     """The steps that change the graph, worked out only as they are asked for."""
     return _Driver(dag, params).run()
 
 
-_Attempt = Generator[Step, None, bool]
+_Attempt = Generator[Contraction, None, bool]
 """Yields its steps, and returns whether it merged anything."""
 
 
@@ -62,7 +62,7 @@ class _Driver:
         self._idle: set[tuple[Mode, float, bool]] = set()
         """The passes that are known to merge nothing in the present graph."""
 
-    def run(self) -> Iterator[Step]:
+    def run(self) -> Iterator[Contraction]:
         for cost in self._params.comm_costs:
             self._cost = cost
             yield from self._until_idle(self._round)
@@ -117,7 +117,7 @@ class _Driver:
             coarse, self._dag = contract(self._dag, chosen)
             self._renumbered = True
             self._idle.clear()
-            yield Step(mode, coarse, self._dag)
+            yield Contraction(mode, coarse, self._dag)
         else:
             self._idle.add(key)
         return bool(chosen)

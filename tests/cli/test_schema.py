@@ -34,7 +34,7 @@ def verdicts(schema, folder, text):
     return editor, True
 
 
-GOOD = ["group: 007", "build: [a, true]", "build: null", "env: {A: 1, B: no}", "card: no"]
+GOOD = ["group: 007", "build: [a, true]", "build: null", "env: {A: 1, B: no}"]
 GOOD += ["cards: 0.25", "cards: all", "locks: port", "tags: [a, b]", "skip_exit_codes: [5, 77]"]
 GOOD += ["metrics: {t: {better: lower, tolerance: 5%}}", "matrix: {n: [1, 2]}, exclude: [{n: 1}]"]
 GOOD += ["timeout: 1.5", "timeout: 1h30m", "timeout: auto", "timeout: none", "timeout: null"]

@@ -43,7 +43,7 @@ def test_a_tail_gives_each_event_once_and_only_when_its_line_is_whole(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({'"version":2': '"version":99', '["run"]': '["new"]'}, "version 99.*Upgrade npuflow"),
+        ({'"version":3': '"version":99', '["run"]': '["new"]'}, "version 99.*Upgrade npuflow"),
         ({'["run"]': '["new"]'}, "journal.jsonl:1: this line is not an event"),
         ({'"stage_ended"': '"what"'}, r"journal.jsonl:\d+: this line is not an event"),
     ],

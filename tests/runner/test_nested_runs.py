@@ -28,7 +28,7 @@ def test_inner_runs_use_the_card_and_the_names_of_their_case_and_take_turns(tmp_
 
 def test_an_inner_run_in_the_folder_of_the_outer_is_refused_at_once(tmp_path):
     again = call("run", tmp_path, "--no-prefect", "--results", tmp_path / "again")
-    outer = case("outer", f"{again} 2> said; [ $? = 2 ]", timeout=60)
+    outer = case("outer", f"{again} 2> said || code=$?; [ $code = 2 ]", timeout=60)
     finish(*arguments(tmp_path, [outer]), exit_code=0)
     assert "in use by the run that started this one" in (tmp_path / "said").read_text()
 
