@@ -12,11 +12,11 @@ from npuflow.cli.deploy import DeployedFlags, DeployFlags, guide
 from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
 from npuflow.deployments.prefect_import import away_from_users_files, import_prefect
-from npuflow.deployments.up import PASSWORD_VARIABLE, configured_password, hosted, listen
+from npuflow.deployments.up import configured_password, hosted, listen
 from npuflow.processes.signals import on_stop_signals
 from npuflow.runner.options import RunOptions
 from npuflow.server.folder import moved_folder_notice
-from npuflow.server.settings import bypassing_proxy
+from npuflow.server.settings import API_URL, PASSWORD, bypassing_proxy
 
 
 def up(
@@ -54,9 +54,9 @@ def up(
         on_stop_signals(_stop)
         notify("Starting the Prefect server.")
         with hosted(listener, password) as running:
-            os.environ.update(bypassing_proxy(os.environ, running.server.api_url))
+            os.environ.update(bypassing_proxy(os.environ, running.server.settings[API_URL]))
             ours: dict[Any, str | None] = {
-                settings.PREFECT_API_URL: running.server.api_url,
+                settings.PREFECT_API_URL: running.server.settings[API_URL],
                 settings.PREFECT_API_AUTH_STRING: password,
             }
             with away_from_users_files(), settings.temporary_settings(ours), connected() as client:
@@ -68,11 +68,11 @@ def up(
             if not password:
                 print(
                     "warning: there is no password, so any user of this host can run commands "
-                    f"as you. Set {PASSWORD_VARIABLE}=USER:PASSWORD.",
+                    f"as you. Set {PASSWORD}=USER:PASSWORD.",
                     file=sys.stderr,
                 )
             exports = [f"export PREFECT_API_URL={running.ui_url}/api"]
-            exports += [f"export {PASSWORD_VARIABLE}=USER:PASSWORD"] if password else []
+            exports += [f"export {PASSWORD}=USER:PASSWORD"] if password else []
             print(guide(standard, registered["nightly"], exports))
             print(f"\nThe UI is at {running.ui_url}. Ctrl-C stops it all.", flush=True)
             running.watch()

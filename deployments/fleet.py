@@ -42,7 +42,6 @@ def shard_deployment(
     shard = replace(
         plain,
         flow=shard_flow.shard_run,
-        entrypoint=shard_flow.ENTRYPOINT,
         name=_named(deploying, f"shard-{host.name}"),
         parameters={**plain.parameters, "host": host.model_dump(mode="json")},
         description=f"The fleet's shards on {escaped(host.name)}, which has "
@@ -73,7 +72,6 @@ def fleet_deployments(
         deployments[name] = replace(
             plain,
             flow=fleet_flow.fleet_run,
-            entrypoint=fleet_flow.ENTRYPOINT,
             name=_named(deploying, name),
             parameters={key: value for key, value in defaults.items() if value is not None},
             description=f"{plain.description} Its cases are split between the fleet's hosts.",

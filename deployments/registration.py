@@ -32,8 +32,6 @@ _OWNER_LABEL = "npuflow.suite"
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
     flow: Flow[..., Any]
-    entrypoint: str
-    """The flow's dotted path, which the worker imports from its own installation."""
     name: str
     suite: Suite
     """Its owner."""
@@ -69,15 +67,12 @@ def connected() -> Iterator[SyncPrefectClient]:
 
 def create_pool(client: SyncPrefectClient, name: str) -> None:
     """We bring the job template, which `prefect work-pool create` has fetched from GitHub."""
-    try:
-        pool = WorkPoolCreate(
-            name=name,
-            type=ProcessWorker.type,
-            base_job_template=ProcessWorker.get_default_base_job_template(),
-            description="Runs npuflow's suites on the host that has their cards.",
-        )
-    except ValueError:
-        raise InputError(f'"{name}" cannot name a work pool. Leave out / % & > and <.') from None
+    pool = WorkPoolCreate(
+        name=name,
+        type=ProcessWorker.type,
+        base_job_template=ProcessWorker.get_default_base_job_template(),
+        description="Runs npuflow's suites on the host that has their cards.",
+    )
     try:
         kind = client.read_work_pool(name).type
     except ObjectNotFound:
@@ -121,7 +116,8 @@ def register_deployment(client: SyncPrefectClient, deployment: Deployment) -> De
         "flow_id": str(client.create_flow_from_name(deployment.flow.name)),
         "name": deployment.name,
         "version": version("npuflow"),
-        "entrypoint": deployment.entrypoint,
+        # The worker imports the flow from its own installation.
+        "entrypoint": f"{deployment.flow.fn.__module__}.{deployment.flow.fn.__name__}",
         "pull_steps": [],
         "work_pool_name": deployment.pool,
         "parameter_openapi_schema": deployment.flow.parameters.model_dump_for_openapi(),

@@ -19,7 +19,7 @@ from npuflow.deployments.registration import (
     register_deployment,
 )
 from npuflow.devices.card import Card
-from npuflow.flows.deployed_flow import ENTRYPOINT, suite_run
+from npuflow.flows.deployed_flow import suite_run
 from npuflow.flows.run_control import FLOW_NAME
 from npuflow.reports.markdown import escaped
 from npuflow.runner.git.checkout import check_ref, repository_of
@@ -90,7 +90,6 @@ def standard_deployments(
     deployments = {
         kind: Deployment(
             flow=suite_run,
-            entrypoint=ENTRYPOINT,
             name=f"{deploying.name}-{kind}" if deploying.name else kind,
             suite=suite,
             pool=deploying.pool,

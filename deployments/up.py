@@ -18,12 +18,11 @@ from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
+from npuflow.server.api import Api, api_problem
 from npuflow.server.folder import server_folder
-from npuflow.server.local import NO_TELEMETRY, LocalServer, local_server, open_log
-from npuflow.server.settings import bypassing_proxy
+from npuflow.server.local import NO_TELEMETRY, START_S, LocalServer, local_server, open_log
+from npuflow.server.settings import API_URL, PASSWORD, bypassing_proxy
 from npuflow.suites.errors import InputError, MachineError
-
-PASSWORD_VARIABLE = "PREFECT_API_AUTH_STRING"
 
 _WORKER_STOP_S = 60.0
 _WORKER_SETTINGS = {
@@ -46,17 +45,13 @@ class RunningServer:
 
     def watch(self) -> NoReturn:
         """Until a signal comes, or one of the two ends."""
-        ended = select.select([self.server.channel.fd, self.worker.fd], [], [])[0]
-        raise _ended("server" if self.server.channel.fd in ended else "worker")
+        ended = select.select([self.server.channel_fd, self.worker.fd], [], [])[0]
+        raise _ended("server" if self.server.channel_fd in ended else "worker")
 
 
 def configured_password() -> str | None:
     """From the environment, since any user can read a command line."""
-    return (
-        os.environ.get("PREFECT_SERVER_API_AUTH_STRING")
-        or os.environ.get(PASSWORD_VARIABLE)
-        or None
-    )
+    return os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or os.environ.get(PASSWORD) or None
 
 
 def listen(host: str, port: int, password: str | None) -> socket.socket:
@@ -67,7 +62,7 @@ def listen(host: str, port: int, password: str | None) -> socket.socket:
     if not password and not ipaddress.ip_address(address[0]).is_loopback:
         raise InputError(
             f"--host {host} needs a password, since whoever reaches the server can run commands "
-            f"here. Set {PASSWORD_VARIABLE}=USER:PASSWORD."
+            f"here. Set {PASSWORD}=USER:PASSWORD."
         )
     try:
         return socket.create_server(address, family=family)
@@ -88,7 +83,9 @@ def hosted(listener: socket.socket, password: str | None) -> Iterator[RunningSer
         local_server(listener, password, _server_settings(ui_url)) as server,
         _worker(server, ui_url) as worker,
     ):
-        server.wait_until_up()
+        with Api(server.settings, START_S) as api:
+            if api_problem(api):
+                raise _ended("server")
         yield RunningServer(ui_url, server, worker)
 
 
@@ -129,16 +126,15 @@ def _server_settings(ui_url: str) -> dict[str, str]:
 
 @contextmanager
 def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
-    environ = bypassing_proxy(without_prefect(os.environ), server.api_url) | _WORKER_SETTINGS
+    environ = bypassing_proxy(without_prefect(os.environ), server.settings[API_URL])
     environ |= {
+        **_WORKER_SETTINGS,
+        **server.settings,
         WORKER_TOKEN: secrets.token_hex(16),
         "NPUFLOW_HOME": str(home()),
         "PREFECT_HOME": str(server_folder()),
-        "PREFECT_API_URL": server.api_url,
         "PREFECT_UI_URL": ui_url,
     }
-    if server.password:
-        environ[PASSWORD_VARIABLE] = server.password
     if lock_folder := environ.get("NPUFLOW_LOCK_DIR"):
         environ["NPUFLOW_LOCK_DIR"] = str(Path(lock_folder).absolute())
     # Prefect reads settings from files in its current folder, which must not be the user's.
@@ -146,13 +142,13 @@ def _worker(server: LocalServer, ui_url: str) -> Iterator[Channel[str, bool]]:
         # It holds the server's channel open, so that even if we are killed the server outlives
         # it, and hears how its flows ended.
         process, channel = start_child(
-            "npuflow.deployments.worker", environ=environ, fds=[server.channel.fd], output=log
+            "npuflow.deployments.worker", environ=environ, fds=[server.channel_fd], output=log
         )
     try:
         yield channel
     finally:
         end_child(process, channel, _WORKER_STOP_S)
-        stop_flows(process.pid, environ[WORKER_TOKEN])  # a killed worker has left them behind
+        stop_flows(environ[WORKER_TOKEN])  # a killed worker has left them behind
 
 
 def _ended(part: str) -> MachineError:

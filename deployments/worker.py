@@ -55,7 +55,7 @@ async def _work(pool: str, channel: Channel[bool, str]) -> None:
             await asyncio.wait_for(closed.wait(), _TIDY_EVERY_S)
         except TimeoutError:
             await asyncio.to_thread(_end_dead_runs, None)
-    await asyncio.to_thread(stop_flows, os.getpid(), os.environ[WORKER_TOKEN])
+    await asyncio.to_thread(stop_flows, os.environ[WORKER_TOKEN])
     if working.done():
         working.result()
 

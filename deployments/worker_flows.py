@@ -1,9 +1,10 @@
 """Stop the flows that a worker has started, whether or not the worker is still there."""
 
+import os
 import signal
 import time
 
-from npuflow.processes.descendants import Process, marked, variable_of
+from npuflow.processes.descendants import marked, variable_of
 from npuflow.processes.signals import send_signal
 
 WORKER_TOKEN = "NPUFLOW_WORKER_ID"
@@ -12,16 +13,15 @@ WORKER_TOKEN = "NPUFLOW_WORKER_ID"
 _STOP_S = 40.0  # for a flow to stop its commands, write its reports and tell the server
 
 
-def stop_flows(worker: int, token: str) -> None:
-    """Each flow stops its own runner, which has another session and stops its commands."""
+def stop_flows(token: str) -> None:
+    """Each flow stops its own runner, which lacks the token and stops its commands."""
 
-    def flows() -> list[Process]:
-        ours = marked(lambda pid: variable_of(pid, WORKER_TOKEN) == token)
-        return [process for process in ours if process.session == worker != process.pid]
+    def is_flow(pid: int) -> bool:
+        return pid != os.getpid() and variable_of(pid, WORKER_TOKEN) == token
 
     told: set[int] = set()
     give_up_at = time.monotonic() + _STOP_S
-    while left := flows():
+    while left := [process for process in marked(is_flow) if is_flow(process.pid)]:
         for flow in left:
             if time.monotonic() > give_up_at:
                 send_signal(flow, signal.SIGKILL)

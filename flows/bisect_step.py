@@ -33,6 +33,7 @@ def post_bisection(suite: Path, record: Record, options: RunOptions, limit_s: fl
 
     start_thread(_stop_when_unwanted, stopped)
     until_done(bisect, stopped.set)
+    stopped.set()
 
 
 def _stop_when_unwanted(stopped: threading.Event) -> None:

@@ -9,15 +9,16 @@ from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 from pydantic import AfterValidator, Field
 
+from npuflow.flows.journal_follower import Followed
 from npuflow.flows.parameters import Parameters, flat_parameters
 from npuflow.flows.run_control import FLOW_NAME
-from npuflow.flows.runner_process import run_deployed
+from npuflow.flows.runner_process import run_in_child
+from npuflow.runner.flow.messages import Order
+from npuflow.runner.git.checkout import remove_checkout
 from npuflow.server.api import current_api
 from npuflow.server.private_api import QuietState, is_random_name
 from npuflow.suites.quantities import parse_seconds
 from npuflow.suites.text import one_line
-
-ENTRYPOINT = f"{__name__}.suite_run"
 
 
 def _duration(text: str) -> str:
@@ -48,19 +49,25 @@ def suite_run(parameters: SuiteParameters) -> State[Any]:
     """Build, run and verify a suite."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    state, _, record = run_deployed(
-        parameters.suite,
-        parameters.options,
-        ref=parameters.ref,
-        series=deployment.name or "runs",
-        keep=parameters.keep,
-    )
+    state, _, record = run_deployed(parameters)
     if parameters.bisect_for and record and record.failures and not record.stop:
         from npuflow.flows.bisect_step import post_bisection
 
         suite, limit = parameters.suite.expanduser().absolute(), parameters.bisect_for
         post_bisection(suite, record, parameters.options, parse_seconds(limit))
     return state
+
+
+def run_deployed(parameters: Parameters) -> Followed:
+    suite = parameters.suite.expanduser().absolute()
+    with parameters.results_folder() as folder:
+        options = parameters.options.model_copy(update={"results": folder})
+        followed = run_in_child(Order(suite, options, parameters.ref), parameters.announced)
+        # The command that repeats a failure, a flaky one too, points into the worktree.
+        cases = followed.record.cases.values() if followed.record else ()
+        if followed.exit_code == 0 and not any(case.own_failures for case in cases):
+            remove_checkout(folder)
+        return followed
 
 
 def skipped_if_covered() -> State[Any] | None:

@@ -11,14 +11,12 @@ from npuflow.processes.children import start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.records.record import Record
-from npuflow.runner.flow.link import ChannelFlowLink, FlowChannel
-from npuflow.runner.flow.messages import End, Introduce, ToFlow
+from npuflow.runner.flow.link import FlowChannel, FlowLink
+from npuflow.runner.flow.messages import End, Introduce
 from npuflow.server.folder import made_server_folder, moved_folder_notice, server_folder
 from npuflow.server.local import NO_TELEMETRY, open_log, yield_the_cpu
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
-
-_FIRST_BUILDS_S = 0.05
 
 
 def record_pending_runs() -> None:
@@ -45,18 +43,15 @@ def _start_embedded(introduce: Introduce) -> FlowChannel:
     return channel
 
 
-class EmbeddedLink(ChannelFlowLink):
+class EmbeddedLink(FlowLink):
     """The run is pending on disk until it is stored."""
 
-    waits = False
-
     def __init__(self, notify: Notify, awaited: bool) -> None:
-        super().__init__(None)
+        super().__init__()
         self._notify_user = notify
         self._in_background = not awaited
         self._folder = server_folder()
         self.pending: PendingRun | None = None
-        self._unsent: list[ToFlow] = []
 
     def begin(self, about: Mapping[str, Any]) -> None:
         super().begin(about)
@@ -74,6 +69,8 @@ class EmbeddedLink(ChannelFlowLink):
                 f"The Prefect server cannot use {self._folder}: {error.strerror}. "
                 "Set NPUFLOW_HOME, or pass --no-prefect."
             ) from None
+        self._start()
+        self._send(self.begun)
 
     def follow(self, results: Path, offset: int) -> None:
         super().follow(results, offset)
@@ -88,26 +85,10 @@ class EmbeddedLink(ChannelFlowLink):
                 self._start()
         super().end(exit_code, message)
 
-    def _send(self, message: ToFlow) -> None:
-        if self.channel:
-            self.channel.send(message)
-        else:
-            self._unsent.append(message)
-
-    def _listen(self) -> None:
-        """The first builds start before the flow's process does."""
-        self._loop.call_later(_FIRST_BUILDS_S, self._start_and_listen)
-
-    def _start_and_listen(self) -> None:
-        self._start()
-        super()._listen()
-
     def _start(self) -> None:
         with self._unless_unwritable() as pending:
             introduce = Introduce(None, pending.folder, pending.lock, self._in_background)
             self.channel = _start_embedded(introduce)
-            for message in self._unsent:
-                self.channel.send(message)
 
     def _lost(self) -> None:
         """The run is still pending, and `end` starts another process for it."""

@@ -12,7 +12,7 @@ from uuid import UUID
 import httpx
 from prefect import State, flow, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 from pydantic import BeforeValidator, Field
 
 from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
@@ -24,8 +24,6 @@ from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.parameters import Parameters, flat_parameters
 from npuflow.flows.run_control import FLOW_NAME, stay_in_this_process, wanted_state
 from npuflow.records.events import Stop
-from npuflow.records.home import home
-from npuflow.records.layout import file_name
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import shortfall
 from npuflow.runner.flow.link import CANCELLED
@@ -33,15 +31,12 @@ from npuflow.runner.git.checkout import check_out, remove_checkout, repository_o
 from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.merge import write_merged
-from npuflow.runner.results.retention import kept_results
 from npuflow.server.api import Api, current_api, is_refusal
 from npuflow.server.private_api import brief_client, ignore_suspension
 from npuflow.suites.errors import MachineError
 from npuflow.suites.quantities import parse_seconds, split_ids
 from npuflow.suites.text import counted, one_line
 from npuflow.tasks.threads import until_done
-
-ENTRYPOINT = f"{__name__}.fleet_run"
 
 _LOOK_EVERY_S = 1.0
 _CANCEL_GRACE_S = 15.0  # a worker kills a cancelled flow after 30 s, and the reports come first
@@ -195,11 +190,5 @@ def fleet_run(parameters: FleetParameters) -> State[Any]:
     """Split a suite between several hosts, and merge their results."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    root = (parameters.results or home() / "results").expanduser()
-    series = root / file_name(deployment.name or "fleet")
-    with (
-        brief_client() as client,
-        current_api() as api,
-        kept_results(series, parameters.keep) as folder,
-    ):
+    with brief_client() as client, current_api() as api, parameters.results_folder() as folder:
         return _FleetRun(parameters, client, api).run(folder)

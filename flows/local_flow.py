@@ -5,7 +5,6 @@ It checks the server and takes the cards' limits over plain HTTP, while Prefect 
 
 import gc
 import os
-import select
 import signal
 import sys
 import threading
@@ -25,16 +24,16 @@ from npuflow.flows.pending_runs import FAILED, PendingRun
 from npuflow.flows.run_control import RunnerChannel, RunnerControl, create_flow_run
 from npuflow.processes.channel import Channel
 from npuflow.processes.signals import send_signal
-from npuflow.runner.flow.messages import Begin, Introduce, Refused, Say, Signal
+from npuflow.runner.flow.messages import Begin, Introduce, Refused, Say, Signal, hangs_up
 from npuflow.server.api import Api, api_problem, end_flow_run, recorded_tasks
 from npuflow.server.embedded import embedded_server
+from npuflow.server.local import START_S
 from npuflow.server.settings import API_URL, is_local
 from npuflow.suites.errors import MachineError
 from npuflow.suites.text import one_line
 
 _OUTAGE_PATIENCE_S = 10.0
 _SHORT_RUN_S = 3.0  # storing it afterwards costs less than importing Prefect to follow it
-_EMBEDDED_TIMEOUT_S = 600.0  # busy builds leave us and the server little of the CPU
 
 
 class _OpenRun(NamedTuple):
@@ -65,13 +64,13 @@ def _on_embedded_server(channel: RunnerChannel, runner: Introduce) -> None:
     os.chdir(folder)  # Prefect reads settings from the files in the working folder
     with embedded_server(folder, runner.in_background) as settings:
         os.environ.update(settings)
-        api = Api(settings, _EMBEDDED_TIMEOUT_S)
+        api = Api(settings, START_S)
         try:
             if runner.pending and runner.lock is not None:
                 with os.fdopen(runner.lock):
                     # The health check returns once the server is up.
-                    is_long = not _hangs_up(channel, _SHORT_RUN_S) and api.get("/health")
-                    if is_long and not _hangs_up(channel, 0):
+                    is_long = not hangs_up(channel.fd, _SHORT_RUN_S) and api.get("/health")
+                    if is_long and not hangs_up(channel.fd, 0):
                         mark_stored(PendingRun(runner.pending), _follow(channel, api, runner))
             gc.enable()
             store_backlog(api, folder, awaited=not runner.in_background)
@@ -80,12 +79,6 @@ def _on_embedded_server(channel: RunnerChannel, runner: Introduce) -> None:
             traceback.print_exc()
             (folder / FAILED).touch()
         channel.hang_up()
-
-
-def _hangs_up(channel: RunnerChannel, within_s: float) -> bool:
-    hang_up = select.poll()
-    hang_up.register(channel.fd, select.POLLRDHUP)
-    return bool(hang_up.poll(within_s * 1000))
 
 
 def _follow(channel: RunnerChannel, api: Api, runner: Introduce) -> str:

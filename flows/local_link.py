@@ -48,9 +48,9 @@ def _configured(settings: dict[str, str], notify: Notify) -> Iterator["FlowLink"
             "npuflow.flows.local_flow", environ=os.environ | settings, output=output.file
         )
         channel.send(Introduce(descendant(os.getpid())))
-        from npuflow.runner.flow.link import ChannelFlowLink  # while that process checks the server
+        from npuflow.runner.flow.link import FlowLink  # while that process checks the server
 
-        flow = ChannelFlowLink(channel)
+        flow = FlowLink(channel)
         try:
             yield flow
         finally:

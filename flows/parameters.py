@@ -2,21 +2,23 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import httpx
 from prefect import State
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from pydantic import Field, ValidationError, WithJsonSchema
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from npuflow.flows.runner_process import refused
+from npuflow.records.home import home
+from npuflow.records.layout import file_name
 from npuflow.runner.options import RunOptions
-from npuflow.runner.results.retention import DEFAULT_KEEP
+from npuflow.runner.results.retention import DEFAULT_KEEP, kept_results
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import process_label
 from npuflow.server.private_api import outlive_deployment_lease
@@ -82,6 +84,11 @@ class Parameters(RunOptions):
     @property
     def options(self) -> RunOptions:
         return RunOptions(**{name: getattr(self, name) for name in RunOptions.model_fields})
+
+    def results_folder(self) -> AbstractContextManager[Path]:
+        """A dated one for this run, among those of its deployment."""
+        root = (self.results or home() / "results").expanduser()
+        return kept_results(root / file_name(deployment.name or "runs"), self.keep)
 
     @classmethod
     def form(cls) -> dict[str, Any]:

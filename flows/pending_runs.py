@@ -112,13 +112,13 @@ class PendingRun:
         (copy / LOGS).mkdir(parents=True)
         cases = record.cases.values() if record else ()
         logs = [stage.log for case in cases for stage in case.stages if stage.failed]
-        for name in (JOURNAL_NAME, "summary.md", "timeline.svg", f"{LOGS}/{PREPARE_LOG}"):
-            _copy(self.files / name, copy / name)
-        for name in logs[:_MOST_LOGS]:
-            try:  # a log can be large, and nothing writes to it any more
-                os.link(self.files / name, copy / name)
-            except OSError:
-                _copy(self.files / name, copy / name)
+        reports = (JOURNAL_NAME, "summary.md", "timeline.svg", f"{LOGS}/{PREPARE_LOG}")
+        for name in {*reports, *logs[:_MOST_LOGS]}:
+            with suppress(FileNotFoundError):
+                try:  # they can be large, and a later run only replaces them or appends to them
+                    os.link(self.files / name, copy / name)
+                except OSError:
+                    shutil.copyfile(self.files / name, copy / name)
         link = self.folder / "results.new"
         link.symlink_to(copy.name)
         link.replace(self.files)
@@ -128,8 +128,3 @@ class PendingRun:
         new = self.folder / "run.json.new"
         new.write_text(json.dumps(self._said))
         new.replace(self.folder / "run.json")
-
-
-def _copy(source: Path, target: Path) -> None:
-    if source.is_file():
-        shutil.copyfile(source, target)

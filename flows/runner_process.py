@@ -15,13 +15,8 @@ from npuflow.flows.journal_follower import Followed, JournalFollower
 from npuflow.flows.run_control import RunnerChannel, RunnerControl
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.signals import send_signal
-from npuflow.records.home import home
-from npuflow.records.layout import file_name
 from npuflow.records.logs import log_tail
 from npuflow.runner.flow.messages import Order, Signal
-from npuflow.runner.git.checkout import remove_checkout
-from npuflow.runner.options import RunOptions
-from npuflow.runner.results.retention import DEFAULT_KEEP, kept_results
 from npuflow.server.api import current_api
 from npuflow.server.settings import callers_environ
 from npuflow.suites.errors import NpuflowError
@@ -53,31 +48,6 @@ def run_in_child(order: Order, announced: bool = True) -> Followed:
         finally:
             if end_child(runner, channel, _EXIT_S) > 0:
                 get_run_logger().error("The runner failed:\n%s", log_tail(Path(output.name)))
-
-
-def run_deployed(
-    suite: Path,
-    options: RunOptions,
-    *,
-    ref: str | None,
-    series: str = "runs",
-    keep: int = DEFAULT_KEEP,
-    announced: bool = True,
-) -> Followed:
-    """The run gets a dated folder in `options.results`/`series`, by default under NPUFLOW_HOME.
-
-    `keep` of those stay. Unless `announced`, it emits no event, as befits a part of a larger run.
-    """
-    suite = suite.expanduser().absolute()
-    root = (options.results or home() / "results").expanduser() / file_name(series)
-    with kept_results(root, keep) as folder:
-        order = Order(suite, options.model_copy(update={"results": folder}), ref)
-        followed = run_in_child(order, announced)
-        # The command that repeats a failure, a flaky one too, points into the worktree.
-        cases = followed.record.cases.values() if followed.record else ()
-        if followed.exit_code == 0 and not any(case.own_failures for case in cases):
-            remove_checkout(folder)
-        return followed
 
 
 def refused(suite: Path, error: NpuflowError, announced: bool = True) -> Followed:

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO
 
 from npuflow.server.local import local_server, yield_the_cpu
-from npuflow.server.settings import API_URL, PASSWORD
 
 _LINGER_S = 3.0  # the next run of a series then finds the server up
 _SETTINGS = {
@@ -28,7 +27,7 @@ _SETTINGS = {
 
 @contextmanager
 def embedded_server(folder: Path, in_background: bool) -> Iterator[dict[str, str]]:
-    """Prefect's settings for it. A request that comes before it is up waits on its socket."""
+    """Prefect's settings for it."""
     with ExitStack() as stack:
         users = stack.enter_context((folder / "embedded.users").open("a"))
         (folder / "embedded.json").touch(0o600)
@@ -63,8 +62,8 @@ def _started(in_background: bool) -> Iterator[dict[str, str]]:
     with local_server(socket.create_server(("127.0.0.1", 0)), password, _SETTINGS) as server:
         if in_background:
             time.sleep(0.1)  # Linux refuses two changes of a session's niceness within this time
-            yield_the_cpu(server.process.pid)
-        yield {API_URL: server.api_url, PASSWORD: password}
+            yield_the_cpu(server.pid)
+        yield server.settings
 
 
 def _exit_if_removed(file: int) -> None:

@@ -1,24 +1,21 @@
 """A Prefect server of our own, as a child that ends when we do. Its data is under NPUFLOW_HOME."""
 
 import os
-import select
 import socket
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from npuflow.processes.channel import Channel
 from npuflow.processes.children import end_child, start_child
 from npuflow.processes.commands import without_prefect
 from npuflow.server.folder import made_server_folder, server_folder
+from npuflow.server.settings import API_URL, PASSWORD
 from npuflow.suites.errors import MachineError
 
 DATABASE = "prefect.db"
+START_S = 600.0  # room for migrating a large database, or for a host that builds keep busy
 
-_START_S = 600.0  # room for migrating a large database
 _STOP_S = 15.0
 _LOG_BYTES = 10 * 2**20
 
@@ -44,14 +41,6 @@ _SETTINGS = {
 }
 
 
-class Serve(NamedTuple):
-    listener: int
-
-
-class Up(NamedTuple):
-    is_up: bool = True
-
-
 def yield_the_cpu(child: int) -> None:
     """From now on the child, which leads a session, gets only the CPU time that builds leave."""
     with suppress(OSError):
@@ -68,25 +57,17 @@ def open_log(name: str) -> BinaryIO:
     return log
 
 
-@dataclass(frozen=True)
-class LocalServer:
-    api_url: str
-    password: str | None
-    process: subprocess.Popen[bytes]
-    channel: Channel[Serve, Up]
-
-    def wait_until_up(self) -> None:
-        if not (select.select([self.channel.fd], [], [], _START_S)[0] and self.channel.wait()):
-            raise MachineError(
-                f"The Prefect server did not start. See {server_folder() / 'server.log'}."
-            )
+class LocalServer(NamedTuple):
+    settings: dict[str, str]
+    """Prefect's, for a client. A request that comes before the server is up waits for it."""
+    pid: int
+    channel_fd: int
+    """The server ends when all copies of this are closed."""
 
 
 @contextmanager
 def local_server(
-    listener: socket.socket,
-    password: str | None,
-    settings: Mapping[str, str],
+    listener: socket.socket, password: str | None, settings: Mapping[str, str]
 ) -> Iterator[LocalServer]:
     """Serve on a socket that is already bound. `settings` are Prefect's, on top of ours."""
     folder = server_folder()
@@ -102,12 +83,11 @@ def local_server(
         raise MachineError(
             f"The Prefect server cannot use {folder}: {error.strerror}. Set NPUFLOW_HOME."
         ) from None
-    channel.send(Serve(listener.fileno()))
+    channel.send(listener.fileno())
     host, port = listener.getsockname()[:2]
     listener.close()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/api"
     try:
-        yield LocalServer(
-            f"http://{f'[{host}]' if ':' in host else host}:{port}/api", password, process, channel
-        )
+        yield LocalServer({API_URL: url, PASSWORD: password or ""}, process.pid, channel.fd)
     finally:
         end_child(process, channel, _STOP_S)

@@ -6,13 +6,12 @@ These are why `pyproject.toml` holds Prefect to one minor version.
 import logging
 import sqlite3
 import time
-from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Protocol
-from uuid import UUID
+from typing import Any
+from uuid import UUID, uuid4
 
 import httpx
 from prefect import Flow, State, Task
@@ -42,20 +41,19 @@ logging.getLogger("prefect.flow_runs").addFilter(
 )
 
 
-class TaskFacts(Protocol):
+@dataclass(eq=False)
+class TaskFacts:
     """They may change while the task runs."""
 
-    id: UUID
+    task: str
     name: str
     key: str
+    """Unique among the flow run's runs of that task."""
     started_at: datetime
     ended_at: datetime
-
-    @property
-    def tags(self) -> Collection[str]: ...
-
-    @property
-    def upstream(self) -> Collection[UUID]: ...
+    id: UUID = field(default_factory=uuid4)
+    upstream: set[UUID] = field(default_factory=set)
+    tags: set[str] = field(default_factory=set)
 
 
 @dataclass(kw_only=True)

@@ -4,17 +4,16 @@ import asyncio
 import fcntl
 import gc
 import os
+import signal
 import socket
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from npuflow.processes.channel import Channel
-from npuflow.server.local import DATABASE, Serve, Up
-
-if TYPE_CHECKING:
-    import uvicorn
+from npuflow.processes.descendants import descendant
+from npuflow.processes.signals import send_signal
+from npuflow.server.local import DATABASE
 
 _GRACE_S = 3
 
@@ -35,49 +34,38 @@ async def _migrate() -> None:
         unfinished.unlink(missing_ok=True)
 
 
-class _Server:
-    def __init__(self, channel: Channel[Up, Serve]) -> None:
-        self._channel = channel
-        self._uvicorn: uvicorn.Server | None = None
+def _end_with_parent(channel: Channel[None, int]) -> None:
+    """Once uvicorn serves, it takes this signal, closes the database, and raises it again."""
+    channel.wait()
+    send_signal(descendant(os.getpid()), signal.SIGTERM)
 
-    def end_with_parent(self) -> None:
-        self._channel.wait()
-        if not self._uvicorn or not self._uvicorn.started:
-            os._exit(0)
-        self._uvicorn.should_exit = True
 
-    async def serve(self, listener: socket.socket) -> None:
-        import uvicorn
-        from prefect.server.api.server import create_app
+async def _serve(listener: socket.socket) -> None:
+    import uvicorn
+    from prefect.server.api.server import create_app
 
-        from npuflow.server.busy_retry import RetryWhenBusy
-        from npuflow.server.origins import OwnOriginOnly
+    from npuflow.server.busy_retry import RetryWhenBusy
+    from npuflow.server.origins import OwnOriginOnly
 
-        await _migrate()
-        has_password = "PREFECT_SERVER_API_AUTH_STRING" in os.environ
-        app = OwnOriginOnly(RetryWhenBusy(create_app()), any_host=has_password)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
-        server = self._uvicorn = uvicorn.Server(config)
-        gc.freeze()
-        gc.enable()
-        serving = asyncio.create_task(server.serve([listener]))
-        while not server.started and not serving.done():
-            await asyncio.sleep(0.01)
-        if server.started:
-            self._channel.send(Up())
-        await serving
-        os._exit(0)  # the database is closed, and tearing down Prefect's modules takes a second
+    await _migrate()
+    has_password = "PREFECT_SERVER_API_AUTH_STRING" in os.environ
+    app = OwnOriginOnly(RetryWhenBusy(create_app()), any_host=has_password)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
+    gc.freeze()
+    gc.enable()
+    await uvicorn.Server(config).serve([listener])
 
 
 def main() -> None:
-    channel: Channel[Up, Serve] = Channel(int(sys.argv[1]))
-    if order := channel.wait():
+    """It is sent the descriptor of the socket to serve on."""
+    channel: Channel[None, int] = Channel(int(sys.argv[1]))
+    if listener := channel.wait():
         # Prefect reads settings from files in the working directory, which must not be the user's.
         os.chdir(os.environ["PREFECT_HOME"])
         gc.disable()  # importing the server makes no garbage worth a fifth of its time
-        server = _Server(channel)
-        threading.Thread(target=server.end_with_parent, daemon=True).start()
-        asyncio.run(server.serve(socket.socket(fileno=order.listener)))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # our parent may ignore it
+        threading.Thread(target=_end_with_parent, args=(channel,), daemon=True).start()
+        asyncio.run(_serve(socket.socket(fileno=listener)))
 
 
 if __name__ == "__main__":

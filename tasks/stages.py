@@ -8,10 +8,8 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
-from uuid import UUID, uuid4
 
 from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
@@ -19,6 +17,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from npuflow.records.events import CaseEnded, Ending, InnerTest, Outcome, StageEnded
 from npuflow.records.logs import log_excerpt
+from npuflow.server.private_api import TaskFacts
 from npuflow.suites.text import counted, listed, one_line
 
 _EXCERPTS = 10  # of a batch's failures
@@ -34,18 +33,9 @@ class FailedStage(NamedTuple):
 
 
 @dataclass(eq=False)
-class StageGroup:
+class StageGroup(TaskFacts):
     """The stages behind one task run: one stage of a case, or the stages of a batch."""
 
-    task: str
-    name: str
-    key: str
-    """Unique among the flow run's runs of that task."""
-    started_at: datetime
-    ended_at: datetime
-    id: UUID = field(default_factory=uuid4)
-    upstream: set[UUID] = field(default_factory=set)
-    tags: set[str] = field(default_factory=set)
     cases: set[str] = field(default_factory=set)
     failures: list[FailedStage] = field(default_factory=list)
     results: dict[str, CaseEnded] = field(default_factory=dict)
@@ -56,33 +46,6 @@ class StageGroup:
     over: threading.Event = field(default_factory=threading.Event)
 
 
-@task(cache_policy=NO_CACHE, persist_result=False)
-def build(stages: StageGroup) -> State[None]:
-    """Build on the CPU."""
-    return _follow(stages)
-
-
-@task(cache_policy=NO_CACHE, persist_result=False)
-def run(stages: StageGroup) -> State[None]:
-    """Run on a card, under its concurrency limit."""
-    return _follow(stages)
-
-
-@task(cache_policy=NO_CACHE, persist_result=False)
-def verify(stages: StageGroup) -> State[None]:
-    """Check the output on the CPU."""
-    return _follow(stages)
-
-
-@task(cache_policy=NO_CACHE, persist_result=False)
-def batch(stages: StageGroup) -> State[None]:
-    """Build, run and verify short cases that depend on each other."""
-    return _follow(stages)
-
-
-TASKS = {each.name: each for each in (build, run, verify, batch)}
-
-
 def _follow(stages: StageGroup) -> State[None]:
     stages.running.set()
     stages.over.wait()
@@ -91,6 +54,17 @@ def _follow(stages: StageGroup) -> State[None]:
     counting = [each for each in stages.failures if _counts(each.ended, stages)]
     _log_failures(stages, counting)
     return _final_state(stages, [each.ended for each in counting])
+
+
+TASKS = {
+    name: task(name=name, description=job, cache_policy=NO_CACHE, persist_result=False)(_follow)
+    for name, job in {
+        "build": "Build on the CPU.",
+        "run": "Run on a card, under its concurrency limit.",
+        "verify": "Check the output on the CPU.",
+        "batch": "Build, run and verify short cases that depend on each other.",
+    }.items()
+}
 
 
 def _counts(ended: StageEnded, stages: StageGroup) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, TypeVar
 
@@ -15,25 +15,13 @@ def start_thread(work: Callable[..., object], *args: Any) -> threading.Thread:
     return thread
 
 
-def in_thread(work: Callable[..., _T], *args: Any) -> Future[_T]:
-    result: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work(*args))
-        except Exception as error:
-            result.set_exception(error)
-
-    start_thread(run)
-    return result
-
-
 def until_done(work: Callable[[], _T], stop: Callable[[], None]) -> _T:
     """Prefect raises a signal as an exception in the main thread, at any point. So `work` runs in
     another, and a signal calls `stop` and lets it finish."""
-    working = in_thread(work)
-    try:
-        return working.result()
-    finally:
-        stop()
-        wait([working])
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(copy_context().run, work)
+        try:
+            return working.result()
+        finally:
+            if not working.done():
+                stop()

@@ -18,7 +18,6 @@ from prefect.states import Cancelled, Cancelling, Failed, Paused, Running
 from pydantic import ValidationError
 
 from npuflow.flows.fleet import result_transfer
-from npuflow.flows.fleet.monitor import HostError, ShardStatus
 from npuflow.flows.fleet.options import HostOffer
 from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
@@ -28,6 +27,20 @@ from npuflow.server.api import Api, is_refusal
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean
 from npuflow.suites.text import one_line
+
+
+class HostError(Exception):
+    """The server refuses to start a shard on a host, and will go on refusing."""
+
+
+@dataclass(frozen=True, slots=True)
+class ShardStatus:
+    """What the server knows of a shard's flow run."""
+
+    beat: int = 0
+    """It grows while the shard's flow lives."""
+    ending: str | None = None
+    """Its final state, in words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +83,7 @@ def find_members(
 
 
 class PrefectHosts:
-    """The `Hosts` of a FleetMonitor. Use it in the fleet's flow, so shards are its subflows."""
+    """Use it in the fleet's flow, so that the shards are its subflows."""
 
     def __init__(
         self,
@@ -130,6 +143,7 @@ class PrefectHosts:
         return record
 
     def cancel_run(self, run: UUID, reason: str, *, wait: bool) -> None:
+        """With `wait` the run is asked to end. Without, it is declared ended."""
         if not self.look(run).ending:
             state: State[Any] = (Cancelling if wait else Cancelled)(message=reason)
             self._client.set_flow_run_state(run, state, force=not wait)
@@ -142,6 +156,7 @@ class PrefectHosts:
                 self._client.set_flow_run_state(run, new, force=True)
 
     def reject(self, run: UUID, reason: str) -> None:
+        """The run has ended, and its results do not count. It must not look like a success."""
         state: State[Any] = Failed(message=f"Its fleet discarded its results: {reason}")
         with suppress(ObjectNotFound, httpx.HTTPError):  # the fleet's own verdict does not need it
             self._client.set_flow_run_state(run, state, force=True)

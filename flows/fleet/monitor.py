@@ -1,13 +1,14 @@
 """See each shard of a fleet through to one result, moving it when its host lets it down.
 
-This decides, on a clock that it is given. `Hosts` acts, and is Prefect outside the tests.
+This decides, on a clock that it is given. `PrefectHosts` acts. If a call to the server fails, the
+next step makes it again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 from uuid import UUID
 
+from npuflow.flows.fleet.hosts import HostError, PrefectHosts
 from npuflow.records.events import RunStarted, Shard
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import difference
@@ -15,40 +16,6 @@ from npuflow.suites.errors import InputError
 
 MAX_MOVES = 2
 """A shard that brings down every host that it visits must not visit them all."""
-
-
-class HostError(Exception):
-    """The server refuses to start a shard on a host, and will go on refusing."""
-
-
-@dataclass(frozen=True, slots=True)
-class ShardStatus:
-    """What the server knows of a shard's flow run."""
-
-    beat: int = 0
-    """It grows while the shard's flow lives."""
-    ending: str | None = None
-    """Its final state, in words."""
-
-
-class Hosts(Protocol):
-    """After any other exception than those named, the call is made again."""
-
-    def start(self, shard: int, host: str) -> UUID:
-        """Raises HostError."""
-
-    def look(self, run: UUID) -> ShardStatus: ...
-
-    def collect(self, run: UUID) -> Record | None:
-        """Raises InputError for results that cannot be read."""
-
-    def cancel_run(self, run: UUID, reason: str, *, wait: bool) -> None:
-        """With `wait` the run is asked to end. Without, it is declared ended."""
-
-    def set_paused(self, run: UUID, paused: bool) -> None: ...
-
-    def reject(self, run: UUID, reason: str) -> None:
-        """The run has ended, and its results do not count. It must not look like a success."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +49,7 @@ class FleetMonitor:
         whole: RunStarted,
         shards: Sequence[FleetShard],
         cards: Mapping[str, int],
-        hosts: Hosts,
+        hosts: PrefectHosts,
         limits: WaitLimits,
         notify: Callable[[str], None],
     ) -> None:

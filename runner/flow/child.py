@@ -1,7 +1,6 @@
 """The runner that a flow starts, as its child: check out the ref, then run the suite."""
 
 import os
-import select
 import signal
 import sys
 import threading
@@ -11,8 +10,8 @@ from npuflow.processes.channel import Channel
 from npuflow.processes.descendants import descendant
 from npuflow.processes.signals import send_signal
 from npuflow.records.events import Stop
-from npuflow.runner.flow.link import CANCELLED, ChannelFlowLink, FlowChannel
-from npuflow.runner.flow.messages import Order, Say
+from npuflow.runner.flow.link import CANCELLED, FlowChannel, FlowLink
+from npuflow.runner.flow.messages import Order, Say, hangs_up
 from npuflow.runner.git.checkout import check_out, repository_of
 from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.results.recorder import Listener
@@ -20,7 +19,7 @@ from npuflow.runner.run import run_suite
 from npuflow.suites.errors import NpuflowError
 
 
-class _ParentFlow(ChannelFlowLink):
+class _ParentFlow(FlowLink):
     def _lost(self) -> None:
         self._stop(Stop("its Prefect flow was killed", 128 + 9))
 
@@ -39,15 +38,9 @@ def _run(order: Order, channel: FlowChannel, flow: _ParentFlow, reading: ExitSta
     return run_suite(suite, options, flow, Listener(), notify, reading).record.exit_code
 
 
-def _await_hang_up(channel: FlowChannel) -> None:
-    hang_up = select.poll()
-    hang_up.register(channel.fd, select.POLLRDHUP)
-    hang_up.poll()
-
-
 def _stop_if_orphaned(channel: FlowChannel, flow: _ParentFlow) -> None:
     """The link sees to this too, but only once the fetch and `prepare` are behind it."""
-    _await_hang_up(channel)
+    hangs_up(channel.fd)
     if not flow.is_attached:
         send_signal(descendant(os.getpid()), signal.SIGTERM)
 
@@ -67,7 +60,7 @@ def main() -> None:
             flow.end(error.exit_code, str(error))
         except KeyboardInterrupt:
             flow.end(CANCELLED.exit_code, "Stopped before its first case.")
-        _await_hang_up(channel)  # the flow still reads the results folder, whose lock we hold
+        hangs_up(channel.fd)  # the flow still reads the results folder, whose lock we hold
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 The Prefect flow lives in another process, where it cannot delay a hand-off, and follows the
 journal. Over a channel it grants each card's concurrency limit, and passes on Pause and Cancel.
-`--no-prefect` is the plain `FlowLink`, which grants everything at once.
+Under `--no-prefect` there is no channel, and everything is granted at once.
 """
 
 import asyncio
@@ -43,38 +43,11 @@ _ANSWER_S = 5.0  # a card waits no longer for a silent server; the lock is what 
 
 
 class FlowLink:
-    def begin(self, about: Mapping[str, Any]) -> None:
-        """The input is good, so a flow run can be made. `about` has the `suite` and its `path`."""
-
-    async def attach(
-        self,
-        stop: Callable[[Stop], None],
-        notify: Notify,
-        pause: _Action = lambda: None,
-        resume: _Action = lambda: None,
-    ) -> None:
-        """Return once the first builds may start."""
-
-    def follow(self, results: Path, offset: int) -> None:
-        """This run's events start at `offset` in the journal."""
-
-    def acquire(self, slot: int, card: Card, size: int, lock: CardLock, then: _Action) -> None:
-        then()
-
-    def release(self, slot: int, then: _Action) -> None:
-        then()
-
-    def end(self, exit_code: int, message: str = "", record: Record | None = None) -> None:
-        """The reports are written, or `message` says why there are none."""
-
-
-class ChannelFlowLink(FlowLink):
     """If the flow or its server stops answering, the run goes on under the locks alone."""
 
-    waits = True
-    """Whether builds wait until the server is known to be up, and runs until they have a limit."""
-
-    def __init__(self, channel: FlowChannel | None) -> None:
+    def __init__(self, channel: FlowChannel | None = None) -> None:
+        self._waits = channel is not None
+        """Whether builds wait until the server is known to be up, and runs for their limit."""
         self.begun: Begin | None = None
         self.is_attached = False
         self.channel = channel
@@ -87,6 +60,7 @@ class ChannelFlowLink(FlowLink):
         self._in_outage = False
 
     def begin(self, about: Mapping[str, Any]) -> None:
+        """The input is good, so a flow run can be made. `about` has the `suite` and its `path`."""
         self.begun = Begin(os.urandom(12).hex(), about["suite"], about["path"], time.time())
         self._send(self.begun)
 
@@ -97,12 +71,16 @@ class ChannelFlowLink(FlowLink):
         pause: _Action = lambda: None,
         resume: _Action = lambda: None,
     ) -> None:
+        """Return once the first builds may start."""
         self._stop, self._notify, self._pause, self._resume = stop, notify, pause, resume
         self._loop = asyncio.get_running_loop()
         self._may_build = asyncio.Event()
         self.is_attached = True
-        self._listen()
-        if self.waits:
+        if self.channel:
+            self._loop.add_reader(self.channel.fd, self._receive, self.channel)
+            if self.channel.has_early:
+                self._receive(self.channel)
+        if self._waits:
             await self._may_build.wait()
 
     def follow(self, results: Path, offset: int) -> None:
@@ -127,12 +105,6 @@ class ChannelFlowLink(FlowLink):
         if self.channel:
             self.channel.send(message)
 
-    def _listen(self) -> None:
-        if channel := self.channel:
-            self._loop.add_reader(channel.fd, self._receive, channel)
-            if channel.has_early:
-                self._receive(channel)
-
     def _ask_for(self, slot: int) -> None:
         (card, size), lock = self._held[slot], self._locks[slot]
         # The note tells the next holder what to give back for us, should we die holding the limit.
@@ -146,13 +118,13 @@ class ChannelFlowLink(FlowLink):
     def _await(self, slot: int, then: _Action) -> None:
         if earlier := self._awaited.pop(slot, None):
             earlier[1].cancel()
-        if self.waits and not self._in_outage:
+        if self._waits and not self._in_outage:
             self._awaited[slot] = (then, self._loop.call_later(_ANSWER_S, self._give_up, slot))
         else:
             then()
 
     def _give_up(self, slot: int) -> None:
-        if self.waits and not self._in_outage:
+        if self._waits and not self._in_outage:
             self._notify(
                 "The Prefect server does not answer. The run goes on under the card locks."
             )

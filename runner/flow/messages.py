@@ -1,5 +1,6 @@
 """What a runner and its Prefect flow say to each other. The journal tells the flow all the rest."""
 
+import select
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -110,3 +111,10 @@ class Signal(Enum):
 
 ToFlow = Introduce | Begin | Follow | End | Acquire | Release | Say
 ToRunner = Order | LimitAnswer | Say | Refused | Signal
+
+
+def hangs_up(channel_fd: int, within_s: float | None = None) -> bool:
+    """Wait until the other end has gone, and leave its messages unread."""
+    hang_up = select.poll()
+    hang_up.register(channel_fd, select.POLLRDHUP)
+    return bool(hang_up.poll(None if within_s is None else within_s * 1000))

@@ -260,6 +260,7 @@ class Pausing(FlowLink, Listener):
     """It pauses at the first stage, and has `then` called once the card is free."""
 
     def __init__(self, then):
+        super().__init__()
         self.then, self.started = then, []
 
     async def attach(self, stop, notify, pause, resume):

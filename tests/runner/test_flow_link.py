@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from npuflow.processes.channel import Channel
-from npuflow.runner.flow.link import ChannelFlowLink
+from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.flow.messages import LimitAnswer, Signal
 
 
@@ -19,7 +19,7 @@ def starts(cards, answers):
 
     async def main(runner, flow):
         asyncio.get_running_loop().time = lambda: clock.now_s
-        link = ChannelFlowLink(runner)
+        link = FlowLink(runner)
         flow.send(Signal.READY)
         await link.attach(stop=None, notify=notices.append)
         for slot in range(cards):

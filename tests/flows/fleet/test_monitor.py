@@ -7,7 +7,8 @@ from uuid import uuid4
 import pytest
 from staged_runs import StagedRun, planned
 
-from npuflow.flows.fleet.monitor import FleetMonitor, FleetShard, HostError, ShardStatus, WaitLimits
+from npuflow.flows.fleet.hosts import HostError, ShardStatus
+from npuflow.flows.fleet.monitor import FleetMonitor, FleetShard, WaitLimits
 from npuflow.records.events import Outcome, Shard, Stop
 
 PICKUP_S, SILENCE_S = 100, 10
