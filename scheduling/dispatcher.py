@@ -27,8 +27,6 @@ from npuflow.scheduling.workload import (
 from npuflow.suites.blocking import blocked
 from npuflow.suites.case import Case
 
-__all__ = ["NO_SLOT", "Dispatcher"]
-
 # A case that is in no stage is in one of these states.
 _NEEDS, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 11)
 _LATE_RANK = 2**62

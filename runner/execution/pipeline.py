@@ -38,7 +38,8 @@ from npuflow.runner.results.recorder import Recorder
 from npuflow.runner.results.start_event import planned_case
 from npuflow.runner.selection.resume import pins_of
 from npuflow.runner.setup import RunSetup
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.workload import NO_SLOT
 from npuflow.sources.executor import Executor, Placement, StageRequest, StageResult
 from npuflow.sources.shell import ShellExecutor
 from npuflow.suites.blocking import with_skips_spread

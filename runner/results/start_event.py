@@ -3,6 +3,7 @@
 import socket
 import uuid
 from collections.abc import Sequence
+from dataclasses import fields
 from datetime import datetime
 
 from npuflow.devices.cpus import usable_memory_bytes
@@ -16,6 +17,9 @@ from npuflow.scheduling.planner import Prediction, with_prediction
 from npuflow.scheduling.workload import Estimate, Workload
 from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.options import Role
+
+_OF_THE_CASE = [field.name for field in fields(PlannedCase) if hasattr(Case, field.name)]
+_OF_ITS_PAST = {field.name for field in fields(PlannedCase)} & {*Past._fields} - {"estimate"}
 
 
 def start_event(
@@ -97,35 +101,10 @@ def plan_event(workload: Workload, predicted: Prediction, at_s: float) -> Replan
 
 
 def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> PlannedCase:
-    past = past or Past()
-    return PlannedCase(
-        name=case.name,
-        stages=case.stages,
-        variant=case.variant,
-        family=case.family,
-        definition=case.definition,
-        needs=case.needs,
-        after=case.after,
-        group=case.group,
-        cards=1 if case.cards == ALL_CARDS else case.cards,
-        locks=case.locks,
-        tags=case.tags,
-        sequence=case.sequence,
-        splittable=case.splittable,
-        needs_whole_cards=case.needs_whole_cards,
-        cpu_slots=case.cpu_slots,
-        serial=case.serial,
-        builds_last=case.builds_last,
-        repeat_of=case.repeat_of,
-        chosen_because=case.chosen_because,
-        estimate=estimate,
-        usual=past.usual,
-        last_status=past.last_status,
-        failing_since=past.failing_since,
-        last_good=past.last_good,
-        flaky_rate=past.flaky_rate,
-        usual_metrics=past.usual_metrics,
-    )
+    known = {name: getattr(case, name) for name in _OF_THE_CASE}
+    known |= {name: getattr(past, name) for name in _OF_ITS_PAST} if past else {}
+    known["cards"] = 1 if case.cards == ALL_CARDS else case.cards
+    return PlannedCase(**known, estimate=estimate)
 
 
 def _repeat_command(setup: RunSetup, options: RunOptions) -> tuple[str, ...]:

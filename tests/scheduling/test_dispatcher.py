@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
+from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.simulator import simulate
-from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Estimate, Plan, Pools, Workload
+from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, VERIFY, Estimate, Plan, Pools, Workload
 from npuflow.suites.case import Case, Step
 
 STEP = (Step("step", "true"),)

@@ -10,8 +10,7 @@ from random import Random
 import pytest
 from dispatching import MEASURED, STEP, case, opened
 
-from npuflow.scheduling.dispatcher import NO_SLOT
-from npuflow.scheduling.workload import BUILD, RUN, Pools
+from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Pools
 
 
 def drawn_case(rng, name, earlier, pools):

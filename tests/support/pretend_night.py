@@ -10,8 +10,8 @@ from dispatching import STEP
 from npuflow.records.events import Ending, StageEnded
 from npuflow.runner.retries.policy import Final, RetryPolicy
 from npuflow.runner.retries.triage import Probe, Quarantined
-from npuflow.scheduling.dispatcher import NO_SLOT, Dispatcher
-from npuflow.scheduling.workload import BUILD, RUN, Plan, Pools, Workload
+from npuflow.scheduling.dispatcher import Dispatcher
+from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Plan, Pools, Workload
 from npuflow.suites.case import STAGES, Case
 
 PASS, FAIL, HANG, SKIP = Ending.PASSED, Ending.FAILED, Ending.TIMED_OUT, Ending.SKIPPED
