@@ -25,7 +25,7 @@ from npuflow.runner.run import run_suite
 from npuflow.runner.selection.case_options import build_only
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.executor import Placement
-from npuflow.sources.shell_syntax import simple_commands, wrapped
+from npuflow.sources.shell_syntax import guarded, programs, wrapped
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
 from npuflow.suites.messages import Notify, quoted_list
@@ -130,7 +130,7 @@ def run_on_terminal(
             return _call([os.environ.get("SHELL") or "bash"], case.cwd, env, fds)
         for command in commands:
             notify(f"Running: {command}")
-            if rc := _call([*setup.suite.shell, command], case.cwd, env, fds):
+            if rc := _call([*setup.suite.shell, guarded(command)], case.cwd, env, fds):
                 return rc
         if checks and not wrapper:
             notify("The verify stage was left out. Add --shell to run that too.")
@@ -139,8 +139,7 @@ def run_on_terminal(
 
 def _to_paste(command: str) -> str:
     """A `cd` must not outlast its command, since the next one starts in the case's folder."""
-    programs = (simple.program for simple in simple_commands(command))
-    return f"({command})" if any(word and word[1] == "cd" for word in programs) else command
+    return f"({command})" if any(each.word == "cd" for each in programs(command)) else command
 
 
 def _call(argv: Sequence[str], cwd: Path, env: Mapping[str, str], fds: Sequence[int]) -> int:

@@ -11,6 +11,7 @@ from npuflow.records.events import Ending, StepResult
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.records.logs import log_tail
 from npuflow.sources.executor import Executor, StageRequest, StageResult
+from npuflow.sources.shell_syntax import guarded
 from npuflow.suites.case import Stage, Step
 from npuflow.suites.suite import Suite
 
@@ -19,7 +20,7 @@ _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
 def in_shell_of(suite: Suite, command: Command) -> Command:
-    return command._replace(argv=(*suite.shell, command.shell))
+    return command._replace(argv=(*suite.shell, guarded(command.shell)))
 
 
 def exit_detail(rc: int) -> str:
