@@ -39,6 +39,7 @@ class Standing(NamedTuple):
 
     last_status: Status | None
     first_failure: int | None
+    last_failure: int | None
     last_pass: int | None
     flaky_rate: float | None
     failed_recently: bool
@@ -66,6 +67,27 @@ class Comparison:
         ]
         self._order = [i for on in self._results for i in self._by_weight(on, viewpoint)]
         self._committed = [i for i in self._order if runs[i].commit and not runs[i].dirty]
+        by_code: dict[tuple[str, str], list[int]] = {}
+        for index, run in enumerate(runs):
+            if run.commit and not run.dirty and not run.builds_only:
+                by_code.setdefault((run.commit, run.edits or ""), []).append(index)
+        self._of_the_same_code = [indexes for indexes in by_code.values() if len(indexes) > 1]
+
+    def _letters(self, marks: bytes) -> bytes:
+        """P for a pass, F for a failure, and K for a pass on a retry.
+
+        X is a failure that is flaky too, since a run of the same code passed. Each pass vouches for
+        one failure, so that a machine that broke for good does not raise the rate every night.
+        """
+        letters = marks.translate(_LETTERS)
+        if b"F" not in letters:
+            return letters
+        changed = bytearray(letters)
+        for indexes in self._of_the_same_code:
+            passes = sum(letters[index] in b"PK" for index in indexes)
+            for index in [index for index in indexes if letters[index] in b"F"][:passes]:
+                changed[index] = ord("X")
+        return bytes(changed)
 
     def _by_weight(self, indexes: Sequence[int], viewpoint: Viewpoint) -> list[int]:
         """Someone's try by hand must not take the news out of the nightly's report."""
@@ -83,12 +105,12 @@ class Comparison:
         return sorted(indexes, key=comes_second)
 
     def standing(self, marks: bytes) -> Standing:
-        letters = marks.translate(_LETTERS)
+        letters = self._letters(marks)
         latest = list(islice(filter(None, (_STATUS_OF[marks[i]] for i in self._order)), LATELY))
         status = latest[0] if latest else None
         if not status and any(_OUTCOME_OF[marks[i]] in _UNTRIED for i in self._order):
             status = "SKIP"
-        first_failure = last_pass = None
+        first_failure = last_failure = last_pass = None
         in_a_row, reached = status == "FAIL", -1
         for index in self._committed:
             # Only back in time: what the default branch did after a branch began is not its past.
@@ -98,14 +120,21 @@ class Comparison:
                 last_pass = index
                 break
             in_a_row, reached = in_a_row and then == "FAIL", index
-            first_failure = index if in_a_row else first_failure
+            if in_a_row:
+                first_failure = index
+                last_failure = index if last_failure is None else last_failure
         recent = _counts(letters, self._window)
         rate = round(recent.flaky / recent.runs, 4) if recent.runs else None
-        return Standing(status, first_failure, last_pass, rate, "FAIL" in latest)
+        return Standing(status, first_failure, last_failure, last_pass, rate, "FAIL" in latest)
+
+    def flaky_runs(self, marks: bytes) -> list[int]:
+        """Those that count in the flaky rate."""
+        letters = self._letters(marks)
+        return [index for index in self._window if letters[index] in b"KX"]
 
     def counts(self, marks: bytes) -> Counts:
         """On the viewpoint's branch, or else on the default."""
-        letters = marks.translate(_LETTERS)
+        letters = self._letters(marks)
         by_branch = (_counts(letters, on) for on in self._results)
         return next((counts for counts in by_branch if counts.runs), Counts(0, 0, 0))
 
@@ -149,5 +178,5 @@ def _marks_with(bit: int) -> re.Pattern[bytes]:
 
 def _counts(letters: bytes, indexes: Iterable[int]) -> Counts:
     own = bytes(map(letters.__getitem__, indexes))
-    failures, flaky = own.count(b"F"), own.count(b"K")
-    return Counts(own.count(b"P") + failures + flaky, failures, flaky)
+    passed, failed, retried, flipped = map(own.count, b"PFKX")
+    return Counts(passed + failed + retried + flipped, failed + flipped, retried + flipped)

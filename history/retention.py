@@ -1,10 +1,12 @@
 """Bound the history's size: drop the oldest runs, and forget the cases that nobody runs."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 
 from npuflow.history.comparison import Comparison
 from npuflow.history.runs import Run, Viewpoint
-from npuflow.history.table import Table, any_marks
+from npuflow.history.table import LAST_RUN, LEFT_OUT, Row, Table, any_marks
 
 FORGET_AFTER_S = 180 * 86_400
 MOST_RUNS = 400
@@ -34,13 +36,25 @@ def prune(table: Table, now_s: float) -> None:
         table.remove(list(dropped))
         rows = [row for row in rows if row.key not in dropped]
 
-    recent = [row for row in rows if row.written_epoch_s >= now_s - FORGET_AFTER_S]
-    marks = any_marks(recent, width)
-    if 0 in marks:
-        table.case_ids = [
-            n if mark else None for n, mark in zip(table.case_ids, marks, strict=True)
-        ]
-        del table.case_ids[max(len(row.marks) for row in rows) :]
+    _forget_cases(table, rows, now_s - FORGET_AFTER_S)
+
+
+def _forget_cases(table: Table, rows: Sequence[Row], before_s: float) -> None:
+    """Partial runs may take months to cover a suite. So a case outlasts its runs, unless a later
+    full run shows that it has left the suite."""
+    width = len(table.case_ids)
+    marks = any_marks([row for row in rows if row.written_epoch_s >= before_s], width)
+    if 0 not in marks:
+        return
+    runs = (row.run for row in rows)
+    full = (int(run.at_epoch_s) for run in runs if run.kind == "full" and not run.unfinished)
+    since_s = max(before_s, next(full, 0)) if width <= MOST_RESULTS else math.inf
+    ids, seen = table.case_ids, list(map(max, table.facts(LAST_RUN), table.facts(LEFT_OUT)))
+    if gone := [n for n in range(width) if not marks[n] and ids[n] and seen[n] < since_s]:
+        table.forget(gone)
+    longest = max(len(row.marks) for row in rows)
+    while len(ids) > longest and ids[-1] is None:
+        ids.pop()
 
 
 def _group(run: Run, default_branch: str | None) -> str:

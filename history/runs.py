@@ -1,6 +1,6 @@
 """What the history keeps of one run: a few facts, and a result for each case."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_low
 from typing import NamedTuple
@@ -28,6 +28,12 @@ class Run:
     wall_s: float | None = None
     card_use: float | None = None
     """The share of the cards' time in which a case ran on them."""
+    edits: str | None = None
+    """A digest of its uncommitted edits, which include source files that git does not track."""
+    setup_s: float | None = None
+    """How long the user waited for its first stage."""
+    unfinished: bool = False
+    """Whether it stopped before every case had a result."""
 
 
 class Viewpoint(NamedTuple):
@@ -51,6 +57,8 @@ def run_of(start: RunStarted, parts: Sequence[Record]) -> Run:
         start.default_branch,
         dirty=any(part.start.dirty for part in parts),
         kind=parts[0].start.kind,
+        setup_s=round(max(part.start.setup_s for part in parts), 3),
+        unfinished=any(case.ended is None for part in parts for case in part.cases.values()),
         builds_only=parts[0].start.options.get("stages") == "build",
         wall_s=round(max(part.start.setup_s + part.now_s for part in parts), 3),
         card_use=round(sum(map(_busy_card_s, parts)) / card_s, 4) if card_s else None,
@@ -69,22 +77,27 @@ def _busy_card_s(record: Record) -> float:
     return busy_s
 
 
-def samples_of(record: Record) -> Iterable[tuple[str, Sample]]:
+def samples_of(record: Record) -> Iterator[tuple[str, Sample]]:
     """By case id. The repeats of a case give one sample together."""
     start = record.start
     run_id, at_epoch_s = start.run_id, start.started_at.timestamp()
-    samples: dict[str, Sample] = {}
-    repeats: dict[str, list[Sample]] = {}
+    repeats: dict[str, list[Sample]] = {c.original_id: [] for c in start.cases if c.repeat_of}
+    builds: dict[str, Sample] = {}
     for name, case in record.cases.items():
-        if case.stages or case.ended:
-            sample = _sample(run_id, at_epoch_s, case)
-            if case.case.repeat_of:
-                repeats.setdefault(case.case.original_id, []).append(sample)
-            elif case.ended or any(seconds is not None for seconds in sample.seconds):
-                samples[name] = sample
+        if not (case.stages or case.ended):
+            continue
+        sample = _sample(run_id, at_epoch_s, case)
+        if case.case.repeat_of:
+            repeats.setdefault(case.case.original_id, []).append(sample)
+        elif name in repeats:
+            builds[name] = sample
+        elif case.ended or any(seconds is not None for seconds in sample.seconds):
+            yield name, sample
     for name, tries in repeats.items():
-        samples[name] = _of_repeats(samples.get(name), tries)
-    return samples.items()
+        if tries:
+            yield name, _of_repeats(builds.get(name), tries)
+        elif name in builds:
+            yield name, builds[name]
 
 
 def listed_families(record: Record) -> set[str]:

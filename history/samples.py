@@ -8,6 +8,7 @@ from npuflow.records.events import Status
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 
+MICROSECONDS = 1e6
 RECENT = 5
 """How many passes make an estimate."""
 LATELY = 10
@@ -31,7 +32,8 @@ class Past(NamedTuple):
 
     estimate: Estimate | None = None
     """None if no stage has passed yet."""
-    timeouts_s: Seconds = (None, None, None)
+    passes_us: Sequence[Sequence[int]] = ((), (), ())
+    """By stage, the times of its latest passes, newest first."""
     usual: Estimate | None = None
     """The estimate, unless it had to be borrowed from an unrelated branch."""
     usual_metrics: Mapping[str, float] = {}
@@ -40,16 +42,24 @@ class Past(NamedTuple):
     last_good: str | None = None
     flaky_rate: float | None = None
     failed_recently: bool = False
+    last_bad: str | None = None
+    """If it is failing, the commit of its latest failure."""
+    last_run_epoch_s: float | None = None
+    """When it last had any result, on any branch. Long ago, this and `estimate` may be all."""
+
+    @property
+    def timeouts_s(self) -> Seconds:
+        return tuple(map(self.timeout_s, STAGES))
 
     def timeout_s(self, stage: Stage) -> float | None:
-        """The limit for `timeout: auto`; None until the stage has passed once."""
-        return self.timeouts_s[STAGES.index(stage)]
+        """The limit for `timeout: auto`; None until the stage has passed once.
 
-
-def limit_s(passes_s: Sequence[float]) -> float:
-    """Newest first. Generous, as ending a healthy case costs more than waiting on a hung one."""
-    slack_s = 30 / min(len(passes_s), 3)
-    return float(round(max(10 * median(passes_s[:RECENT]), 2 * max(passes_s)) + slack_s))
+        It is generous, as ending a healthy case costs more than waiting on a hung one.
+        """
+        if not (passes_s := [us / MICROSECONDS for us in self.passes_us[STAGES.index(stage)]]):
+            return None
+        slack_s = 30 / min(len(passes_s), 3)
+        return float(round(max(10 * median(passes_s[:RECENT]), 2 * max(passes_s)) + slack_s))
 
 
 def telling(samples: Sequence[Sample]) -> list[Sample]:

@@ -1,13 +1,14 @@
 """The history's tables, and the way to them from each earlier version."""
 
 import json
+from itertools import chain
 from sqlite3 import Connection
 
 from npuflow.history.runs import Run
 from npuflow.history.samples import Sample
 from npuflow.history.table import Table
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 
 _SUITES = """CREATE TABLE suites (
     id INTEGER PRIMARY KEY, key TEXT NOT NULL, card_kind TEXT NOT NULL,
@@ -25,13 +26,30 @@ _SINCE_VERSION_2 = (
         run INTEGER NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL,
         PRIMARY KEY (run, name))""",
 )
+_SINCE_VERSION_3 = (
+    "ALTER TABLE runs ADD edits TEXT",
+    "ALTER TABLE runs ADD setup_s REAL",
+    "ALTER TABLE runs ADD unfinished INTEGER NOT NULL DEFAULT 0",
+    """CREATE TABLE links (
+        suite_key TEXT NOT NULL, prefix TEXT NOT NULL, tool_key TEXT NOT NULL,
+        PRIMARY KEY (suite_key, prefix))""",
+    """CREATE TABLE facts (
+        suite INTEGER NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL,
+        PRIMARY KEY (suite, name))""",
+    """CREATE TABLE case_ids (
+        suite INTEGER NOT NULL, part INTEGER NOT NULL, content BLOB NOT NULL,
+        PRIMARY KEY (suite, part))""",
+    "INSERT INTO case_ids SELECT id, 0, case_ids FROM suites WHERE case_ids IS NOT NULL",
+    "UPDATE suites SET case_ids = NULL",
+)
+_STEPS = ((_SUITES,), _SINCE_VERSION_2, _SINCE_VERSION_3)
 
 
 def migrate(db: Connection, version: int) -> None:
     """Within the caller's transaction. Version 0 is an empty file."""
-    for statement in _SINCE_VERSION_2 if version else (_SUITES, *_SINCE_VERSION_2):
+    for statement in chain.from_iterable(_STEPS[version:]):
         db.execute(statement)
-    if version:
+    if version == 1:
         for (suite,) in db.execute("SELECT id FROM suites").fetchall():
             _cases_to_runs(db, suite)
         db.execute("DROP TABLE cases")
@@ -50,5 +68,5 @@ def _cases_to_runs(db: Connection, suite: int) -> None:
             written_s[sample.run_id] = written_epoch_s
     table = Table(db, suite)
     for run_id, own in by_run.items():
-        table.add(Run(run_id, next(iter(own.values())).at_epoch_s), own, written_s[run_id])
-    table.save_case_ids()
+        table.add(Run(run_id, next(iter(own.values())).at_epoch_s), own.items(), written_s[run_id])
+    table.save()

@@ -8,7 +8,7 @@ from pathlib import Path
 from npuflow.history.overview import Overview, ids_named, overview_of
 from npuflow.history.runs import Run, Viewpoint, merged, run_of, samples_of
 from npuflow.history.samples import Sample
-from npuflow.history.store import History, recorded_suites
+from npuflow.history.store import History
 from npuflow.history.suite_identity import suite_key
 from npuflow.history.timing_files import read_rows, timing_files
 from npuflow.records.journal import JOURNAL_NAME, read_record
@@ -19,8 +19,7 @@ from npuflow.suites.suite import Suite
 
 def recorded_kinds(name: str, path: Path) -> list[str]:
     """The kinds of card on which this suite has a history, the latest first."""
-    key = suite_key(name, path)
-    return [recorded.card_kind for recorded in recorded_suites() if recorded.key == key]
+    return History(suite_key(name, path), None, lambda _: None).kinds()
 
 
 def import_timings(
@@ -31,8 +30,8 @@ def import_timings(
     warn: Notify,
 ) -> Iterator[tuple[Path, int, str]]:
     """Yields each file once it is stored, with its number of cases and its kind of card."""
-    store = History(suite_key(suite.name, suite.path), None, warn)
-    last_kind = next(iter(recorded_kinds(suite.name, suite.path)), None)
+    store = History.of(suite, None, warn)
+    last_kind = next(iter(store.kinds()), None)
     # All are read first, so that one bad file imports nothing.
     for file, (run, samples, own_kind) in [(file, _imported(file, suite)) for file in files]:
         kind = card_kind or own_kind or last_kind or kind_of_this_machine()
@@ -66,11 +65,11 @@ class SuiteHistory:
     """On one kind of card, by default the latest, and as seen from one branch."""
 
     def __init__(self, suite: Suite, kind: str | None, viewpoint: Viewpoint, warn: Notify) -> None:
-        kinds = recorded_kinds(suite.name, suite.path)
+        kinds = History.of(suite, None, warn).kinds()
         if kind and kinds and kind not in kinds:
             raise InputError(f'The suite has no history on "{kind}", only on {quoted_list(kinds)}.')
         self.name, self.card_kind = suite.name, kind or next(iter(kinds), None)
-        self.store = History(suite_key(suite.name, suite.path), self.card_kind, warn)
+        self.store = History.of(suite, self.card_kind, warn)
         self.viewpoint = viewpoint
         overview = self.store.read(lambda table: overview_of(table, viewpoint))
         self.overview = overview or Overview(viewpoint.branch, (), ())

@@ -9,6 +9,8 @@ import os
 import re
 from pathlib import Path
 
+from npuflow.suites.suite import Suite
+
 _ORIGIN = re.compile(r'^\s*\[remote "origin"\][^[]*?^\s*url\s*=\s*"?([^"\n]*[^"\s])', re.MULTILINE)
 _REMOTE = re.compile(r"(?:\w[\w+]*://)?(?:[^/]*@)?([^/:]+)(?::\d+/|:/?|/)(.+)")
 _MAX_CLONES_OF_CLONES = 8
@@ -24,6 +26,16 @@ def suite_key(name: str, path: Path) -> str:
             key = f"{_repository(git_dir)}:{path.relative_to(top)}"
             break
     return os.fsencode(key).decode(errors="backslashreplace")
+
+
+def tool_keys(suite: Suite) -> dict[str, str]:
+    """By the prefix of each entry, the key that its tests have under their tool's own command."""
+    keys = {}
+    for entry in suite.entries:
+        if entry.prefix:
+            folder = entry.template.cwd / getattr(entry.settings, "dir", "")
+            keys[entry.prefix] = suite_key(entry.source, folder)
+    return keys
 
 
 def _git_dir(top: Path) -> Path | None:

@@ -3,12 +3,14 @@
 A cell is one byte, called a mark: the outcome, and which figures the run has for the case. The
 figures themselves are arrays, by case number, that are read only when they are needed. So a run is
 added with a few writes, however many cases it has, and a year of marks is read in milliseconds.
+Facts are such arrays too. They belong to no run, and so outlast the runs that are dropped.
 """
 
 import json
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, fields
 from functools import cached_property
 from itertools import chain, count
@@ -16,7 +18,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from npuflow.history.runs import Run
-from npuflow.history.samples import Sample
+from npuflow.history.samples import MICROSECONDS, Sample
 from npuflow.records.events import Outcome
 
 # The low four bits of a mark. These numbers are stored, so a new outcome goes at the end.
@@ -27,10 +29,15 @@ OUTCOMES = (
 OUTCOME_BITS = 0x0F
 STAGE_BITS = (0x10, 0x20, 0x40)
 METRICS_BIT = 0x80
-MICROSECONDS = 1e6
+LAST_RUN, LAST_RUN_US = "last_run_epoch_s", "last_run_us"
+"""Facts: when each case last had a result, and how long its run stage took when it last passed."""
+LEFT_OUT = "left_out_epoch_s"
+"""A fact: when a time budget last left out a case that has never run."""
 
 _CODES = {outcome.value: code for code, outcome in enumerate(OUTCOMES) if outcome}
+_NO_RESULT = (0, _CODES[Outcome.NOT_RUN])
 _ARRAYS = ("build_us", "run_us", "verify_us", "memory_bytes")
+_IDS_IN_A_PART = 10_000
 _RUN_COLUMNS = ", ".join(f'"{field.name}"' for field in fields(Run))
 
 
@@ -67,7 +74,7 @@ class Row:
 
     def _array(self, name: str) -> Sequence[int]:
         if name not in self._arrays:
-            self._arrays[name] = array("q", self._figure(name))
+            self._arrays[name] = _narrowed(array("q", self._figure(name)))
         return self._arrays[name]
 
     def _figure(self, name: str) -> bytes:
@@ -83,12 +90,43 @@ class Column(NamedTuple):
 
 
 class Table:
+    """Call `save` after any change."""
+
     def __init__(self, db: Connection, suite: int) -> None:
         self._db, self._suite = db, suite
-        (packed,) = db.execute("SELECT case_ids FROM suites WHERE id = ?", (suite,)).fetchone()
-        self.case_ids: list[str | None] = json.loads(zlib.decompress(packed)) if packed else []
+        self.case_ids: list[str | None] = []
         """By number. None stands for a forgotten case."""
+        query = "SELECT content FROM case_ids WHERE suite = ? ORDER BY part"
+        for (part,) in db.execute(query, (suite,)):
+            self.case_ids += json.loads(zlib.decompress(part))
         self._saved_ids = list(self.case_ids)
+
+    def facts(self, name: str) -> "array[int]":
+        """By case number. Zero is not known."""
+        query = "SELECT content FROM facts WHERE suite = ? AND name = ?"
+        found = self._db.execute(query, (self._suite, name)).fetchone()
+        size = 8 * len(self.case_ids)
+        return array("q", (zlib.decompress(found[0]) if found else b"")[:size].ljust(size, b"\0"))
+
+    def remember(self, name: str, values: Mapping[str, int]) -> None:
+        numbers, facts = self._numbers(values), self.facts(name)
+        for case_id, value in values.items():
+            facts[numbers[case_id]] = value
+        self._store_facts(name, facts)
+
+    def forget(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            self.case_ids[number] = None
+        query = "SELECT name FROM facts WHERE suite = ?"
+        for (name,) in self._db.execute(query, (self._suite,)).fetchall():
+            facts = self.facts(name)
+            for number in numbers:
+                facts[number] = 0
+            self._store_facts(name, facts)
+
+    def _store_facts(self, name: str, facts: "array[int]") -> None:
+        row = (self._suite, name, _packed(facts.tobytes()))
+        self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?)", row)
 
     def rows(self) -> list[Row]:
         """Newest first."""
@@ -107,23 +145,30 @@ class Table:
             if case_id is not None and (marks := cells[number::width]) != nothing:
                 yield Column(case_id, number, marks)
 
-    def add(self, run: Run, samples: Mapping[str, Sample], written_epoch_s: float) -> None:
-        """It replaces an earlier row of the same run. Call `save_case_ids` afterwards."""
-        numbers = self._numbers(samples)
-        marks = bytearray(len(self.case_ids))
-        arrays = [array("q", bytes(8 * len(marks))) for _ in _ARRAYS]
-        metrics = []
-        for case_id, sample in samples.items():
-            number, mark = numbers[case_id], _CODES[sample.outcome]
-            for stage, seconds in enumerate(sample.seconds):
+    def add(self, run: Run, samples: Iterable[tuple[str, Sample]], written_epoch_s: float) -> None:
+        """It replaces an earlier row of the same run. The samples are read one at a time."""
+        ids, own_marks, own_metrics = list[str](), bytearray(), dict[str, Mapping[str, float]]()
+        own_arrays = [array("q") for _ in _ARRAYS]
+        for case_id, sample in samples:
+            mark = _CODES[sample.outcome]
+            for bit, times, seconds in zip(STAGE_BITS, own_arrays, sample.seconds, strict=False):
+                times.append(round(seconds * MICROSECONDS) if seconds else 0)
                 if seconds is not None:
-                    mark |= STAGE_BITS[stage]
-                    arrays[stage][number] = round(seconds * MICROSECONDS)
-            arrays[-1][number] = sample.memory_bytes
+                    mark |= bit
+            own_arrays[-1].append(sample.memory_bytes)
             if sample.metrics:
                 mark |= METRICS_BIT
-                metrics.append((number, sample.metrics))
-            marks[number] = mark
+                own_metrics[case_id] = sample.metrics
+            ids.append(case_id)
+            own_marks.append(mark)
+
+        numbers = self._numbers(ids)
+        places = list(map(numbers.__getitem__, ids))
+        metrics = [(numbers[case_id], own) for case_id, own in own_metrics.items()]
+        marks = bytes(array("B", self._spread(places, own_marks)))
+        arrays = [array("q", self._spread(places, own)) for own in own_arrays]
+        if run.kind != "bisect" and not run.builds_only:
+            self._note_last_run(int(run.at_epoch_s), marks, arrays[1])
 
         same = "SELECT id FROM runs WHERE suite = ? AND run_id = ?"
         self.remove([key for (key,) in self._db.execute(same, (self._suite, run.run_id))])
@@ -144,18 +189,35 @@ class Table:
         self._db.executemany("DELETE FROM figures WHERE run = ?", zip(keys))
         self._db.executemany("DELETE FROM runs WHERE id = ?", zip(keys))
 
-    def save_case_ids(self) -> None:
-        if self.case_ids != self._saved_ids:
-            known = len(self.case_ids) - self.case_ids.count(None)
-            self._db.execute(
-                "UPDATE suites SET case_ids = ?, case_count = ? WHERE id = ?",
-                (_packed(json.dumps(self.case_ids).encode()), known, self._suite),
-            )
+    def save(self) -> None:
+        if self.case_ids == self._saved_ids:
+            return
+        known = len(self.case_ids) - self.case_ids.count(None)
+        self._db.execute("UPDATE suites SET case_count = ? WHERE id = ?", (known, self._suite))
+        self._db.execute("DELETE FROM case_ids WHERE suite = ?", (self._suite,))
+        for start in range(0, len(self.case_ids), _IDS_IN_A_PART):
+            part = _packed(json.dumps(self.case_ids[start : start + _IDS_IN_A_PART]).encode())
+            self._db.execute("INSERT INTO case_ids VALUES (?, ?, ?)", (self._suite, start, part))
 
-    def _numbers(self, case_ids: Mapping[str, object]) -> dict[str | None, int]:
+    def _spread(self, numbers: Sequence[int], values: Sequence[int]) -> list[int]:
+        by_number = [0] * len(self.case_ids)
+        if any(values):
+            for number, value in zip(numbers, values, strict=True):
+                by_number[number] = value
+        return by_number
+
+    def _note_last_run(self, epoch_s: int, marks: bytes, run_us: Sequence[int]) -> None:
+        last_run, last_us = self.facts(LAST_RUN), self.facts(LAST_RUN_US)
+        for number, mark in enumerate(marks):
+            if has_result(mark) and last_run[number] <= epoch_s:
+                last_run[number], last_us[number] = epoch_s, run_us[number] or last_us[number]
+        self._store_facts(LAST_RUN, last_run)
+        self._store_facts(LAST_RUN_US, last_us)
+
+    def _numbers(self, case_ids: Iterable[str]) -> dict[str | None, int]:
         """A new case takes the number of a forgotten one, once no row has a mark for that."""
         numbers = dict(zip(self.case_ids, count()))
-        if new := [case_id for case_id in case_ids if case_id not in numbers]:
+        if new := dict.fromkeys(case_id for case_id in case_ids if case_id not in numbers):
             width = len(self.case_ids)
             used = any_marks(self.rows(), width) if None in numbers else b""
             free = [n for n, mark in enumerate(used) if not mark and self.case_ids[n] is None]
@@ -163,6 +225,10 @@ class Table:
             for case_id, number in zip(new, chain(free, count(width)), strict=False):
                 self.case_ids[number], numbers[case_id] = case_id, number
         return numbers
+
+
+def has_result(mark: int) -> bool:
+    return mark & OUTCOME_BITS not in _NO_RESULT
 
 
 def any_marks(rows: Sequence[Row], width: int) -> bytes:
@@ -175,3 +241,10 @@ def any_marks(rows: Sequence[Row], width: int) -> bytes:
 
 def _packed(content: bytes | bytearray) -> bytes:
     return zlib.compress(content, level=1)
+
+
+def _narrowed(numbers: "array[int]") -> Sequence[int]:
+    """Nearly all times fit in half the memory."""
+    with suppress(OverflowError):
+        return array("I", numbers)
+    return numbers

@@ -1,6 +1,7 @@
 """Which earlier result a case is compared with, and what stays known of it."""
 
 import itertools
+import time
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,27 @@ def test_repeats_that_disagree_are_one_flaky_result_of_their_case(nights):
     assert (nights.past().flaky_rate, nights.past().last_status) == (0.5, "PASS")
 
 
+def test_a_case_that_passes_and_fails_on_one_clean_commit_is_flaky(nights):
+    nights.add("c1", "passed").add("c2", "failed").add("c2", "failed")
+    nights.add("c2", "passed", dirty=True).add("c2", "passed", edits="a new file")
+    assert nights.past().flaky_rate == 0
+    assert nights.add("c2", "passed", kind="partial").past().flaky_rate == round(1 / 6, 4)
+
+
+def test_a_machine_that_broke_for_good_does_not_make_a_case_flakier_every_night(nights):
+    nights.add("c1", "passed")
+    for _ in range(9):
+        nights.add("c1", "failed")
+    assert nights.past().flaky_rate == 0.1
+
+
+def test_the_usual_setup_is_the_middle_of_the_latest_runs(nights):
+    assert nights.history.usual_setup_s() == 0
+    for setup_s in (60, 60, 60, 1, 2, 3, 4):
+        nights.add("c1", "passed", setup_s=setup_s).add("c1", "passed", setup_s=90, kind="bisect")
+    assert nights.history.usual_setup_s() == 3
+
+
 def test_shards_are_one_run_whose_card_use_counts_a_shared_card_once(nights):
     first = StagedRun(Path(), [planned("a", "r"), planned("b", "r")], run_id="1")
     first.stage("a", "run", 0, 3, card="0").stage("b", "run", 1, 4, card="0").ended("a", 4)
@@ -142,6 +164,27 @@ def test_the_file_stops_growing_even_if_every_run_has_new_names(nights, small_qu
     past = nights.history.past()
     assert len(past) == 200 * 2 * small_quota
     assert all(known.estimate.run_s == int(name.split("/")[0]) + 1 for name, known in past.items())
+
+
+def test_partial_runs_leave_each_case_its_last_run_until_a_full_run_lacks_it(small_quota):
+    history, now_s = History("suite", "host", pytest.fail), int(time.time())
+
+    def add(number, cases, kind):
+        sample = Sample(str(number), now_s + number, "passed", (None, number + 1, None))
+        run = Run(str(number), now_s + number, "c1", "main", kind=kind)
+        history.add_run(run, dict.fromkeys(cases, sample), "host")
+
+    count = 3 * small_quota
+    for number in range(count):
+        add(number, [f"case {number}"], "partial")
+    history.remember("cards", {"case 0": 2})
+    past = history.past()
+    assert len(history.read(lambda table: table.rows())) < count
+    assert [known.last_run_epoch_s - now_s for known in past.values()] == list(range(count))
+    assert [known.estimate.run_s - 1 for known in past.values()] == list(range(count))
+    add(count, ["case 1"], "full")
+    add(count + 1, ["new"], "full")
+    assert "case 0" not in history.past() and history.facts("cards") == {}
 
 
 def test_a_file_that_could_not_be_collected_stops_failing_once_its_tests_run(nights, tmp_path):

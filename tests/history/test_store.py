@@ -115,6 +115,45 @@ def test_what_nobody_has_run_for_half_a_year_is_forgotten(history, monkeypatch):
     assert [(suite.key, suite.cases) for suite in recorded_suites()] == [("suite", 1)]
 
 
+def test_a_remembered_number_stays_until_it_is_replaced_or_zero(history):
+    history.remember("cards", {"add": 2, "mul": 4})
+    history.remember("device_memory_bytes", {"add": 80 << 30})
+    assert history.past() == {}
+    history.remember("cards", {"mul": 0, "sub": 8})
+    assert history.facts("cards") == {"add": 2, "sub": 8}
+    history.add(night(0, 1))
+    assert history.facts("device_memory_bytes") == {"add": 80 << 30}
+    assert History("suite", "another card", pytest.fail).facts("cards") == {}
+
+
+def test_a_time_of_hours_is_kept(history):
+    history.add(night(0, 1, 20_000))
+    assert history.past()["add"].estimate.run_s == 20_000
+
+
+def test_a_test_has_one_history_under_its_tool_and_under_an_entry():
+    by_hand = History("folder", "host", pytest.fail)
+    nightly = History("suite", "host", pytest.fail, {"unit/": "folder"})
+    by_hand.add(night(0, 1, 3))
+    by_hand.remember("cards", {"add": 2})
+    assert nightly.past()["unit/add"].estimate.run_s == 3
+    assert nightly.facts("cards") == {"unit/add": 2}
+    nightly.add(night(1, 1, 5, case="unit/add", last=Ending.FAILED))
+    nightly.add(night(2, 1, case="shell"))
+    assert [sample.outcome for sample in by_hand.samples("add")] == ["passed", "failed"]
+    assert by_hand.past().keys() == {"add"}
+    assert History("suite", None, pytest.fail).samples("unit/add") == by_hand.samples("add")
+
+
+def test_entries_that_run_a_test_in_two_ways_keep_their_own_histories():
+    by_hand = History("folder", "host", pytest.fail)
+    nightly = History("suite", "host", pytest.fail, {"fp16/": "folder", "fp32/": "folder"})
+    by_hand.add(night(0, 1))
+    nightly.add(night(1, 1, case="fp16/add"))
+    nightly.add(night(2, 1, case="fp32/add", last=Ending.FAILED))
+    assert len(by_hand.samples("add")) == len(nightly.samples("fp16/add")) == 1
+
+
 def test_runs_that_write_at_once_lose_nothing(history):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(history.add, [night(number, 1) for number in range(8)]))
