@@ -2,13 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from npuflow.suites.blocking import blocked, dependents_in
+from npuflow.suites.case import Case
 from npuflow.suites.suite import Suite
+
+_WORD = re.compile(r"""[^\s'"`=:;,|&<>()]+""")
+_LOADED_WITH_A_TEST = ("conftest.py", "__init__.py", "pytest.ini", "pyproject.toml", "setup.cfg")
 
 
 def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
@@ -27,9 +31,14 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
             return dict.fromkeys((case.id for case in suite.cases), f"{shown(path)} {why}")
 
     reasons = {}
+    by_name: dict[str, list[Path]] = {}
+    for path in changed:
+        by_name.setdefault(path.name, []).append(path)
     for case in suite.cases:
         if path_hit := next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None):
             reasons[case.id] = f"{shown(path_hit)} changed"
+        elif own := next(_own_files(case, suite.folder, by_name), None):
+            reasons[case.id] = f"{shown(own)} changed"
     # An override may give paths to tests that are not listed yet.
     varied = {e.name for e in suite.entries if any("paths" in o.changes for o in e.overrides)}
     for case in suite.cases:
@@ -42,6 +51,25 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
         case.id: "it has no paths, so it always runs" for case in suite.cases if not case.paths
     }
     return always | reasons
+
+
+def _own_files(case: Case, folder: Path, changed: Mapping[str, Sequence[Path]]) -> Iterator[Path]:
+    """Of the changed files, by name, those that the case is written in, or that its commands name.
+
+    They affect it whatever its `paths` say.
+    """
+    steps = (*case.build, *case.run, *case.verify)
+    for word in {word for step in steps for word in _WORD.findall(step.command)}:
+        # The command may change its folder, so any file whose path ends in this way counts.
+        end = [part for part in word.split("/") if part not in ("", ".", "..")][-2:]
+        files = changed.get(end[-1], ()) if end else ()
+        yield from (file for file in files if list(file.parts[-len(end) :]) == end)
+    if case.definition and case.definition.file:
+        own = Path(os.path.normpath(folder / case.definition.file))
+        yield from (file for file in changed.get(own.name, ()) if file == own)
+        if own.suffix == ".py":
+            loaded = (file for name in _LOADED_WITH_A_TEST for file in changed.get(name, ()))
+            yield from (file for file in loaded if file.parent in own.parents)
 
 
 def _matching(folder: Path, pattern: str, changed: Iterable[Path]) -> list[Path]:

@@ -9,7 +9,9 @@ from commands import npuflow, write_suite
 from npuflow.runner.git.changed_files import changed_files
 from npuflow.sources.registry import load_suite
 from npuflow.suites.affected import affected
+from npuflow.suites.case import Case, Definition, Step
 from npuflow.suites.errors import InputError
+from npuflow.suites.suite import Suite
 
 CASES = [
     {"name": "tools", "build": "true", "paths": "tools"},
@@ -132,3 +134,22 @@ def test_a_changed_baseline_selects_the_cases_with_a_rule_even_if_it_is_ignored(
     listed = json.loads(npuflow("list", repo / "tests", "--changed-since", "HEAD", "--json").stdout)
     reasons = {case["name"]: case["chosen_because"] for case in listed}
     assert reasons == {"timed": "npuflow-baseline.json changed"}
+
+
+@pytest.mark.parametrize(
+    ("path", "names"),
+    [
+        ("unit/test_mul.py", {"claims", "test"}),
+        ("unit/conftest.py", {"claims", "test"}),
+        ("pytest.ini", {"claims", "test"}),
+        ("unit/check.sh", {"claims", "script"}),
+        ("unit/test_add.py", {"claims"}),
+    ],
+)
+def test_a_case_runs_when_its_own_file_changes_whatever_its_paths_say(tmp_path, path, names):
+    cases = (
+        Case("claims", tmp_path, paths=("**",)),
+        Case("test", tmp_path, paths=("mul.c",), definition=Definition("unit/test_mul.py")),
+        Case("script", tmp_path, paths=("mul.c",), run=(Step("run", "cd unit; sh ./check.sh"),)),
+    )
+    assert affected(Suite("", tmp_path, tmp_path, cases), [tmp_path / path]).keys() == names
