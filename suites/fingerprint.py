@@ -8,6 +8,7 @@ from dataclasses import astuple, is_dataclass, replace
 from typing import Any
 
 from npuflow.suites.case import Case, Step
+from npuflow.suites.entry import Entry
 from npuflow.suites.suite import Suite
 
 # Stored journals hold hashes of exactly these fields, so the list must never change.
@@ -17,6 +18,12 @@ _ALWAYS = (
     *("xfail", "skip", "memory_bytes", "batch"),
 )
 _WHEN_SET = ("locks", "tags", "junit", "metrics")
+# With these, pytest, its plugins and CTest are told where to write a report or scratch files.
+_OUTPUT_FLAGS = {
+    *("--junitxml", "--junit-xml", "--junit-prefix", "--html", "--alluredir", "--report-log"),
+    *("--json-report-file", "--log-file", "--basetemp", "--cov-report", "--benchmark-json"),
+    *("--benchmark-save", "--benchmark-storage", "--output-junit", "--output-log", "-O"),
+}
 
 
 def _plain(value: Any) -> Any:
@@ -35,12 +42,32 @@ def suite_fingerprint(suite: Suite) -> str:
 
     An entry counts by its definition, so take this before its tests are listed.
     """
-    return _suite_hash(suite, has_safe_defaults=True)
+    return _suite_hash(_without_outputs(suite), has_safe_defaults=True)
 
 
 def is_fingerprint_of(suite: Suite, stored: str) -> bool:
-    """A stored journal may be from a release in which the suite had other defaults."""
-    return any(stored == _suite_hash(suite, has_safe_defaults=safe) for safe in (True, False))
+    """A stored journal may be from a release with other defaults, or that hashed all arguments."""
+    return stored == suite_fingerprint(suite) or any(
+        stored == _suite_hash(suite, has_safe_defaults=safe) for safe in (True, False)
+    )
+
+
+def _without_outputs(suite: Suite) -> Suite:
+    """Each shard tells its tool to write somewhere else, and may be in a checkout of its own."""
+
+    def portable(entry: Entry) -> Entry:
+        words, args = iter(entry.settings.args), []
+        for word in words:
+            if word in _OUTPUT_FLAGS:
+                next(words, None)
+            elif word.partition("=")[0] not in _OUTPUT_FLAGS:
+                args.append(word.replace(f"{suite.folder}/", ""))
+        settings = entry.settings.model_dump(mode="json") | {"args": args}
+        if python := settings.get("python"):
+            settings["python"] = python.removeprefix(f"{suite.folder}/")
+        return replace(entry, settings=settings)
+
+    return replace(suite, entries=tuple(map(portable, suite.entries)))
 
 
 def _suite_hash(suite: Suite, *, has_safe_defaults: bool) -> str:
