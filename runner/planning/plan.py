@@ -7,7 +7,6 @@ from typing import NamedTuple
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
-from npuflow.history.suite_identity import suite_key
 from npuflow.runner.execution.baseline import Metrics, baseline_path, read_baseline
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.planning.schedule_file import (
@@ -54,7 +53,7 @@ class KnownTimings(NamedTuple):
 def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> KnownTimings:
     suite, history = setup.suite, None
     if not options.no_history:
-        history = History(suite_key(suite.name, suite.path), setup.card_kind, notify)
+        history = History.of(suite, setup.card_kind, notify)
     past = history.past(setup.git.viewpoint(suite, options)) if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
     for case, timing in reported_timings(setup, options).items():
