@@ -2,9 +2,11 @@
 
 import gc
 import sys
+import time
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
+from npuflow.cli.refusal import vacate_results
 from npuflow.cli.streams import wrap_standard_streams
 from npuflow.processes.encoding import restart_if_ascii
 from npuflow.suites.errors import InputError, NpuflowError
@@ -78,13 +80,16 @@ def main() -> None:
     gc.set_threshold(100_000)  # at the default, a tenth of the start is spent looking for cycles
     restart_if_ascii()
     wrap_standard_streams()
+    began_epoch_s = time.time()
     try:
         sys.exit(make_app()(exit_on_error=False, print_error=False))
     except CycloptsError as error:
         print(for_terminal(_complaint(error)), file=sys.stderr)
+        vacate_results(began_epoch_s)
         sys.exit(InputError.exit_code)
     except NpuflowError as error:
         print(for_terminal(str(error)), file=sys.stderr)
+        vacate_results(began_epoch_s)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

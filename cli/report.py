@@ -6,6 +6,7 @@ from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.reports.explanation import summary_lines
 from npuflow.reports.results import headline
 from npuflow.reports.writer import write_reports
+from npuflow.runner.results.note import FolderNote, settled_note, writing_in
 from npuflow.suites.errors import MachineError
 from npuflow.suites.text import for_terminal
 
@@ -24,7 +25,8 @@ def report(folder: Path, /) -> None:
         folder = folder.parent
     record = read_record(folder.absolute())
     try:
-        explanation = write_reports(record)
+        with writing_in(record.folder, settled_note(record.folder) or FolderNote()):
+            explanation = write_reports(record)
     except OSError as error:
         raise MachineError(
             f"{folder}: the reports could not be written: {error.strerror}. "

@@ -6,6 +6,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from npuflow.history.samples import Sample
+from npuflow.records.edits import edits_digest
 from npuflow.records.events import Ending, Outcome, RunKind, RunStarted
 from npuflow.records.record import CaseRecord, Record
 from npuflow.suites.case import STAGES, Stage
@@ -62,6 +63,7 @@ def run_of(start: RunStarted, parts: Sequence[Record]) -> Run:
         builds_only=parts[0].start.options.get("stages") == "build",
         wall_s=round(max(part.start.setup_s + part.now_s for part in parts), 3),
         card_use=round(sum(map(_busy_card_s, parts)) / card_s, 4) if card_s else None,
+        edits=edits_digest(parts[0]),
     )
 
 

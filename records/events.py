@@ -246,6 +246,29 @@ class RunResumed:
     event: Literal["run_resumed"] = "run_resumed"
     at_s: float
     resumed_at: datetime
+    reopened: tuple[str, ...] = ()
+    """The cases whose results are taken back, such as the set-up of a fixture. None had failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """A file that differs from the commit."""
+
+    digest: str
+    changed_epoch_s: float
+    tracked: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EditsFound:
+    """The uncommitted edits, by path. They are read while the first builds run, and on a resume."""
+
+    event: Literal["edits_found"] = "edits_found"
+    at_s: float
+    at_epoch_s: float
+    since_epoch_s: float
+    """The run's commands cannot have changed a file before this."""
+    files: Mapping[str, Edit]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -434,6 +457,7 @@ Event = (
     RunStarted
     | Replanned
     | RunResumed
+    | EditsFound
     | CasesAdded
     | StageStarted
     | StageEnded

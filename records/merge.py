@@ -73,6 +73,9 @@ def merged_events(
     """`whole` has every selected case. Those that no record has were not run."""
     started_at = min((record.start.started_at for record in records), default=whole.started_at)
     shards = _placed(records, started_at)
+    # A later shard may have found what an earlier one wrote.
+    found = (record.edits[0] for record in records if record.edits)
+    edits = sorted(found, key=lambda edits: edits.since_epoch_s)[:1]
     events = sorted(chain.from_iterable(map(_events, shards)), key=lambda timed: timed[0])
     end = RunEnded(
         at_s=max((shard.offset_s + shard.record.now_s for shard in shards), default=0.0),
@@ -82,6 +85,7 @@ def merged_events(
     return [
         replace(_merged_start(whole, shards), started_at=started_at),
         *(Notice(at_s=0.0, message=message) for message in notices),
+        *(replace(first, at_s=0.0) for first in edits),
         *(event for _, event in events),
         end,
     ]

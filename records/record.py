@@ -13,6 +13,7 @@ from npuflow.records.events import (
     CaseEnded,
     CasesAdded,
     Doubt,
+    EditsFound,
     Ending,
     Event,
     InnerTest,
@@ -161,6 +162,7 @@ class Record:
         self.spills: list[Spilled] = []
         self.notices: list[Notice] = []
         self.resumes: list[RunResumed] = []
+        self.edits: list[EditsFound] = []
         self.end: RunEnded | None = None
         self.now_s = 0.0
         """The time of the latest event."""
@@ -214,6 +216,10 @@ class Record:
                 self._open.clear()
                 self.resumes.append(event)
                 self.end = None
+                for name in event.reopened:
+                    self.cases[name].ended = None
+            case EditsFound():
+                self.edits.append(event)
             case RunEnded():
                 self._interrupt_open_stages()
                 self.end = event

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from npuflow.records.edits import differing_files
 from npuflow.records.events import RunStarted, Shard, Stop
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError, MachineError
@@ -78,6 +79,25 @@ def check_shards(records: Sequence[Record]) -> None:
         raise InputError(f"No shard ran {quoted_list(left)}. {_SAME_SPLIT}")
 
 
+def other_edits(records: Sequence[Record]) -> str | None:
+    """How the shards' uncommitted edits differ, if they do."""
+    if not (files := differing_files(records)):
+        return None
+    return (
+        f"they tested other uncommitted edits of {quoted_list(files)}. Give every shard the same "
+        "files, and have git ignore those that a build makes"
+    )
+
+
+def unknown_edits(records: Sequence[Record]) -> list[str]:
+    """A notice, if nothing shows that the shards tested the same code."""
+    if all(record.edits for record in records):
+        return []
+    if not records[0].start.commit:
+        return ["The suite has no git commit, so npuflow cannot see whether the code was the same."]
+    return ["A shard has no record of its uncommitted edits, so those cannot be compared."]
+
+
 def shortfall(records: Sequence[Record], count: int) -> Stop | None:
     """Why the merge of these, out of `count` shards, is not a whole run."""
     by_number = {shard_of(record).number: record for record in records}
@@ -88,6 +108,8 @@ def shortfall(records: Sequence[Record], count: int) -> Stop | None:
     for number, record in sorted(by_number.items()):
         if record.stop:
             reasons.append(f"shard {number} on {record.start.host}: {record.stop.reason}")
+    if differs := other_edits(records):
+        reasons.append(differs)
     if not reasons:
         return None
     suite_failed = any(record.failures or record.exit_code == 1 for record in records)

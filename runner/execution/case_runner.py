@@ -17,14 +17,13 @@ from npuflow.runner.execution.resources import Resources
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.planning.plan import RunPlan
+from npuflow.runner.results.code_witness import CodeWitness
 from npuflow.runner.results.recorder import Listener, Recorder
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.shell import in_shell_of
 from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
-
-_GIT_WAIT_S = 2.0
 
 
 class CaseRunner:
@@ -70,18 +69,18 @@ class CaseRunner:
         gc.freeze()  # a collection over a large suite would pause a hand-off
         attach = self._flow.attach(resources.halt, self._notify, resources.pause, resources.resume)
         resources.run(resources.unless_stopped(attach))
-        recorder = self._recorder = self._open(record, listener, began_s)
+        recorder = self._recorder = self._open(setup, record, listener, began_s)
         for message in notices:
             recorder.add(Notice(at_s=record.now_s, message=message), is_news=False)
         self._end_skipped(setup, recorder)
         recorder.flush()
         self._flow.follow(record.folder, self._offset)
-        stop = resources.stop
+        stop, code = resources.stop, CodeWitness(setup.git, recorder)
         if not stop and not self._options.dry_run:
-            stop = resources.run(self._drive(setup, planned, recorder))
+            stop = resources.run(self._drive(setup, planned, recorder, code))
+        stop = code.conclude(stop) or recorder.fault
         at_s, finished_at = recorder.now_s(), datetime.now().astimezone()
-        dirty = setup.git.dirty(wait_s=_GIT_WAIT_S) is not False
-        stop = stop or recorder.fault
+        dirty = setup.git.dirty() is not False
         recorder.add(RunEnded(at_s=at_s, finished_at=finished_at, stop=stop, dirty=dirty))
         recorder.close()
         self._recorder = None
@@ -89,14 +88,19 @@ class CaseRunner:
         recorder.check_folder()
         return recorder.record
 
-    async def _drive(self, setup: RunSetup, planned: RunPlan, recorder: Recorder) -> Stop | None:
+    async def _drive(
+        self, setup: RunSetup, planned: RunPlan, recorder: Recorder, code: CodeWitness
+    ) -> Stop | None:
         if self._resources.stop:  # a signal came while the journal was opened
             return self._resources.stop
+        code.record_edits_when_found()
         pipeline = Pipeline(setup, planned, self._options, recorder, self._resources, self._flow)
         self._resources.on_stop = pipeline.stop
         return await pipeline.run()
 
-    def _open(self, record: Record, listener: Listener, began_s: float | None) -> Recorder:
+    def _open(
+        self, setup: RunSetup, record: Record, listener: Listener, began_s: float | None
+    ) -> Recorder:
         now = datetime.now().astimezone()
         if began_s is not None:
             setup_s, prepare_s = time.monotonic() - began_s, self._prepare_s
@@ -104,7 +108,8 @@ class CaseRunner:
             record = Record(record.folder, start)
         recorder = Recorder(record, listener)
         self._offset = (record.folder / JOURNAL_NAME).stat().st_size
-        resumed = RunResumed(at_s=record.now_s, resumed_at=now)
+        again = tuple(case.id for case in setup.cases if record.cases[case.id].ended)
+        resumed = RunResumed(at_s=record.now_s, resumed_at=now, reopened=again)
         recorder.add(resumed if began_s is None else record.start)
         return recorder
 

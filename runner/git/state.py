@@ -1,15 +1,18 @@
-"""Where a run stands in its repository: the commit, the branch, and whether the tree is dirty."""
+"""Where a run stands in its repository: the commit, the branch, and the uncommitted edits."""
 
 import os
+import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from threading import Thread
 from typing import NamedTuple
 
 from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Viewpoint
-from npuflow.records.events import RunKind
-from npuflow.runner.git.commands import as_text, split_remote, try_git
+from npuflow.records.events import Edit, RunKind
+from npuflow.runner.git.commands import as_text, commit_named, git, split_remote, try_git
+from npuflow.runner.git.edits import changed_epoch_s, changed_tracked_files, edits_in, top_of
 from npuflow.runner.options import PlanOptions
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
@@ -47,32 +50,62 @@ class GitState:
 
     def __init__(self, folder: Path, branch: str | None = None) -> None:
         self._folder, self._branch = folder, branch
-        self._status = Thread(target=self._read_status, daemon=True)
-        self._dirty: bool | None = False
+        self._dirty: Future[bool] | None = None
+        self.edits: Future[dict[str, Edit]] = Future()
+        """It never comes if the folder has no commit."""
+        self.since_epoch_s = 0.0
 
     @cached_property
     def head(self) -> Head:
         head = _head(self._folder)
         return head._replace(branch=self._branch or head.branch)
 
-    def check_status(self, notify: Notify) -> None:
-        """`git status` takes seconds in a large tree, so it works while the run goes on."""
+    @cached_property
+    def top(self) -> Path:
+        return top_of(self._folder)
+
+    def look_for_edits(self, notify: Notify) -> None:
+        """That takes seconds in a large tree, so a thread does it while the run goes on."""
         if self.head.problem:
             notify(f"The commit is unknown, since {self.head.problem}")
         if self.head.commit:
-            self._dirty = None
-            self._status.start()
+            self._dirty, self.edits, self.since_epoch_s = Future(), Future(), time.time()
+            Thread(target=self._look, args=(self._dirty, self.edits), daemon=True).start()
 
-    def _read_status(self) -> None:
-        # As for `git describe --dirty`, untracked files do not count: builds and results are such.
-        status = try_git(self._folder, "status", "--porcelain", "--untracked-files=no")
-        self._dirty = bool(status.output or status.rc)
+    def _look(self, dirty: Future[bool], edits: Future[dict[str, Edit]]) -> None:
+        try:
+            tracked = changed_tracked_files(self._folder)
+            dirty.set_result(bool(tracked))
+            edits.set_result(edits_in(self.top, tracked))
+        except (MachineError, OSError) as error:
+            if not dirty.done():
+                dirty.set_result(True)
+            edits.set_exception(MachineError(f"The checkout's edits cannot be read: {error}"))
 
     def dirty(self, wait_s: float = 0.0) -> bool | None:
         """Whether a tracked file has changed. None if git has not answered yet."""
-        if self._dirty is None:
-            self._status.join(wait_s)
-        return self._dirty
+        try:
+            return self._dirty.result(wait_s) if self._dirty else False
+        except TimeoutError:
+            return None
+
+    def follow_head(self, notify: Notify) -> None:
+        """`prepare` may have checked out the commit that is to be tested."""
+        if self.head.commit and commit_named(self._folder, "HEAD") != self.head.commit:
+            del self.head
+            self.look_for_edits(notify)
+
+    def switched_files(self) -> list[str]:
+        """What a checkout of another commit has changed since we began. A commit changes none."""
+        commit = self.head.commit
+        if not commit or not self._dirty or commit_named(self._folder, "HEAD") in (commit, None):
+            return []
+        names = git(self.top, "diff", "--name-only", "-z", "--no-renames", commit, "HEAD", "--")
+        return [
+            as_text(name)
+            for name in names.split("\0")
+            if name and changed_epoch_s(self.top / name) > self.since_epoch_s
+        ]
 
     def viewpoint(self, suite: Suite, options: PlanOptions) -> Viewpoint:
         """What decides which earlier runs this one is compared with."""

@@ -2,10 +2,12 @@
 
 import errno
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from itertools import count
 from os.path import lexists
 from pathlib import Path
@@ -14,13 +16,17 @@ from npuflow.files.removal import remove
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
 from npuflow.reports.writer import REPORT_FILES
+from npuflow.runner.results.note import NOTE_NAME, FolderNote, read_note, settled_note
 from npuflow.suites.errors import InputError
+from npuflow.suites.messages import Notify
 
 DEFAULT_ROOT = Path("npuflow-results")
 PREVIOUS = "previous"
 
-# The journal is last, so that a move or a removal that was cut short is finished by the next run.
-_OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME)
+_KEPT = f"{PREVIOUS}.kept"
+_DISCARDED = ".npuflow-discarded"
+# The verdict goes first. The note goes last, so that the next run finishes a move cut short.
+_OF_A_RUN = (*REPORT_FILES, LOGS, WORK, JOURNAL_NAME, NOTE_NAME)
 
 
 def new_results(root: Path) -> Path:
@@ -55,39 +61,81 @@ def results_folder(given: Path | None) -> Path:
     return given.absolute()
 
 
-def set_aside(folder: Path) -> None:
-    """Move an earlier run to previous/, so that none of its files can pass for the new run's."""
-    if not (folder / JOURNAL_NAME).exists():
+def claim(folder: Path, notify: Notify) -> FolderNote:
+    """Clear the folder for a new run, so that no earlier file can pass for one of its results.
+
+    The earlier run moves to previous/, unless it ran nothing. Call this under the folder's lock.
+    """
+    earlier = settled_note(folder)
+    if earlier is None:
         _refuse_foreign_files(folder)
-        return
+        return FolderNote()
     previous = folder / PREVIOUS
     if previous.is_symlink():
         raise InputError(f"{previous} is a link, whose target a run would replace. Remove it.")
-    if (previous / JOURNAL_NAME).exists():
-        for name in _OF_A_RUN:
-            remove(previous / name)
-    elif _is_in_the_way(previous):  # a case or a user has put it there, so it is kept
-        previous.rename(new_folder(folder, f"{PREVIOUS}.kept") / PREVIOUS)
-    previous.mkdir(exist_ok=True)
+    with suppress(OSError):  # a full disk must not keep us from making room
+        earlier.save(folder)
+    # Removing takes long, so all is first moved out of sight.
+    if (folder / JOURNAL_NAME).exists() and not earlier.dry_run:
+        if previous.is_file():
+            previous.rename(new_folder(folder, _KEPT) / PREVIOUS)
+        _move_run(previous, new_folder(folder, _DISCARDED))
+        _move_run(folder, previous)
+    else:
+        _move_run(folder, new_folder(folder, _DISCARDED))
+    note = FolderNote(earlier.suite, keep=earlier.keep, unfixed=earlier.unfixed)
+    with suppress(OSError):
+        note.save(folder)
+    for discarded in folder.glob(f"{_DISCARDED}*"):
+        _discard(discarded, notify)
+    return note
+
+
+def remove_run(folder: Path) -> None:
+    """What someone has added to the folder stays in it."""
+    _move_run(folder, discarded := new_folder(folder, _DISCARDED))
+    _discard(discarded, lambda _: None)
+
+
+def withdraw_reports(folder: Path, note: FolderNote) -> None:
+    """`npuflow report` can write them again."""
+    for name in REPORT_FILES:
+        with suppress(FileNotFoundError):
+            if note.wrote(name, (folder / name).lstat()):
+                (folder / name).unlink()
+
+
+def _move_run(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
     for name in _OF_A_RUN:
         with suppress(FileNotFoundError):
-            (folder / name).rename(previous / name)
+            (source / name).rename(target / name)
 
 
-def _is_in_the_way(previous: Path) -> bool:
-    in_both = (lexists(previous / name) and lexists(previous.parent / name) for name in _OF_A_RUN)
-    return any(in_both) if previous.is_dir() else previous.exists()
+def _discard(run: Path, notify: Notify) -> None:
+    """Remove the files that the run wrote. Someone has added the others, so they are kept."""
+    note = settled_note(run) or FolderNote()
+    kept = cache(lambda: new_folder(run.parent, _KEPT))
+
+    def rescue(file: str, place: str) -> bool:
+        if place in (NOTE_NAME, JOURNAL_NAME) or note.wrote(place, os.lstat(file)):
+            return False
+        (kept() / place).parent.mkdir(parents=True, exist_ok=True)
+        Path(file).rename(kept() / place)
+        return True
+
+    remove(run, rescue)
+    if kept.cache_info().currsize:
+        notify(f"Some files among an earlier run's were not its own. They are now in {kept()}.")
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    at_risk = [*(folder / LOGS).glob("*"), *(folder / WORK).glob("*")]
-    if not (folder / PREVIOUS / JOURNAL_NAME).exists():
-        at_risk += (path for path in (folder / PREVIOUS).glob("*") if path.name in _OF_A_RUN)
-    for path in at_risk:
+    at_risk = [folder / name for name in (*REPORT_FILES, JOURNAL_NAME) if lexists(folder / name)]
+    for path in (*at_risk, *(folder / LOGS).glob("*"), *(folder / WORK).glob("*")):
         if path.name != PREPARE_LOG:
             raise InputError(
-                f"{path} is not from an npuflow run, and later runs would remove it. "
-                "Name another folder with --results DIR."
+                f"{path} is not from an npuflow run, and a run would replace it. "
+                "Move it, or name another folder with --results DIR."
             )
 
 
@@ -101,14 +149,29 @@ def removing_empty_work_dirs(folder: Path) -> Iterator[None]:
         yield
 
 
-def earlier_results(given: Path | None, suite_path: Path) -> Iterator[Path]:
-    """The folder that was given, if it holds a run, or else the suite's runs from the latest."""
-    if given and (given / JOURNAL_NAME).exists():
-        yield given.absolute()
-        return
-    journals = filter(Path.is_file, DEFAULT_ROOT.glob(f"*/{JOURNAL_NAME}"))
-    for journal in sorted(journals, key=lambda path: path.stat().st_mtime, reverse=True):
-        with suppress(OSError, ValueError, KeyError, TypeError), journal.open("rb") as file:
-            start = json.loads(file.readline())
-            if start["suite_path"] == str(suite_path) and not start["dry_run"]:
-                yield journal.parent.absolute()
+def runs_in(root: Path) -> list[Path]:
+    """The folders that a journal or a note proves to be a run's, the latest first.
+
+    Their names would mislead: they are in local time, and one that was freed may come again.
+    """
+    written_ns: dict[Path, int] = {}
+    for folder in root.glob("*"):
+        for name in (JOURNAL_NAME, NOTE_NAME):
+            with suppress(OSError):
+                written_ns.setdefault(folder, (folder / name).stat().st_mtime_ns)
+    return sorted(written_ns, key=written_ns.__getitem__, reverse=True)
+
+
+def latest_runs(suite_path: Path) -> Iterator[Path]:
+    """The suite's folders in the default root, the latest first. Dry runs are left out."""
+    for folder in runs_in(DEFAULT_ROOT):
+        note = read_note(folder) or _note_from_first_event(folder)
+        if note.suite == str(suite_path) and not note.dry_run:
+            yield folder.absolute()
+
+
+def _note_from_first_event(folder: Path) -> FolderNote:
+    with suppress(OSError, ValueError, KeyError, TypeError), (folder / JOURNAL_NAME).open() as file:
+        start = json.loads(file.readline())
+        return FolderNote(start["suite_path"], start["dry_run"])
+    return FolderNote()

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from npuflow.records.events import RunStarted, Stop
@@ -10,9 +10,17 @@ from npuflow.records.journal import JOURNAL_NAME, Journal, read_record
 from npuflow.records.layout import LOGS
 from npuflow.records.merge import logs_of_shard, merged_events, whole_run
 from npuflow.records.record import Record
-from npuflow.records.shard_checks import check_shards, shard_of, shortfall
+from npuflow.records.shard_checks import (
+    check_shards,
+    other_edits,
+    shard_of,
+    shortfall,
+    unknown_edits,
+)
 from npuflow.reports.writer import write_reports
-from npuflow.runner.results.folder import PREVIOUS, results_folder, set_aside
+from npuflow.runner.results.folder import PREVIOUS, claim, results_folder
+from npuflow.runner.results.note import unfixed_after, writing_in
+from npuflow.runner.results.ownership import locked
 from npuflow.runner.run import RunResult
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify
@@ -20,28 +28,37 @@ from npuflow.suites.messages import Notify
 
 def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -> RunResult:
     """A folder that cannot be read stands for a missing shard, if one is missing."""
-    records, unread = [], []
-    for folder in _folders(paths):
-        try:
-            record = read_record(folder)
-        except InputError as error:
-            unread.append(str(error))
-            continue
-        is_target = results is not None and results.resolve() == folder.resolve()
-        if is_target and record.start.merged_from is not None:
-            continue  # a pattern such as shards/* also finds the last merge
+    folders = [folder for folder in _folders(paths) if not _is_the_last_merge(folder, results)]
+    for folder in folders:
         if results and _would_move(results, folder):
             raise InputError(f"{folder}: the merge would overwrite it. Name another --results.")
-        records.append(record)
+    with ExitStack() as held:
+        if results:
+            held.enter_context(locked(results, "a merge", notify))
+            with _explaining_errors():
+                claim(results_folder(results), notify)
+        return _merge(folders, results, notify)
+
+
+def _merge(folders: Sequence[Path], results: Path | None, notify: Notify) -> RunResult:
+    records, unread = [], []
+    for folder in folders:
+        try:
+            records.append(read_record(folder))
+        except InputError as error:
+            unread.append(str(error))
     if not records:
         raise InputError(next(iter(unread), "Name the results folder of each shard."))
     check_shards(records)
     count = shard_of(records[0]).count
     if unread and len(records) == count:
         raise InputError(unread[0])
-    for message in unread:
+    if differs := other_edits(records):
+        raise InputError(f"The shards cannot be merged: {differs}.")
+    notices = [*unread, *unknown_edits(records)]
+    for message in notices:
         notify(message)
-    return write_merged(whole_run(records), records, shortfall(records, count), unread, results)
+    return write_merged(whole_run(records), records, shortfall(records, count), notices, results)
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:
@@ -52,6 +69,15 @@ def _folders(paths: Sequence[Path]) -> Iterator[Path]:
         # An earlier run that was set aside must not stand in for one that left no journal.
         inside = [shard for shard in inside if shard.name != PREVIOUS]
         yield from inside if inside and not any(folder.glob(JOURNAL_NAME)) else [folder]
+
+
+def _is_the_last_merge(folder: Path, results: Path | None) -> bool:
+    """A pattern such as shards/* also finds the folder that the merge is to be written to."""
+    if results is None or results.resolve() != folder.resolve():
+        return False
+    with suppress(InputError):
+        return read_record(folder).start.merged_from is not None
+    return not (folder / JOURNAL_NAME).exists()
 
 
 def _would_move(results: Path, shard: Path) -> bool:
@@ -68,22 +94,28 @@ def write_merged(
 ) -> RunResult:
     start, *events = merged_events(whole, records, stop, notices)
     assert isinstance(start, RunStarted)
-    try:
+    with _explaining_errors():
         folder = results_folder(results)
-        set_aside(folder)
-        with closing(Journal(folder)) as journal:
-            for event in (start, *events):
-                journal.append(event)
-        for shard in records:
-            _copy_logs(shard.folder / LOGS, folder / logs_of_shard(shard_of(shard).number))
-        record = Record(folder, start, events)
-        explanation = write_reports(record)
+        note = claim(folder, lambda _: None)
+        with writing_in(folder, note):
+            with closing(Journal(folder)) as journal:
+                journal.append(start, *events)
+            for shard in records:
+                _copy_logs(shard.folder / LOGS, folder / logs_of_shard(shard_of(shard).number))
+            record = Record(folder, start, events)
+            note.suite, note.unfixed = start.suite_path, unfixed_after(record, note.unfixed or ())
+            return RunResult(record, write_reports(record))
+
+
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise MachineError(
             f"{error.filename or 'The merged results'}: {error.strerror}. "
             "Once that is fixed, merge again."
         ) from error
-    return RunResult(record, explanation)
 
 
 def _copy_logs(source: Path, target: Path) -> None:

@@ -1,11 +1,11 @@
 """Have each entry's source list its tests, and then select among them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from npuflow.devices.card import NO_CARD_ENV
-from npuflow.records.record import Record
+from npuflow.records.events import Status
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.selection.case_options import admitted, chosen_cases, most_cards
@@ -26,7 +26,7 @@ def with_entries_listed(
     *,
     will_run: bool,
     sharded: bool = False,
-    earlier: Record | None = None,
+    earlier: Mapping[str, Status] | None = None,
 ) -> RunSetup:
     """If the run is stopped first, each entry stays as one case."""
     host = Host(
@@ -40,7 +40,7 @@ def with_entries_listed(
         lock_cards=partial(resources.lock_cards, notify),
         skips_wide_cases=options.max_cards is not None,
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
-        earlier={name: case.status for name, case in earlier.cases.items()} if earlier else None,
+        earlier=earlier,
         will_run=will_run,
         scratch=resources.scratch,
         notify=notify,

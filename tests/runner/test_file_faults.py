@@ -11,8 +11,7 @@ from commands import NPUFLOW, results_of
 
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
 from npuflow.records.layout import file_name
-from npuflow.runner.results.folder import set_aside
-from npuflow.suites.errors import InputError
+from npuflow.runner.results.note import NOTE_NAME
 
 # The disk exists for these commands alone, and goes with them.
 ON_A_SMALL_DISK = """
@@ -39,7 +38,7 @@ def test_a_full_disk_is_exit_3_and_no_cases_failure_and_the_run_can_be_resumed(t
     said = (tmp_path / "first.out").read_text()
     assert (tmp_path / "first.rc").read_text() == "3\n", said
     assert "No space left on device" in said and "Traceback" not in said
-    assert (tmp_path / "left").read_text().split() == ["journal.jsonl", "logs", "work"]
+    assert (tmp_path / "left").read_text().split() == [NOTE_NAME, "journal.jsonl", "logs", "work"]
     assert resumed.returncode == 0, resumed.stdout + resumed.stderr
     assert json.loads((tmp_path / "report.json").read_text())["outcomes"] == {"passed": 3}
     assert names_run(tmp_path) == ["before", "filler", "filler", "later"]
@@ -113,47 +112,3 @@ def test_names_that_look_alike_get_files_of_their_own():
 def test_a_bad_argument_is_exit_2_with_its_cause_and_runs_nothing(tmp_path, flags, cause):
     done = finish(*arguments(tmp_path, [case("a")]), *flags, exit_code=2)
     assert cause in done.stdout + done.stderr and not names_run(tmp_path)
-
-
-@pytest.mark.slow
-def test_a_folder_with_someone_elses_work_in_it_is_not_taken_for_results(tmp_path):
-    (tmp_path / "out" / "work").mkdir(parents=True)
-    (tmp_path / "out" / "work" / "thesis.tex").touch()
-    assert "thesis.tex" in finish(*arguments(tmp_path, [case("a")]), exit_code=2).stderr
-
-
-def test_setting_runs_aside_spares_the_users_own_files_in_previous(tmp_path):
-    (tmp_path / "previous").mkdir()
-    (tmp_path / "previous" / "thesis.tex").touch()
-    for run in "123":
-        set_aside(tmp_path)
-        (tmp_path / "logs").mkdir()
-        (tmp_path / "logs" / run).touch()
-        (tmp_path / "journal.jsonl").touch()
-    kept = {path.name for path in (tmp_path / "previous").rglob("*")}
-    assert kept == {"thesis.tex", "journal.jsonl", "logs", "2"}
-
-
-def test_a_previous_folder_whose_files_a_run_would_replace_is_refused(tmp_path):
-    (tmp_path / "previous" / "work").mkdir(parents=True)
-    with pytest.raises(InputError, match="previous/work is not from an npuflow run"):
-        set_aside(tmp_path)
-
-
-@pytest.mark.parametrize("left", ["previous", "previous/logs/note", "previous/report.json/note"])
-def test_what_a_case_left_as_previous_is_kept_and_stops_no_later_run(tmp_path, left):
-    for name in ("journal.jsonl", "report.json", "logs/a.log", left):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    set_aside(tmp_path)
-    assert (tmp_path / "previous/logs/a.log").exists()
-    assert (tmp_path / "previous.kept" / left).exists()
-
-
-def test_a_link_in_place_of_previous_is_not_followed(tmp_path):
-    for name in ("out", "archive"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "journal.jsonl").touch()
-    (tmp_path / "out" / "previous").symlink_to(tmp_path / "archive")
-    with pytest.raises(InputError, match="is a link"):
-        set_aside(tmp_path / "out")

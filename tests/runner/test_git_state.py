@@ -23,7 +23,7 @@ def repository(tmp_path, monkeypatch):
 
 def is_dirty(folder):
     state = GitState(folder)
-    state.check_status(pytest.fail)
+    state.look_for_edits(pytest.fail)
     return state.dirty(wait_s=60)
 
 
