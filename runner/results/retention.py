@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from npuflow.records.journal import JOURNAL_NAME
-from npuflow.runner.git.checkout import remove_with_checkout
-from npuflow.runner.results.folder import new_results
+from npuflow.runner.git.checkout import remove_checkout
+from npuflow.runner.results.folder import new_results, remove_run, runs_in
+from npuflow.runner.results.note import FolderNote, read_note
 from npuflow.suites.errors import MachineError
 
 DEFAULT_KEEP = 30
@@ -19,9 +20,10 @@ _DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(_\d+)?")
 
 @contextmanager
 def kept_results(root: Path, keep: int) -> Iterator[Path]:
-    """A new folder. Afterwards it goes if no run began there, and so do all but `keep` of them."""
+    """A new folder, which stays until `keep` later ones exist. It goes if no run began there."""
     try:
         folder = new_results(root)
+        FolderNote(keep=keep).save(folder)
     except OSError as error:
         raise MachineError(
             f"Cannot write {error.filename}: {error.strerror}. Name another folder in `results`."
@@ -31,21 +33,37 @@ def kept_results(root: Path, keep: int) -> Iterator[Path]:
             yield folder
         finally:
             if not (folder / JOURNAL_NAME).exists():
-                remove_with_checkout(folder)
-            for old in _newest_first(root)[keep:]:
+                _remove(folder)
+            for old in _expired(root):
                 with suppress(OSError), _in_use(old):
-                    remove_with_checkout(old)
+                    _remove(old)
 
 
-def _newest_first(root: Path) -> list[Path]:
-    """Only a journal proves that a folder is a run's. Whatever else is there is left alone."""
-    written_s = {}
-    for folder in root.glob("*"):
-        if _DATED.fullmatch(folder.name) and not folder.is_symlink():
-            # Names would mislead: they are in local time, and one that was freed may come again.
-            with suppress(OSError):
-                written_s[folder] = (folder / JOURNAL_NAME).stat().st_mtime
-    return sorted(written_s, key=written_s.__getitem__, reverse=True)
+def _expired(root: Path) -> Iterator[Path]:
+    """Each run goes by its own `keep`, so that no other run can shorten its stay."""
+    dated = (f for f in runs_in(root) if _DATED.fullmatch(f.name) and not f.is_symlink())
+    notes = {folder: read_note(folder) for folder in dated}
+    longest = max((note.keep or 0 for note in notes.values() if note), default=0)
+    later_runs = later_folders = 0
+    for folder, note in notes.items():
+        if note is None or note.keep is None:  # an earlier release made it, or someone by hand
+            if later_runs >= max(longest, DEFAULT_KEEP):
+                yield folder
+            continue
+        has_results = not note.dry_run and (folder / JOURNAL_NAME).exists()
+        if (later_runs if has_results else later_folders) >= note.keep:
+            yield folder
+            continue
+        later_folders += 1
+        if has_results:
+            later_runs += 1
+
+
+def _remove(folder: Path) -> None:
+    remove_checkout(folder)
+    with suppress(OSError):
+        remove_run(folder)
+        folder.rmdir()
 
 
 @contextmanager

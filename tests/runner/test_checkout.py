@@ -6,6 +6,7 @@ from git_repos import clone_of, commit_suite, git
 from npuflow.history.suite_identity import suite_key
 from npuflow.records.journal import JOURNAL_NAME
 from npuflow.runner.git.checkout import check_out
+from npuflow.runner.results.note import FolderNote
 from npuflow.runner.results.retention import kept_results
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import InputError, MachineError
@@ -99,6 +100,23 @@ def test_old_results_go_with_their_worktrees_unless_a_run_is_using_them(clone, t
         run(began=False)
         assert set(root.iterdir()) == {root / "notes", oldest, *folders[-2:]}
     assert len(git(clone, "worktree", "list").splitlines()) == 3
+
+
+def test_no_run_with_a_small_keep_and_no_dry_run_pushes_out_another(tmp_path):
+    def run(keep, dry_run=False):
+        with kept_results(tmp_path, keep) as folder:
+            (folder / JOURNAL_NAME).touch()
+            FolderNote(dry_run=dry_run, keep=keep).save(folder)
+        return folder
+
+    first = run(keep=3)
+    small = run(keep=1)
+    dry = [run(keep=3, dry_run=True) for _ in range(5)]
+    assert first.exists() and small.exists() and len(list(tmp_path.iterdir())) == 2 + 3
+    (small / "notes.txt").touch()
+    last = run(keep=3)
+    assert first.exists() and last.exists() and dry[-1].exists()
+    assert [path.name for path in small.iterdir()] == ["notes.txt"]
 
 
 def test_a_dated_folder_that_no_run_made_is_neither_removed_nor_counted(tmp_path):
