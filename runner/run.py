@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -158,12 +158,21 @@ class _HostRun:
             if self._options.shard:
                 self._options = after_earlier(read_record(earlier_folder), self._options)
             earlier = dict.fromkeys(results.unfixed, "FAIL")
+        setup = self._isolated(setup)
         if setup.suite.entries:
             setup = self._listed(setup, earlier)
         results.listed(setup.suite.cases)
         if resumed:
             return rest_of(resumed, setup, self._options, outdated)
         return failures_of(results.unfixed, setup) if self._options.rerun_failed else setup
+
+    def _isolated(self, setup: RunSetup) -> RunSetup:
+        if not (isolation := setup.git.isolation):
+            return setup
+        with self._writing():
+            environ = isolation.environment(setup.environ)
+            suite, cases = isolation.suite(setup.suite), isolation.cases(setup.cases)
+        return replace(setup, environ=environ, suite=suite, cases=cases)
 
     def _listed(self, setup: RunSetup, earlier: Mapping[str, Status] | None) -> RunSetup:
         with self._writing():
@@ -205,6 +214,8 @@ class _HostRun:
             self._runner.prepare(setup.suite, self._folder, log)
             if not self._resumed:
                 setup.git.follow_head(self._notify)
+        if setup.git.isolation:  # only now, since `prepare` may make an environment of its own
+            setup.git.isolation.borrow_environments(setup.suite.folder)
 
     def _notify(self, message: str) -> None:
         self._notices.append(message)

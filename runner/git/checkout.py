@@ -8,6 +8,7 @@ from pathlib import Path
 from npuflow.devices.locks import FolderLock
 from npuflow.files.removal import remove
 from npuflow.runner.git.commands import commit_named, git, split_remote, try_git
+from npuflow.runner.git.isolation import WorktreeIsolation
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify
 from npuflow.suites.text import one_line
@@ -53,6 +54,7 @@ def check_out(suite: Path, ref: str, results: Path, notify: Notify) -> Path:
     git(tree, "reset", "--quiet", "--hard")
     if (tree / ".gitmodules").exists():
         git(tree, "submodule", "--quiet", "update", "--init", "--recursive")
+    WorktreeIsolation(top.resolve(), tree.resolve()).create()
     subject = one_line(git(tree, "log", "-1", "--no-show-signature", "--format=%s"))
     notify(f"Testing {ref} at {commit[:12]}: {subject}")
     place = suite.relative_to(top)

@@ -13,6 +13,7 @@ from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Viewpoint
 from npuflow.records.events import Edit, RunKind
 from npuflow.runner.git.commands import as_text, commit_named, git, split_remote, try_git
 from npuflow.runner.git.edits import changed_epoch_s, changed_tracked_files, edits_in, top_of
+from npuflow.runner.git.isolation import WorktreeIsolation, isolation_of
 from npuflow.runner.options import PlanOptions
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
@@ -63,6 +64,11 @@ class GitState:
     @cached_property
     def top(self) -> Path:
         return top_of(self._folder)
+
+    @cached_property
+    def isolation(self) -> WorktreeIsolation | None:
+        """None unless the folder is in one of our worktrees."""
+        return isolation_of(self._folder)
 
     def look_for_edits(self, notify: Notify) -> None:
         """That takes seconds in a large tree, so a thread does it while the run goes on."""

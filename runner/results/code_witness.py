@@ -32,6 +32,8 @@ class CodeWitness:
         self._is_awaited = False
         if stop and stop.exit_code != 1:
             return stop
+        if self._git.isolation and (refusal := self._git.isolation.refusal()):
+            return Stop(refusal, InputError.exit_code)
         try:
             switched = self._git.switched_files()
         except MachineError as error:
