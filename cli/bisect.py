@@ -41,7 +41,7 @@ def bisect(
     Parameters
     ----------
     suite
-        A suite file, its folder, a presmoke tree, a CMake build folder, or a pytest suite's folder.
+        A suite file, its folder, a presmoke tree, a CMake build folder, or a pytest project.
     case
         The name of the case.
     tool_args
@@ -49,7 +49,7 @@ def bisect(
     good
         A commit at which the case passes. By default, that of its last pass in the history.
     bad
-        A commit at which it fails. By default, that of its first failure, or else HEAD.
+        A commit at which it fails. By default, that of its latest failure, or else HEAD.
     link
         A file or folder that git does not track, and that each worktree should link to.
     python
@@ -64,7 +64,7 @@ def bisect(
         raise InputError("Name the case: npuflow bisect SUITE CASE")
     opened = tool_suite(suite, case, tool_args, python) or load_suite(suite)
     target = target_of(opened, link or ())
-    between = range_of(target, case, good, bad, options, notify)
+    between = range_of(opened, target.top, case, good, bad, options, notify)
     answer = Bisection(target, case, between, options, _progress).run()
     print(json.dumps(_document(answer)) if as_json else _text(case, answer))
     return 0 if answer.first_bad else 1

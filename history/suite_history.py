@@ -9,17 +9,11 @@ from npuflow.history.overview import Overview, ids_named, overview_of
 from npuflow.history.runs import Run, Viewpoint, merged, run_of, samples_of
 from npuflow.history.samples import Sample
 from npuflow.history.store import History
-from npuflow.history.suite_identity import suite_key
 from npuflow.history.timing_files import read_rows, timing_files
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import Notify, did_you_mean, quoted_list
 from npuflow.suites.suite import Suite
-
-
-def recorded_kinds(name: str, path: Path) -> list[str]:
-    """The kinds of card on which this suite has a history, the latest first."""
-    return History(suite_key(name, path), None, lambda _: None).kinds()
 
 
 def import_timings(

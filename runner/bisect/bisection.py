@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from npuflow.runner.bisect.commits import Commit
+from npuflow.runner.bisect.numbered_names import common_start
 from npuflow.runner.bisect.search import Judgement, bounds, next_commits
 from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.bisect.trial import Result, TrialFinding, TrialOptions
@@ -15,7 +17,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import ORDER, SELECTION
 from npuflow.suites.quantities import split_ids
-from npuflow.suites.text import counted
+from npuflow.suites.text import counted, one_line
 
 RUNS = 3
 """How often the case runs at each commit, on one build. All of them must agree."""
@@ -71,8 +73,12 @@ class Bisection:
         self._last = len(self._commits) - 1
         kept = set(RunOptions.model_fields) - {*ignored_options(options), "repeat"}
         given = options.model_dump(include=kept, exclude_defaults=True)
-        trial_options = TrialOptions(**given, exact_filter=[case])
-        self._trials = Trials(target, trial_options, max(2, options.repeat or RUNS), stopped)
+        runs = max(2, options.repeat or RUNS)
+        trials = partial(Trials, target, case, stopped=stopped)
+        self._trials = trials(TrialOptions(**given, exact_filter=[case]), runs)
+        self._case, self._neighbours = case, None
+        if start := common_start(case):
+            self._neighbours = trials(TrialOptions(**given, filter=[start]), 1)
         self._findings: dict[int, list[TrialFinding]] = {}
         self._cards = len(set(split_ids(options.cards) or ())) or 1
         guilty = [at for at, commit in enumerate(self._commits) if commit.hash in suspects]
@@ -118,35 +124,30 @@ class Bisection:
             self._findings[at] = self._trials.findings(self._commits[at].hash)
         verdicts = self._verdicts()
         for at in sorted(tried):
-            self._say(f"  {verdicts[at]:<7} {self._commits[at]}: {self._findings[at][-1].detail}")
+            finding = self._findings[at][-1]
+            word = "absent" if finding.result is Result.ABSENT else verdicts[at]
+            is_other = finding.result is Result.FAILED and word is Judgement.SKIPPED
+            other = ", but not as at the bad end" if is_other else ""
+            self._say(f"  {word:<7} {self._commits[at]}: {finding.detail}{other}")
 
     def _verdicts(self) -> dict[int, Judgement]:
-        # What is looked for is what went wrong at the bad end: the case itself, or a build.
-        broken = self._findings[self._last][0].broken if self._last in self._findings else ""
-        ran = (Result.PASSED, Result.FAILED, Result.MIXED)
+        if self._last not in self._findings:
+            return dict.fromkeys(self._findings, Judgement.SKIPPED)
+        sought = self._findings[self._last][0]
         present = [at for at, own in self._findings.items() if own[0].result is not Result.ABSENT]
 
         def verdict(at: int, finding: TrialFinding) -> Judgement:
-            if finding.result is Result.ABSENT:
-                # Before a case was written it was not failing. A later gap tells nothing.
-                is_early = at < min(present, default=self._last)
-                return Judgement.GOOD if is_early else Judgement.SKIPPED
-            if finding.result not in ran:
-                return Judgement.BAD if broken and finding.broken == broken else Judgement.SKIPPED
-            if broken or finding.result is Result.PASSED:
+            # No failure can be found before the case exists, so the search goes on after it.
+            if finding.result is Result.ABSENT and at < min(present, default=self._last):
                 return Judgement.GOOD
-            return Judgement.BAD if finding.result is Result.FAILED else Judgement.FLAKY
+            return _judgement(finding, sought)
 
         seen = {at: {verdict(at, finding) for finding in own} for at, own in self._findings.items()}
         return {at: own.pop() if len(own) == 1 else Judgement.FLAKY for at, own in seen.items()}
 
     def _answer(self) -> BisectAnswer | None:
-        if file := max((f.shadowing for own in self._findings.values() for f in own), default=""):
-            raise InputError(
-                f"The tests import {file} from your checkout, so they do not test each commit's "
-                "own code. An editable install or PYTHONPATH does that. Put the worktree first "
-                "with a relative path, as in PYTHONPATH=src, or pytest's `-o pythonpath=src`."
-            )
+        if refusal := max((f.refusal for own in self._findings.values() for f in own), default=""):
+            raise InputError(f"Not every commit's own code can be tested: {refusal}.")
         verdicts = self._verdicts()
         if flaky := [at for at, verdict in verdicts.items() if verdict is Judgement.FLAKY]:
             at = min(flaky)
@@ -160,13 +161,41 @@ class Bisection:
         first, *again = self._findings[bad]
         if first.broken and not again:
             return None
+        name = self._commits[bad].hash[:12]
+        if self._findings[good][0].result is Result.ABSENT:
+            reason = f"The case is new at or before {name}, and has never passed under this name."
+            return self._narrowed(f"{reason} There, {first.detail}.")
         if bad - good > 1:
             skipped = counted(bad - good - 1, "commit")
-            return self._narrowed(f"The {skipped} before the first failure cannot be tested.")
-        reason = f"There, {first.detail}."
-        if self._findings[good][0].result is Result.ABSENT:
-            reason += " The commit before it lacks the case."
-        return self._narrowed(reason, first_bad=self._commits[bad])
+            reason = f"The {skipped} before {name} cannot be tested, or fail in another way."
+            return self._narrowed(reason)
+        if not first.broken and (old_name := self._old_name(good, bad)):
+            reason = (
+                f'Before {name}, "{one_line(old_name)}" failed in this way. That commit may only '
+                f"have renumbered the tests. Bisect that name too, with --bad {name}~."
+            )
+            return replace(self._narrowed(reason), candidates=self._commits[1 : bad + 1])
+        return self._narrowed(f"There, {first.detail}.", first_bad=self._commits[bad])
+
+    def _old_name(self, good: int, bad: int) -> str | None:
+        """A neighbour that fails in the same way at the good commit, and not at the bad one."""
+        if not (trials := self._neighbours):
+            return None
+        sought = self._findings[bad][0].signatures
+
+        def failing(at: int) -> set[str]:
+            commit = self._commits[at].hash
+            if not trials.findings(commit):
+                self._say(f"Trying the tests beside it at {commit[:12]}, as names may have shifted")
+                self._builds += 1
+                trials.run([commit])
+            failures = trials.findings(commit)[0].failures
+            return {name for name in failures if sought.intersection(failures[name])} - {self._case}
+
+        with trials.opened(self._say):
+            moved = (before := failing(good)) and before - failing(bad)
+            trials.finish()
+        return min(moved, default=None)
 
     def _wrong_end(self, verdicts: dict[int, Judgement]) -> BisectAnswer | None:
         for at, wanted in ((self._last, Judgement.BAD), (0, Judgement.GOOD)):
@@ -198,4 +227,18 @@ class Bisection:
     def _narrowed(self, reason: str, first_bad: Commit | None = None) -> BisectAnswer:
         good, bad = bounds(self._verdicts(), self._last)
         report = self._trials.report(self._commits[bad].hash)
+        if good in self._findings and self._findings[good][0].result is Result.ABSENT:
+            good = 0  # it may have failed under another name, so no earlier commit is cleared
         return BisectAnswer(reason, self._commits[good + 1 : bad + 1], first_bad, report=report)
+
+
+def _judgement(finding: TrialFinding, sought: TrialFinding) -> Judgement:
+    """`sought` is what went wrong at the bad end: the case itself, or a build that it needs."""
+    if finding.result in (Result.ABSENT, Result.SKIPPED):
+        return Judgement.SKIPPED
+    if finding.result is Result.PASSED or (sought.broken and not finding.broken):
+        return Judgement.GOOD
+    shares_a_signature = finding.signatures & sought.signatures or not sought.signatures
+    if finding.broken != sought.broken or not shares_a_signature:
+        return Judgement.SKIPPED
+    return Judgement.FLAKY if finding.result is Result.MIXED else Judgement.BAD

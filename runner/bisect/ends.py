@@ -1,23 +1,24 @@
 """Choose the ends of a bisect: those that the user gives, or else those that the history knows."""
 
+from pathlib import Path
+
 from npuflow.history.database import HistoryError
 from npuflow.history.overview import ids_named
 from npuflow.history.runs import Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History
-from npuflow.history.suite_history import recorded_kinds
-from npuflow.history.suite_identity import suite_key
 from npuflow.runner.bisect.bisection import Range
 from npuflow.runner.bisect.commits import first_parents, resolve
-from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.git.state import GitState
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify
+from npuflow.suites.suite import Suite
 
 
 def range_of(
-    target: BisectTarget,
+    suite: Suite,
+    top: Path,
     case: str,
     good: str | None,
     bad: str | None,
@@ -25,8 +26,8 @@ def range_of(
     warn: Notify,
 ) -> Range:
     """With no failure in the history, the bad end is the commit that is checked out."""
-    top = target.top
-    past = Past() if options.no_history or (good and bad) else _past(target, case, options, warn)
+    is_needed = not options.no_history and not (good and bad)
+    past = _past(suite, top, case, options, warn) if is_needed else Past()
     if good is None and past.last_good is None:
         raise InputError(
             f'The history has no commit at which "{case}" passed on this branch. Name one with '
@@ -36,8 +37,9 @@ def range_of(
     start = (
         resolve(top, past.last_good or "", named) if good is None else resolve(top, good, "--good")
     )
-    if bad is None and past.failing_since:
-        since = resolve(top, past.failing_since, named)
+    # The latest failure is the one to explain. The first in the row may have been another.
+    if bad is None and past.last_bad:
+        since = resolve(top, past.last_bad, named)
         if commits := first_parents(top, start, since):
             return Range(commits, good_is_recorded=good is None, bad_is_recorded=True)
         if good is None:
@@ -61,16 +63,15 @@ def range_of(
     )
 
 
-def _past(target: BisectTarget, case: str, options: RunOptions, warn: Notify) -> Past:
+def _past(suite: Suite, top: Path, case: str, options: RunOptions, warn: Notify) -> Past:
     """On the last kind of card where the case fails, or else on the last where it ran."""
-    key = suite_key(target.name, target.path)
-    head = GitState(target.top, options.branch).head
+    head = GitState(top, options.branch).head
     try:
-        kinds = recorded_kinds(target.name, target.path)
+        kinds = History.of(suite, None, warn).kinds()
     except HistoryError as error:
         warn(str(error))
         return Past()
     viewpoint = Viewpoint(head.branch, head.default_branch)
-    by_kind = (History(key, kind, warn).past(viewpoint) for kind in kinds)
+    by_kind = (History.of(suite, kind, warn).past(viewpoint) for kind in kinds)
     pasts = [known[name] for known in by_kind for name in ids_named(case, known)]
     return max(pasts, key=lambda past: past.last_status == "FAIL", default=Past())

@@ -3,14 +3,14 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuflow.runner.git.checkout import repository_of
+from npuflow.runner.git.isolation import WorktreeIsolation
 from npuflow.sources.registry import load_suite
-from npuflow.sources.source import one_entry_suite
-from npuflow.suites.entry import Entry
+from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError, NoSuchCaseError
 from npuflow.suites.suite import Suite
 
@@ -22,47 +22,51 @@ _SOURCE_FOLDER = "CMAKE_HOME_DIRECTORY"
 class BisectTarget:
     top: Path
     """Of the user's checkout."""
-    name: str
     path: Path
-    entry: Entry | None = None
-    """The one entry of a suite that has no file, as under `npuflow pytest`."""
+    tool_suite: Suite | None = None
+    """A suite with no suite file keeps today's settings, since older commits may have none."""
     links: tuple[Path, ...] = ()
     """What git does not track, and each worktree borrows from the checkout."""
 
-    def suite_in(self, tree: Path) -> Path | Suite:
+    def suite_in(self, isolation: WorktreeIsolation) -> Path | Suite:
+        tree = isolation.tree
         for link in self.links:
-            self._borrow(link, tree)
+            isolation.borrow(link)
         path = self._moved(self.path, tree)
-        if self.entry:
-            if _cmake_cache(self.path):
-                path.mkdir(parents=True, exist_ok=True)
-            _must_exist(path)
-            suite = one_entry_suite(self.entry.source, self.entry.settings, path, (), ())
-        else:
-            _must_exist(path)
-            suite = load_suite(path)
+        if _cmake_cache(self.path):
+            path.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            raise NoSuchCaseError(f"This commit has no {path.name}. If git ignores it, --link it.")
+        suite = self._moved_suite(self.tool_suite, tree) if self.tool_suite else load_suite(path)
         if suite.prepare:
             return suite if suite.entries else path
         # With no `prepare` to make them, virtual environments and CMake trees are the user's own.
-        folder = self.path if self.path.is_dir() else self.path.parent
-        for marker in (*self.top.glob("*/pyvenv.cfg"), *folder.glob("*/pyvenv.cfg")):
-            self._borrow(marker.parent, tree)
+        isolation.borrow_environments(suite.folder)
         builds = [
-            self.path if self.entry else self._original(e.template.cwd, tree) / e.settings.dir
+            self.path if self.tool_suite else self._original(e.template.cwd, tree) / e.settings.dir
             for e in suite.entries
             if e.source == "ctest"
         ]
         commands = [_configure(b.resolve(), lambda p: self._moved(p, tree)) for b in builds]
         return replace(suite, prepare=tuple(filter(None, commands))) if suite.entries else path
 
-    def shadowing(self, files: Iterable[str], tree: Path) -> Path | None:
-        """The first of `files` that is the checkout's, although the worktree has its own."""
-        for file in (Path(name).resolve() for name in sorted(files) if name.startswith("/")):
-            if file.is_relative_to(self.top):
-                twin = self._moved(file, tree)
-                if twin.exists() and twin.resolve() != file:
-                    return file
-        return None
+    def _moved_suite(self, suite: Suite, tree: Path) -> Suite:
+        def moved(case: Case) -> Case:
+            return replace(case, cwd=self._moved(case.cwd, tree))
+
+        folder, script = self._moved(suite.folder, tree), suite.env_script
+        if script and script.is_relative_to(self.top) and self._moved(script, tree).exists():
+            script = self._moved(script, tree)
+        return replace(
+            suite,
+            path=folder,
+            folder=folder,
+            env_script=script,
+            cases=tuple(map(moved, suite.cases)),
+            entries=tuple(replace(e, template=moved(e.template)) for e in suite.entries),
+            command=(),
+            command_end=(),
+        )
 
     def _original(self, path: Path, tree: Path) -> Path:
         return self.top / os.path.relpath(path, tree.resolve())
@@ -73,15 +77,10 @@ class BisectTarget:
             return tree / path.relative_to(self.top)
         return tree.parent / path.name
 
-    def _borrow(self, path: Path, tree: Path) -> None:
-        if not os.path.lexists(link := self._moved(path, tree)):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path)
-
 
 def target_of(suite: Suite, links: Sequence[Path] = ()) -> BisectTarget:
-    entry = suite.entries[0] if suite.entries and not suite.entries[0].prefix else None
-    source = _cmake_cache(suite.path).get(_SOURCE_FOLDER) if entry else None
+    has_no_file = bool(suite.entries) and suite.path == suite.folder
+    source = _cmake_cache(suite.path).get(_SOURCE_FOLDER)
     try:
         top = repository_of(Path(source[1]) if source else suite.folder).resolve()
     except InputError:
@@ -92,12 +91,7 @@ def target_of(suite: Suite, links: Sequence[Path] = ()) -> BisectTarget:
     for link in borrowed:
         if not link.exists() or not link.is_relative_to(top):
             raise InputError(f"--link {link}: name a file or folder inside {top}.")
-    return BisectTarget(top, suite.name, suite.path, entry, borrowed)
-
-
-def _must_exist(path: Path) -> None:
-    if not path.exists():
-        raise NoSuchCaseError(f"This commit has no {path.name}. If git ignores it, --link it.")
+    return BisectTarget(top, suite.path, suite if has_no_file else None, borrowed)
 
 
 def _cmake_cache(build: Path) -> dict[str, tuple[str, str]]:

@@ -20,16 +20,19 @@ from npuflow.processes.signals import Stopped, on_stop_signals, raise_stopped, s
 from npuflow.records.layout import WORK
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import why
+from npuflow.runner.bisect.numbered_names import differ_in_position
+from npuflow.runner.bisect.signature import signature
 from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.git.checkout import check_out, remove_checkout
+from npuflow.runner.git.isolation import isolation_of
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Listener
 from npuflow.runner.run import run_suite
 from npuflow.runner.selection.repeat import with_repeats
 from npuflow.runner.setup import RunSetup
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
-from npuflow.suites.selection import is_named
+from npuflow.suites.selection import is_named, with_all_they_need, without_outside_edges
 from npuflow.suites.text import one_line
 
 FINDING = "finding.json"
@@ -58,16 +61,23 @@ class TrialFinding(BaseModel, frozen=True, defer_build=True):
     """What failed, if the result is BROKEN."""
     cards: int = 0
     """How many the run had."""
-    shadowing: str = ""
-    """A file that pytest imported from the user's checkout, in place of this commit's."""
+    failures: dict[str, list[str]] = {}
+    """By name, the signatures with which each case failed."""
+    refusal: str = ""
+    """Why the case could not be given this commit's code."""
+
+    @property
+    def signatures(self) -> set[str]:
+        return set().union(*self.failures.values())
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
     target: BisectTarget
     commit: str
+    case: str
     options: TrialOptions
-    """They select the case."""
+    """Their `exact_filter` selects the case, or else their `filter` selects its neighbours."""
     runs: int
     folder: Path
 
@@ -77,9 +87,11 @@ def _try(trial: Trial) -> TrialFinding:
 
     def repeated(setup: RunSetup) -> RunSetup:
         """One build serves every run. The runs take turns, since they may share files."""
+        name = trial.case
+        if trial.options.filter:
+            setup = _with_neighbours_of(name, setup)
         asked.update(setup.asked)
         # A file that cannot be collected hides the case, as a failed build does.
-        name = trial.options.exact_filter[0]
         own = [
             c for c in setup.cases if c.id in asked and (not c.always_selected or is_named(c, name))
         ]
@@ -99,31 +111,44 @@ def _try(trial: Trial) -> TrialFinding:
 
     options = trial.options.model_copy(update={"results": trial.folder / RESULTS})
     tree = check_out(trial.target.top, trial.commit, trial.folder, ignore)
-    (imports := trial.folder / "imports").mkdir()
-    os.environ["NPUFLOW_IMPORTS"] = str(imports)  # each pytest worker lists its modules there
+    isolation = isolation_of(tree)
+    assert isolation
     try:
-        suite = trial.target.suite_in(tree)
+        suite = trial.target.suite_in(isolation)
         record = run_suite(suite, options, FlowLink(), Listener(), ignore, adjust=repeated).record
     except InputError as error:
+        if refusal := isolation.refusal():
+            return TrialFinding(result=Result.SKIPPED, detail=refusal, refusal=refusal)
         said = one_line(str(error).replace(f"{tree}/", ""), 600).rstrip(".")
         if isinstance(error, NoSuchCaseError):
             return TrialFinding(result=Result.ABSENT, detail=f"it lacks the case: {said}")
-        return TrialFinding(
-            result=Result.BROKEN, detail=f"the suite is refused: {said}", broken="suite"
-        )
+        detail = f"the suite is refused: {said}"
+        return TrialFinding(result=Result.BROKEN, detail=detail, broken="suite")
+    if refusal := isolation.refusal():
+        return TrialFinding(result=Result.SKIPPED, detail=refusal, refusal=refusal)
     if record.stop and record.stop.exit_code != 1:
         raise MachineError(f"The run stopped: {record.stop.reason}.")
-    result, detail, broken = _judged(record, asked)
-    lists = (os.fsdecode(path.read_bytes()) for path in imports.iterdir())
-    files = {file for text in lists for file in text.split("\0")}
-    shadowing = one_line(str(trial.target.shadowing(files, tree) or ""))
+    result, detail, broken, failed = _judged(record, asked)
+    failures: dict[str, list[str]] = {}
+    for case in failed:
+        failures.setdefault(case.case.original_id, []).append(signature(record, case))
     cards = len(record.start.cards)
-    return TrialFinding(
-        result=result, detail=detail, broken=broken, cards=cards, shadowing=shadowing
-    )
+    return TrialFinding(result=result, detail=detail, broken=broken, cards=cards, failures=failures)
 
 
-def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
+def _with_neighbours_of(name: str, setup: RunSetup) -> RunSetup:
+    """Only the tests that differ from this one in their position, and what those need."""
+    by_id = {case.id: case for case in setup.cases}
+    asked = frozenset(other for other in by_id if differ_in_position(name, other))
+    if not asked and not any(case.placeholder for case in setup.cases):
+        raise NoSuchCaseError("It has no neighbours.")
+    kept = with_all_they_need([*asked, *(c.id for c in setup.cases if c.placeholder)], by_id)
+    cases = without_outside_edges([case for case in setup.cases if case.id in kept])
+    return replace(setup, cases=cases, asked=setup.asked & set(kept))
+
+
+def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str, list[CaseRecord]]:
+    """The finding's result, detail and broken part, and the failures that it rests on."""
     repeats: dict[str, list[CaseRecord]] = {}
     for case in record.cases.values():
         if case.case.repeat_of and case.status != "SKIP":
@@ -132,21 +157,23 @@ def _judged(record: Record, asked: Collection[str]) -> tuple[Result, str, str]:
     for failures, runs in sorted(failed, key=lambda pair: -len(pair[0]) / len(pair[1])):
         if failures:
             result = Result.FAILED if len(failures) == len(runs) else Result.MIXED
-            return result, f"{len(failures)} of {len(runs)} runs fail ({why(failures[0])})", ""
+            detail = f"{len(failures)} of {len(runs)} runs fail ({why(failures[0])})"
+            return result, detail, "", [run for own, _ in failed for run in own]
     has_runs = any(case.case.repeat_of for case in record.cases.values())
     own = [case for name, case in record.cases.items() if name in asked]
     blocked = [c for c in record.cases.values() if c.case.repeat_of] if has_runs else own
     for cause in map(record.cause_of, blocked):
         if cause.status == "FAIL":
             name, stage = cause.case.id, cause.stages[-1].stage if cause.stages else ""
-            return Result.BROKEN, f'"{one_line(name)}" fails ({why(cause)})', f"{stage} {name}"
+            detail = f'"{one_line(name)}" fails ({why(cause)})'
+            return Result.BROKEN, detail, f"{stage} {name}", [cause]
     if repeats or (not has_runs and any(case.status == "PASS" for case in own)):
-        return Result.PASSED, "it passes", ""
+        return Result.PASSED, "it passes", "", []
     if record.stop:
-        return Result.BROKEN, one_line(record.stop.reason), "prepare"
+        return Result.BROKEN, one_line(record.stop.reason), "prepare", []
     if not blocked:
-        return Result.ABSENT, "it lacks the case", ""
-    return Result.SKIPPED, f"the case is skipped ({why(blocked[0])})", ""
+        return Result.ABSENT, "it lacks the case", "", []
+    return Result.SKIPPED, f"the case is skipped ({why(blocked[0])})", "", []
 
 
 def _stop_when_orphaned() -> None:

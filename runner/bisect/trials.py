@@ -36,14 +36,20 @@ class Trials:
     """Each has a folder, COMMIT-N, that holds its worktree and then only its logs and finding."""
 
     def __init__(
-        self, target: BisectTarget, options: TrialOptions, runs: int, stopped: Callable[[], bool]
+        self,
+        target: BisectTarget,
+        case: str,
+        options: TrialOptions,
+        runs: int,
+        stopped: Callable[[], bool],
     ) -> None:
         self._target, self._options, self._runs, self._stopped = target, options, runs, stopped
+        self._case = case
         fields = type(options).model_fields
         # A bisect may go on with other cards or workers, but not with another question.
         question = {name: value for name, value in options if MACHINE not in fields[name].metadata}
-        settings = target.entry and target.entry.settings
-        asked = repr((target.path, settings, target.links, options.device, question, runs))
+        settings = [e.settings for e in target.tool_suite.entries] if target.tool_suite else []
+        asked = repr((target.path, case, settings, target.links, options.device, question, runs))
         digest = hashlib.sha256(asked.encode(errors="backslashreplace")).hexdigest()[:12]
         self._root = options.results.absolute() if options.results else home() / "bisect"
         self.folder = self._root / f"bisect-{digest}"
@@ -107,7 +113,7 @@ class Trials:
         folder = self.folder / f"{commit}-{len(self.findings(commit)) + 1}"
         remove_with_checkout(folder)
         folder.mkdir()
-        trial = Trial(self._target, commit, self._options, self._runs, folder)
+        trial = Trial(self._target, commit, self._case, self._options, self._runs, folder)
         with (
             (folder / "errors.log").open("wb") as log,
             subprocess.Popen(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from npuflow.history.suite_history import recorded_kinds
+from npuflow.history.store import History
 from npuflow.runner.options import PlanOptions
 from npuflow.sources.pytest.source import PytestEntry
 from npuflow.sources.registry import find_source, sources
@@ -24,7 +24,7 @@ def recorded_suite(path: Path, options: PlanOptions | None) -> Suite:
         for name, source in sources().items()
         if source.entry_model
     ]
-    recorded = next((suite for suite in of_tools if recorded_kinds(suite.name, suite.path)), None)
+    recorded = next((suite for suite in of_tools if _has_run(suite)), None)
     try:
         source, located = find_source(path)
     except InputError:
@@ -32,7 +32,11 @@ def recorded_suite(path: Path, options: PlanOptions | None) -> Suite:
             return recorded
         raise
     suite = source.open(located, options, will_run=False).suite
-    return recorded if recorded and not recorded_kinds(suite.name, suite.path) else suite
+    return recorded if recorded and not _has_run(suite) else suite
+
+
+def _has_run(suite: Suite) -> bool:
+    return bool(History.of(suite, None, lambda _: None).kinds())
 
 
 def tool_suite(path: Path, case: str, tool_args: Sequence[str], python: str | None) -> Suite | None:

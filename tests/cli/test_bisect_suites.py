@@ -60,13 +60,18 @@ def test_a_pytest_test_is_bisected_on_the_code_of_each_commit(tmp_path, capsys, 
     commits = on_main(
         top, {"test_ops.py": test, "src/ops.py": "ANSWER = 42"}, {"src/ops.py": "ANSWER = 41"}
     )
-    arguments = (capsys, top, "test_ops.py::test_add")
     monkeypatch.setenv("PYTHONPATH", str(top / "src"))
-    with pytest.raises(InputError, match=r"ops\.py from your checkout"):
-        answer_of(*arguments, good="HEAD~", python=sys.executable)
-    monkeypatch.setenv("PYTHONPATH", "src")
-    answer = answer_of(*arguments, good="HEAD~", python=sys.executable)
+    answer = answer_of(capsys, top, "test_ops.py::test_add", good="HEAD~", python=sys.executable)
     assert answer["first_bad"] == commits[1] and "3 of 3 runs fail" in answer["reason"]
+
+
+@pytest.mark.slow
+def test_a_commit_that_only_renumbers_a_failing_test_is_not_blamed(tmp_path, capsys):
+    top = tmp_path / "top"
+    test = "import pytest\n@pytest.mark.parametrize('s', {})\ndef test_add(s): assert s != (3,)"
+    on_main(top, {"test_a.py": test.format([(3,), (4,)])}, {"test_a.py": test.format([(4,), (3,)])})
+    answer = answer_of(capsys, top, "test_a.py::test_add[s1]", good="HEAD~", python=sys.executable)
+    assert answer["first_bad"] is None and "test_add[s0]" in answer["reason"]
 
 
 @pytest.mark.slow

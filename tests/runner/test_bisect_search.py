@@ -7,6 +7,7 @@ import pytest
 
 from npuflow.runner.bisect.bisection import Bisection, Range
 from npuflow.runner.bisect.commits import Commit
+from npuflow.runner.bisect.numbered_names import common_start
 from npuflow.runner.bisect.search import Judgement, bounds, next_commits
 from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.bisect.trial import FINDING, Result, TrialFinding
@@ -17,6 +18,7 @@ from npuflow.suites.errors import InputError
 FINDINGS = {
     ".": (Result.PASSED, ""),
     "F": (Result.FAILED, ""),
+    "O": (Result.FAILED, ""),  # in another way
     "~": (Result.MIXED, ""),
     "B": (Result.BROKEN, "build case"),
     "P": (Result.BROKEN, "prepare"),
@@ -37,17 +39,21 @@ def bisect(monkeypatch):
                 raise StoppedEarlyError
             for commit in commits:
                 number = len(trials.findings(commit)) + 1
-                result, broken = FINDINGS[(later or line if number > 1 else line)[int(commit)]]
+                letter = (later or line if number > 1 else line)[int(commit)]
+                result, broken = FINDINGS[letter]
+                failures = {"case": ["other" if letter == "O" else "sought"]}
                 folder = trials.folder / f"{commit}-{number}"
                 folder.mkdir()
-                finding = TrialFinding(result=result, detail=f"it is {result}", broken=broken)
+                finding = TrialFinding(
+                    result=result, detail=f"it is {result}", broken=broken, failures=failures
+                )
                 (folder / FINDING).write_text(finding.model_dump_json())
                 run.tried.append(int(commit))
 
         monkeypatch.setattr(Trials, "run", scripted)
         commits = [Commit(str(at), "", "") for at in range(len(line))]
         target, between = (
-            BisectTarget(Path("/top"), "", Path("/top")),
+            BisectTarget(Path("/top"), Path("/top")),
             Range(commits, recorded, recorded),
         )
         options = RunOptions(cards=cards)
@@ -70,7 +76,9 @@ def numbers(answer):
         ("..--..FFF", 6, [6]),
         ("...--FFFF", None, [3, 4, 5]),
         ("----..FFF", 6, [6]),
-        ("----FFFFF", 4, [4]),
+        ("----FFFFF", None, [1, 2, 3, 4]),
+        (".OOOOO.FF", 7, [7]),
+        ("...OOOFFF", None, [3, 4, 5, 6]),
         ("..FFFFBBB", 6, [6]),
         ("....PPBBB", None, [4, 5, 6]),
         ("..BB..PPP", 6, [6]),
@@ -156,3 +164,17 @@ def test_the_search_ends_at_the_narrowest_range_that_can_be_known():
 def test_a_long_stretch_of_broken_builds_is_not_walked_through():
     ends, builds, _ = search(1000, 900, set(range(400, 600)), width=1)
     assert ends == (899, 900) and builds <= 20
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("test_k.py::test_k[shape2]", "test_k.py::test_k[shape"),
+        ("unit/t2.py::test_k[fp-shape2-a]", "unit/t2.py::test_k[fp-shape"),
+        ("Sizes/Add.Works/2", "Sizes/Add.Works/"),
+        ("t2.py::test_conv2", None),
+        ("softmax[rows=3]", None),
+    ],
+)
+def test_a_name_that_holds_a_position_is_known(name, start):
+    assert common_start(name) == start
