@@ -33,7 +33,7 @@ _GROUPED = {
 """By decimal mark, a number with marks between its thousands."""
 
 
-class _Line(NamedTuple):
+class _TableRow(NamedTuple):
     place: str
     cells: dict[str, str]
 
@@ -44,7 +44,7 @@ def parse_table(path: Path, text: str) -> list[TimingRow]:
     return [_row(line, mark) for line in lines]
 
 
-def _split(path: Path, text: str) -> tuple[str, list[_Line]]:
+def _split(path: Path, text: str) -> tuple[str, list[_TableRow]]:
     for delimiter in "\t;,|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
         rows = ((f"{path}:{reader.line_num}", cells) for cells in reader)
@@ -70,7 +70,7 @@ def _column_names(cells: Sequence[str]) -> list[str]:
 
 def _body(
     header_place: str, header: Sequence[str], rows: Iterator[tuple[str, list[str]]]
-) -> Iterator[_Line]:
+) -> Iterator[_TableRow]:
     for column in ("example", "steps", *_TIME_COLUMNS):
         if header.count(column) > 1:
             raise InputError(f"{header_place}: the column {column} stands twice. Remove one.")
@@ -87,10 +87,10 @@ def _body(
             )
         # Tables that were joined end to end repeat their header.
         if named.get("example") and _column_names(cells[:2]) != header[:2]:
-            yield _Line(place, named)
+            yield _TableRow(place, named)
 
 
-def _decimal_mark(lines: Sequence[_Line], delimiter: str) -> str:
+def _decimal_mark(lines: Sequence[_TableRow], delimiter: str) -> str:
     """One mark for the whole table, as "2,076" alone can be read in two ways."""
     doubtful = None
     for line in lines:
@@ -130,7 +130,7 @@ def _seconds(text: str, mark: str, place: str, what: str) -> float:
     return seconds
 
 
-def _row(line: _Line, mark: str) -> TimingRow:
+def _row(line: _TableRow, mark: str) -> TimingRow:
     place, cells = line
     *seconds, duration_s, wait_s = (
         _seconds(cells[column], mark, place, column) if cells.get(column) else None
