@@ -36,7 +36,8 @@ def merge_folders(paths: Sequence[Path], results: Path | None, notify: Notify) -
         if results:
             held.enter_context(locked(results, "a merge", notify))
             with _explaining_errors():
-                claim(results_folder(results), notify)
+                if results.is_dir():  # an earlier merge must not outlast a refusal
+                    claim(results, notify)
         return _merge(folders, results, notify)
 
 
