@@ -11,7 +11,7 @@ from npuflow.suites.options import OUTPUT
 from npuflow.suites.text import for_terminal
 
 SuitePath = Annotated[
-    Path, Parameter(help="A suite file, its folder, or the root of a presmoke tree.")
+    Path, Parameter(help="A suite file, its folder, a pytest project, or a presmoke tree.")
 ]
 PlanFlags = Annotated[PlanOptions | None, Parameter(name="*")]
 RunFlags = Annotated[RunOptions | None, Parameter(name="*")]

@@ -8,8 +8,8 @@ from cyclopts import Group, Parameter
 from npuflow.cli.options import NoPrefect, RunFlags
 from npuflow.cli.run import shown_run
 from npuflow.runner.options import RunOptions
-from npuflow.sources.pytest.source import Isolation, PytestEntry
-from npuflow.sources.source import one_entry_suite
+from npuflow.sources.project.source import project_suite
+from npuflow.sources.pytest.source import Isolation
 from npuflow.suites.errors import InputError
 
 _OWN = Parameter(group=Group("pytest", sort_key=-1))
@@ -18,11 +18,11 @@ _OWN = Parameter(group=Group("pytest", sort_key=-1))
 def pytest(
     *pytest_args: Annotated[str, Parameter(help="pytest's own arguments. Put them after --.")],
     python: Annotated[
-        str, _OWN, Parameter(help="The Python that runs the tests. It needs only pytest.")
-    ] = "python",
+        str | None, _OWN, Parameter(help="The Python that runs the tests. It needs only pytest.")
+    ] = None,
     isolate: Annotated[
-        Isolation, _OWN, Parameter(help="Give each file, or each test, a fresh process.")
-    ] = "none",
+        Isolation | None, _OWN, Parameter(help="Give each file, or each test, a fresh process.")
+    ] = None,
     split_files: Annotated[
         bool, _OWN, Parameter(help="Let several workers share a file's tests.")
     ] = False,
@@ -40,14 +40,9 @@ def pytest(
     folder = (cwd or Path()).resolve()
     if not folder.is_dir():
         raise InputError(f"--cwd {cwd}: no such folder. Name the one that you run pytest in.")
-    settings = PytestEntry.model_construct(
-        args=pytest_args, python=python, isolate=isolate, split_files=split_files
+    suite = project_suite(
+        folder, pytest_args, python=python, isolate=isolate, split_files=split_files
     )
-    command = ["pytest", "--cwd", str(folder)]
-    command += ["--python", python] * (python != "python")
-    command += ["--isolate", isolate] * (isolate != "none") + ["--split-files"] * split_files
-    end = ("--", *pytest_args) if pytest_args else ()
-    suite = one_entry_suite("pytest", settings, folder, command, end)
     if plan:
         from npuflow.cli.plan import show_plan  # off the path to the first case
 

@@ -15,7 +15,7 @@ from npuflow.history.past import Pasts
 from npuflow.history.retention import FORGET_AFTER_S, prune
 from npuflow.history.runs import Run, Viewpoint, listed_families, run_of, samples_of
 from npuflow.history.samples import RECENT, Past, Sample, telling
-from npuflow.history.suite_identity import suite_key, tool_keys
+from npuflow.history.suite_identity import key_of, tool_keys
 from npuflow.history.table import Table
 from npuflow.records.events import Outcome, RunStarted
 from npuflow.records.record import Record
@@ -57,7 +57,7 @@ class History:
 
     @classmethod
     def of(cls, suite: Suite, card_kind: str | None, warn: Callable[[str], None]) -> Self:
-        return cls(suite_key(suite.name, suite.path), card_kind, warn, tool_keys(suite))
+        return cls(key_of(suite), card_kind, warn, tool_keys(suite))
 
     def kinds(self) -> list[str]:
         """The kinds of card that it has run on, the latest first. This raises HistoryError."""
@@ -182,7 +182,8 @@ class History:
         query = "SELECT suite_key, prefix, tool_key FROM links WHERE ? IN (suite_key, tool_key)"
         links = [EntryLink(*row) for row in db.execute(query, (self._key,))]
         if self._tool_keys:
-            links = [EntryLink(self._key, *link) for link in self._tool_keys.items()]
+            links = [link for link in links if link.suite_key != self._key]
+            links += (EntryLink(self._key, *link) for link in self._tool_keys.items())
         by_key: dict[str, list[EntryLink]] = {}
         for link in links:
             other = link.tool_key if link.suite_key == self._key else link.suite_key

@@ -9,6 +9,8 @@ import os
 import re
 from pathlib import Path
 
+from npuflow.suites.entry import Entry
+from npuflow.suites.rootdir import rootdir
 from npuflow.suites.suite import Suite
 
 _ORIGIN = re.compile(r'^\s*\[remote "origin"\][^[]*?^\s*url\s*=\s*"?([^"\n]*[^"\s])', re.MULTILINE)
@@ -28,14 +30,28 @@ def suite_key(name: str, path: Path) -> str:
     return os.fsencode(key).decode(errors="backslashreplace")
 
 
+def key_of(suite: Suite) -> str:
+    """Tests that have their own ids belong to their project, in whichever folder they were run."""
+    own = (_tool_key(entry) for entry in suite.entries if not entry.prefix)
+    return next(own, None) or suite_key(suite.name, suite.path)
+
+
 def tool_keys(suite: Suite) -> dict[str, str]:
-    """By the prefix of each entry, the key that its tests have under their tool's own command."""
-    keys = {}
-    for entry in suite.entries:
-        if entry.prefix:
-            folder = entry.template.cwd / getattr(entry.settings, "dir", "")
-            keys[entry.prefix] = suite_key(entry.source, folder)
-    return keys
+    """By the prefix of each entry, the other key under which its tests may have a history.
+
+    With no prefix, that is where earlier releases stored a run in a folder below the project's.
+    """
+    keys = {
+        entry.prefix: _tool_key(entry) if entry.prefix else suite_key(entry.source, suite.path)
+        for entry in suite.entries
+    }
+    own = key_of(suite)
+    return {prefix: key for prefix, key in keys.items() if key != own}
+
+
+def _tool_key(entry: Entry) -> str:
+    folder = (entry.template.cwd / getattr(entry.settings, "dir", "")).resolve()
+    return suite_key(entry.source, (entry.source == "pytest" and rootdir(folder)) or folder)
 
 
 def _git_dir(top: Path) -> Path | None:

@@ -9,7 +9,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.suite import Suite
 
 # Each is a folder whose source.py defines SOURCE. The first that recognises a path gets it.
-_NAMES = ("suite_file", "presmoke", "pytest", "ctest")
+_NAMES = ("suite_file", "presmoke", "pytest", "ctest", "project")
 
 
 @cache

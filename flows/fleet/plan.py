@@ -11,7 +11,6 @@ from typing import Any
 from npuflow.flows.fleet.monitor import FleetShard
 from npuflow.flows.fleet.options import PASSED_ON, HostOffer
 from npuflow.history.store import History
-from npuflow.history.suite_identity import suite_key
 from npuflow.records.events import RunStarted
 from npuflow.runner.options import RunOptions, ShardChoice
 from npuflow.runner.planning.plan import reported_timings
@@ -24,6 +23,7 @@ from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
 from npuflow.suites.messages import Notify
+from npuflow.suites.suite import Suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +48,8 @@ def plan_fleet(
     setup = listed_only(replace(setup, cards=()), options, notify, sharded=True)
     whole = replace(_whole_run(setup, fingerprint), changed_since=options.changed_since)
     hosts = _fit(setup, hosts, arch, notify)
-    key = None if options.no_history else suite_key(setup.suite.name, setup.suite.path)
-    timings = _learned(key, hosts, notify) | reported_timings(setup, options)
+    learned = {} if options.no_history else _learned(setup.suite, hosts, notify)
+    timings = learned | reported_timings(setup, options)
     split = shares(setup.cases, timings, [host.pools for host in hosts])
     given = [(host, share) for host, share in zip(hosts, split, strict=True) if share]
 
@@ -61,7 +61,8 @@ def plan_fleet(
         shards.append(FleetShard(number, ids, widest(share), host.name))
         choice = ShardChoice(number, len(given), picks_of(share, setup.cases))
         orders[number] = common | {"shard": str(choice)}
-    return FleetPlan(whole, hosts, shards, orders, History(key, None, notify) if key else None)
+    history = None if options.no_history else History.of(setup.suite, None, notify)
+    return FleetPlan(whole, hosts, shards, orders, history)
 
 
 def _fit(
@@ -83,10 +84,10 @@ def _fit(
     return fit
 
 
-def _learned(key: str | None, hosts: Sequence[HostOffer], notify: Notify) -> dict[str, Estimate]:
+def _learned(suite: Suite, hosts: Sequence[HostOffer], notify: Notify) -> dict[str, Estimate]:
     """Each kind of card has its own history. Where several know a case, the first host's wins."""
     kinds = dict.fromkeys([*(host.card_kind for host in hosts), "host"])
-    pasts = [History(key, kind, notify).past() for kind in reversed(kinds)] if key else []
+    pasts = [History.of(suite, kind, notify).past() for kind in reversed(kinds)]
     return {case: past.estimate for known in pasts for case, past in known.items() if past.estimate}
 
 

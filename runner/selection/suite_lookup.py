@@ -1,7 +1,7 @@
 """What `SUITE` means to a command that asks about earlier runs, or about one case.
 
-Unlike `npuflow run`, these also take the folder in which `npuflow pytest` ran, which has no file
-that marks it as a suite.
+Unlike `npuflow run`, these also take a folder in which `npuflow pytest` ran, although it has no
+pytest configuration, or has a suite file too.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from npuflow.history.store import History
 from npuflow.runner.options import PlanOptions
-from npuflow.sources.pytest.source import PytestEntry
+from npuflow.sources.project.source import project_suite
 from npuflow.sources.registry import find_source, sources
 from npuflow.sources.source import one_entry_suite
 from npuflow.suites.errors import InputError
@@ -54,9 +54,9 @@ def tool_suite(path: Path, case: str, tool_args: Sequence[str], python: str | No
             return replace(suite, entries=(replace(entry, settings=settings),))
         if not python and not tool_args:
             return None
-        if not path.is_dir():
+        if not path.is_dir() and not located.is_dir():
             raise InputError(f"{path}: a suite file gives its tools' settings itself. Drop yours.")
+    folder = path if path.is_dir() else path.parent
     # Not resolved, since the link in a virtual environment is what selects that environment.
-    program = str(Path(python).absolute()) if python and "/" in python else python or "python"
-    settings = PytestEntry.model_construct(args=tuple(tool_args), python=program)
-    return one_entry_suite("pytest", settings, path.resolve(), (), ())
+    program = str(Path(python).absolute()) if python and "/" in python else python
+    return project_suite(folder.resolve(), tool_args, python=program)

@@ -24,8 +24,11 @@ _CYCLE_SHOWN = 12
 
 @collector_paused()
 def read_suite_file(path: Path) -> Suite:
-    document = read_document(path)
-    file = validate(document)
+    return suite_of(read_document(path))
+
+
+def suite_of(document: Document) -> Suite:
+    path, file = document.path, validate(document)
     script = file.env_script and os.path.expandvars(file.env_script)
     expansion = _Expansion(document, file)
     cases = expansion.cases()

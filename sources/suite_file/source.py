@@ -14,7 +14,7 @@ class SuiteFileSource(Source):
 
     def locate(self, path: Path) -> Path | None:
         if not path.is_dir():
-            return path
+            return None if path.suffix == ".toml" else path
         files = [name for name in SUITE_FILES if (path / name).is_file()]
         if len(files) > 1:
             raise InputError(f"{path}: holds {' and '.join(files)}. Name the one to use.")
