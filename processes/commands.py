@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from npuflow.processes.channel import Channel
@@ -24,11 +24,14 @@ from npuflow.processes.messages import (
     StopCommand,
 )
 from npuflow.processes.messages import Finished as Finished
+from npuflow.processes.ports import CARD_PORTS, CPU_PORTS, port_variables
 from npuflow.processes.signals import signal_groups
 from npuflow.processes.supervised import KILL_S
 from npuflow.suites.errors import MachineError
 
 _SET_BY_PYTHON = ("C.UTF-8", "C.utf8", "UTF-8")
+_IDS = range(2**61, 2**62)
+_IDS_PER_SUPERVISOR = 2**32
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +42,14 @@ class Running:
     command: Command
     fds: Sequence[int]
     then: Callable[[Finished], None]
+    first_port: int | None
     id: int = 0
     started_at: float = 0.0
     pid: int = 0
     """Of its first process, which leads its session. 0 until the supervisor has started it."""
     stopped: bool = False
+    device_bytes: int = 0
+    """For `Finished`. Whoever samples the cards raises it."""
 
     def stop(self) -> None:
         """End it with all that it spawned. If it has already ended, this does nothing."""
@@ -69,6 +75,11 @@ def without_prefect(environ: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
+def command_ids(pids: Iterable[int]) -> dict[int, int]:
+    """For each process, the `Running.id` of the command that it descends from, or 0."""
+    return {pid: mark_of(pid, _IDS) for pid in pids}
+
+
 def start_fork_server() -> ForkServer:
     return ForkServer(without_prefect(os.environ))
 
@@ -85,12 +96,14 @@ class Supervisor:
         inherited_fds: Sequence[int] = (),
     ) -> None:
         """The supervisor keeps `held_fds`, and these first `inherited_fds`, as long as it lives."""
-        ids_from = (2**29 + int.from_bytes(os.urandom(4)) % 2**29) * 2**32
-        ids = range(ids_from, ids_from + 2**32)
+        first_ids = _IDS[::_IDS_PER_SUPERVISOR]
+        first_id = first_ids[int.from_bytes(os.urandom(4)) % len(first_ids)]
+        ids = range(first_id, first_id + _IDS_PER_SUPERVISOR)
         self._fds = tuple({*held_fds, *inherited_fds})
         self._setup = Setup(ids, without_prefect(environ), exclusive, len(self._fds))
         self._ids = iter(ids)
-        self._running: dict[int, Running] = {}
+        self._ports = CARD_PORTS if exclusive else CPU_PORTS
+        self.running: dict[int, Running] = {}
         self._channel: Channel[Request, Reply] | None = None
         self._fork_server: ForkServer
         self._left_in_order = False
@@ -119,14 +132,17 @@ class Supervisor:
         asyncio.get_running_loop().add_reader(self._channel.fd, self._receive, self._channel)
 
     def start(self, command: Command, then: Callable[[Finished], None]) -> Running:
+        first_port = self._ports.take()
+        ports = port_variables(first_port)
+        unset = {name: port for name, port in ports.items() if name not in self._setup.environ}
         # A Path would make the supervisor import pathlib, for which its first command would wait.
         command = command._replace(
             cwd=os.fspath(command.cwd),
             log=os.fspath(command.log),
             raw_output=os.fspath(command.raw_output),
-            env=dict(command.env),
+            env={**unset, **command.env},
         )
-        running = Running(self._send, command, tuple(self.inherited_fds), then)
+        running = Running(self._send, command, tuple(self.inherited_fds), then, first_port)
         self._start(running)
         return running
 
@@ -136,7 +152,7 @@ class Supervisor:
         return await asyncio.shield(finished)
 
     def stop_all(self) -> None:
-        for running in self._running.values():
+        for running in self.running.values():
             running.stop()
 
     def pause(self, paused: bool) -> None:
@@ -165,17 +181,22 @@ class Supervisor:
 
     def _start(self, running: Running) -> None:
         running.id, running.started_at = next(self._ids), time.monotonic()
-        self._running[running.id] = running
+        self.running[running.id] = running
         self._send(Start(running.id, running.command, len(running.fds)), running.fds)
+
+    def _end(self, running: Running, finished: Finished) -> None:
+        if not finished.lingering:
+            self.running.pop(running.id, None)
+            self._ports.give_back(running.first_port)
+        running.then(finished._replace(device_bytes=running.device_bytes))
 
     def _receive(self, channel: Channel[Request, Reply]) -> None:
         for reply in channel.receive():
             match reply:
                 case Started(id, pid):
-                    self._running[id].pid = pid
+                    self.running[id].pid = pid
                 case Ended(id, finished):
-                    running = self._running[id] if finished.lingering else self._running.pop(id)
-                    running.then(finished)
+                    self._end(self.running[id], finished)
                 case Leaving():
                     self._left_in_order = True
         if channel.closed:
@@ -184,7 +205,7 @@ class Supervisor:
     def _replace(self) -> None:
         self.hang_up()
         self.wait()
-        lost, self._running = list(self._running.values()), {}
+        lost, self.running = list(self.running.values()), {}
         # A supervisor that left in order never read these. They go first, so that a stop that
         # follows from another's end reaches them.
         unread = [each for each in lost if self._left_in_order and not (each.pid or each.stopped)]
@@ -196,7 +217,8 @@ class Supervisor:
             if each not in unread:
                 times = (each.started_at, time.monotonic())
                 error = "its supervisor was killed"
-                each.then(Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error))
+                killed = Finished(128 + signal.SIGKILL, *times, survivors=survivors, error=error)
+                self._end(each, killed)
 
 
 def suspend(supervisors: Sequence[Supervisor]) -> None:

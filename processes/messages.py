@@ -106,6 +106,8 @@ class Finished(NamedTuple):
     """The signal that ended its first process, if one did."""
     lingering: bool = False
     """Whether a command that `lingers` has left processes, which live on."""
+    device_bytes: int = 0
+    """The most memory that a sample saw it use on one card. 0 if none saw any."""
 
 
 class Ended(NamedTuple):

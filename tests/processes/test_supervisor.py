@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from signals import send, shell_kill
 
 from npuflow.processes.commands import Command, Supervisor
 from npuflow.processes.output import HEAD_BYTES, TAIL_BYTES
+from npuflow.processes.ports import PortBlocks
 
 POOLS = pytest.mark.parametrize("exclusive", [True, False], ids=["card", "cpu"])
 
@@ -462,3 +464,28 @@ def test_a_command_for_which_no_descriptor_is_left_reports_a_shortage(command, t
 
     ends = {(each.rc, "ulimit -n" in each.shortage) for each in asyncio.run(main())}
     assert ends == {(0, False), (127, True)}
+
+
+def test_commands_that_run_at_once_get_ports_of_their_own_unless_the_user_chose(command, tmp_path):
+    shown = f"echo $MASTER_PORT $HCCL_IF_BASE_PORT >> ports; {WAIT}"
+    plain = {name: value for name, value in os.environ.items() if not name.endswith("_PORT")}
+
+    async def main():
+        async with supervising(environ=plain) as one, supervising(environ=plain) as other:
+            runs = [asyncio.ensure_future(each.run(command(shown))) for each in (one, one, other)]
+            await asyncio.sleep(0)
+            (tmp_path / "go").touch()
+            await asyncio.gather(*runs)
+
+    asyncio.run(main())
+    ports = sorted(map(int, (tmp_path / "ports").read_text().split()))
+    assert len(ports) == 6 and all(b - a >= 16 for a, b in pairwise(ports))
+    run(command(shown, env={"MASTER_PORT": "1"}), environ=plain | {"HCCL_IF_BASE_PORT": "2"})
+    assert (tmp_path / "ports").read_text().endswith("\n1 2\n")
+
+
+def test_no_block_of_ports_is_given_by_two_runs_and_each_is_used_again():
+    one, other = PortBlocks(12_288, 24_576), PortBlocks(12_288, 24_576)
+    first = one.take()
+    one.give_back(first)
+    assert other.take() not in (first, None) and one.take() == first

@@ -84,4 +84,5 @@ def test_any_name_runs_in_any_locale_and_with_the_callers_variables(tmp_path, mo
     seen = dict(variable.split("=", 1) for variable in listed)
     assert seen["NPUFLOW_CASE"] == "矩阵" and seen.items() >= ours.items()
     added = {name for name in seen.keys() - ours.keys() if not name.startswith("NPUFLOW_")}
-    assert added - {"SHLVL", "_"} == {"PWD"}  # bash, where it is /bin/sh, sets the other two
+    ports = {"MASTER_PORT", "PET_MASTER_PORT", "HCCL_IF_BASE_PORT"}
+    assert {name for name in added if "VISIBLE" not in name} - {"SHLVL", "_"} == {"PWD", *ports}
