@@ -14,9 +14,9 @@ import psutil
 from rich.console import Console
 from rich.text import Text
 
-from npuflow.devices.card import Card, CardHealth
+from npuflow.devices.card import Card, CardHealth, CardUsage, DeviceChoice
 from npuflow.devices.cpus import auto_jobs, usable_cpus, usable_memory_bytes
-from npuflow.devices.discovery import check_health, find_cards
+from npuflow.devices.discovery import check_health, find_cards, read_usage
 from npuflow.devices.lock_file import lock_dir
 from npuflow.devices.locks import Holder, holders
 from npuflow.history.database import (
@@ -49,7 +49,8 @@ class Diagnosis:
 def doctor(
     suite: Path | None = None,
     *,
-    device: Literal["auto", "ascend", "cuda", "host"] = "auto",
+    device: DeviceChoice = "auto",
+    card_variable: str | None = None,
     cards: str | None = None,
 ) -> int:
     """Check the cards, their locks, the Prefect server and the history.
@@ -62,6 +63,8 @@ def doctor(
         Look for cards as a run of this suite would: its kind of card, after its env_script.
     device
         The kind of card.
+    card_variable
+        For cards of another vendor, the variable that selects them.
     cards
         Physical ids, such as 0,1. By default, every visible card.
     """
@@ -69,11 +72,14 @@ def doctor(
     if suite:
         loaded = load_suite(suite)
         environ, required = suite_environment(loaded, environ), loaded.device
+        card_variable = card_variable or loaded.card_variable
     wanted = split_ids(cards)
     present: list[Card] = []
 
     def check_cards() -> Iterator[Diagnosis]:
-        found = find_cards(device, wanted, required=required, environ=environ)
+        found = find_cards(
+            device, wanted, required=required, variable=card_variable, environ=environ
+        )
         present.extend(found.cards)
         yield from (Diagnosis("note", notice) for notice in found.notices)
         yield from _healths(present, environ)
@@ -108,15 +114,23 @@ def _findings(check: Callable[[], Iterator[Diagnosis]]) -> Iterator[Diagnosis]:
 
 
 def _healths(cards: list[Card], environ: Mapping[str, str]) -> Iterator[Diagnosis]:
-    with ThreadPoolExecutor(len(cards)) as pool:  # so that hung queries time out together
-        yield from map(_health, cards, pool.map(partial(check_health, environ=environ), cards))
+    with ThreadPoolExecutor(len(cards) + 1) as pool:  # so that hung queries time out together
+        usages = pool.submit(read_usage, cards, environ)
+        healths = pool.map(partial(check_health, environ=environ), cards)
+        for card, health in zip(cards, healths, strict=True):
+            yield _health(card, health, usages.result().get(card.id))
 
 
-def _health(card: Card, health: CardHealth) -> Diagnosis:
+def _health(card: Card, health: CardHealth, usage: CardUsage | None) -> Diagnosis:
     logical = "" if card.logical_id == card.id else f", logical id {card.logical_id}"
     name, detail = f"Card {card.id} ({card.kind}{logical})", health.detail.rstrip(".")
+    memory = f" {size(usage.free_bytes)} of {size(usage.total_bytes)} is free." if usage else ""
+    if card.device == "other":
+        return Diagnosis("note", f"{name}: no tool checks it. Give the suite a `probe`.")
     if health.state == "ok":
-        return Diagnosis("ok", f"{name}: {detail or 'a slot on the CPU'}.")
+        return Diagnosis("ok", f"{name}: {detail or 'a slot on the CPU'}.{memory}")
+    if health.state == "degraded":
+        return Diagnosis("note", f"{name} works, but {detail}.{memory}")
     if health.state == "sick":
         fix = "Have it reset, and leave it out with --cards until then."
         return Diagnosis("problem", f"{name} is sick: {detail}. {fix}")

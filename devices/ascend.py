@@ -7,14 +7,25 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from npuflow.devices.card import Card, CardHealth, Inventory
+from npuflow.devices.card import Card, CardHealth, CardUsage, Inventory
 from npuflow.devices.vendor_tool import ask, locate
+from npuflow.devices.visibility import container_entries, hidden_by
 from npuflow.suites.errors import MachineError
 
 TOOL = "npu-smi"
+VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 DEFAULT_NODES = "/dev/davinci[0-9]*"
 ACCEPTED_ALARMS = "NPUFLOW_ACCEPT_ALARMS"
 
+_CONTAINERS_VARIABLE = "ASCEND_VISIBLE_DEVICES"
+# 4, 4-7, or as Kubernetes has it: Ascend910-4, and Ascend910-2c-100-4 for a part of that chip.
+_GIVEN = re.compile(r"(?:(?:Ascend|npu)\w*-(?:[\w.]+-)*)?(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)
+# A chip has two rows in `npu-smi info`. The last cell of the second starts with the use of its AI
+# cores, and ends with the memory that kernels use, in MB. A table of processes follows.
+_USAGE_ROWS = re.compile(
+    r"^\| *(\d+) .*\n\| *(\d+) [^|]*\|[^|]*\| *(\d*)[^|]*? (\d+) */ *(\d+) *\|\s*$", re.MULTILINE
+)
+_PROCESS_ROW = re.compile(r"^\| *(\d+) +(\d+) *\| *(\d+) *\|.*\| *(\d+) *\|\s*$", re.MULTILINE)
 _CHIP_OPTION_REFUSED = 215
 # A container may see just one chip of these boards, so the board's id does not name the chip.
 _SEVERAL_TO_A_BOARD = re.compile(r"310(?!B)|910(C|_93|$)", re.IGNORECASE)
@@ -32,9 +43,12 @@ class Chip:
     name: str
 
 
+def is_installed(environ: Mapping[str, str]) -> bool:
+    return bool(locate(TOOL, environ) or _node_numbers(_nodes(environ)[1]))
+
+
 def inventory(environ: Mapping[str, str]) -> Inventory:
-    pattern = environ.get("NPU_CARD_DEV_GLOB") or DEFAULT_NODES
-    matches = [Path(path) for path in glob.glob(pattern)]  # noqa: PTH207 (it is absolute)
+    pattern, matches = _nodes(environ)
     chosen = _node_numbers(matches)
     # The runtime counts every node that it can see, whichever of them the pattern picks.
     folders = {path.parent for path in matches}
@@ -47,15 +61,19 @@ def inventory(environ: Mapping[str, str]) -> Inventory:
         cards = [_card(physical, logical) for logical, physical in enumerate(nodes)]
         absence = f"{TOOL} is not on PATH and nothing matches {pattern}"
         notices = (f"{TOOL} is not on PATH: the cards are those of {pattern}, health unknown.",)
-    hidden = _hidden(cards, environ)
-    listed = environ.get("ASCEND_RT_VISIBLE_DEVICES", "")
+    listed = environ.get(VARIABLE, "")
+    shown = _visible_to_runtime(listed, cards) if VARIABLE in environ else cards
+    hidden = hidden_by(VARIABLE, environ, cards, shown)
     read = [card.logical_id for card in cards if card.id not in hidden]
     if hidden and read and len(read) < len(re.findall("[0-9]+", listed)):
         notices += (
-            f"ASCEND_RT_VISIBLE_DEVICES={listed} shows only {','.join(read)}, since the runtime "
+            f"{VARIABLE}={listed} shows only {','.join(read)}, since the runtime "
             "stops at the first id that it cannot take. The ids must ascend, must exist, and must "
             "have only commas between them.",
         )
+    given = environ.get(_CONTAINERS_VARIABLE, "")
+    if given != listed:  # a run sets both to the same logical ids, and so does presmoke
+        hidden |= hidden_by(_CONTAINERS_VARIABLE, environ, cards, _given_to_container(given, cards))
     hidden |= {str(node): f"NPU_CARD_DEV_GLOB={pattern}" for node in nodes if node not in chosen}
     return Inventory(tuple(cards), hidden, notices, absence)
 
@@ -70,6 +88,23 @@ def health(card: Card, environ: Mapping[str, str]) -> CardHealth:
         answer = ask(TOOL, *query, environ=environ)
     accepted = _alarm_codes(environ.get(ACCEPTED_ALARMS, ""))
     return parse_health(answer.text, accepted) or CardHealth("unknown", answer.complaint)
+
+
+def usage(cards: Sequence[Card], environ: Mapping[str, str]) -> dict[str, CardUsage]:
+    text = ask(TOOL, "info", environ=environ).text
+    ids, processes = {card.address: card.id for card in cards}, _PROCESS_ROW.findall(text)
+    return {
+        ids[board, chip]: CardUsage(
+            total_bytes=int(total) << 20,
+            free_bytes=(int(total) - int(used)) << 20,
+            busy=int(busy) / 100 if busy else None,
+            processes={
+                int(pid): int(mb) << 20 for *at, pid, mb in processes if at == [board, chip]
+            },
+        )
+        for board, chip, busy, used, total in _USAGE_ROWS.findall(text)
+        if (board, chip) in ids
+    }
 
 
 def parse_health(text: str, accepted: Collection[str] = ()) -> CardHealth | None:
@@ -129,6 +164,12 @@ def _list_chips(environ: Mapping[str, str]) -> list[Chip]:
     return chips
 
 
+def _nodes(environ: Mapping[str, str]) -> tuple[str, list[Path]]:
+    """The pattern for the device nodes, and what it matches."""
+    pattern = environ.get("NPU_CARD_DEV_GLOB") or DEFAULT_NODES
+    return pattern, [Path(path) for path in glob.glob(pattern)]  # noqa: PTH207 (it is absolute)
+
+
 def _node_numbers(paths: Iterable[Path]) -> set[int]:
     matches = (re.fullmatch(r"\D*([0-9]+)", path.name) for path in paths)
     return {int(match[1]) for match in matches if match}
@@ -174,22 +215,13 @@ def _card(physical: int, logical: int, chip: Chip | None = None) -> Card:
         kind=f"Ascend {model}".strip(),
         key=f"ascend-{physical}",
         env={
-            "ASCEND_RT_VISIBLE_DEVICES": str(logical),
-            "ASCEND_VISIBLE_DEVICES": str(logical),
+            VARIABLE: str(logical),
+            _CONTAINERS_VARIABLE: str(logical),
             "ASCEND_DEVICE_ID": "0",
             "NPU_DEVICE_ID": "0",
         },
         address=(str(chip.board), str(chip.number)) if chip else (),
     )
-
-
-def _hidden(cards: Sequence[Card], environ: Mapping[str, str]) -> dict[str, str]:
-    if (name := "ASCEND_RT_VISIBLE_DEVICES") in environ:
-        visible = _visible_to_runtime(environ[name], cards)
-    else:
-        name = "ASCEND_VISIBLE_DEVICES"
-        visible = _given_to_container(environ.get(name, ""), cards)
-    return {card.id: f"{name}={environ[name]}" for card in cards if card not in visible}
 
 
 def _visible_to_runtime(value: str, cards: Sequence[Card]) -> Sequence[Card]:
@@ -205,10 +237,10 @@ def _visible_to_runtime(value: str, cards: Sequence[Card]) -> Sequence[Card]:
 
 
 def _given_to_container(value: str, cards: Sequence[Card]) -> Sequence[Card]:
-    """Physical ids and ranges. Any other form is for the container engine, which has applied it."""
-    spans = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part) for part in value.split(",")]
+    """A privileged container sees every card of its host, whichever of them it was given."""
+    spans = [_GIVEN.fullmatch(entry) for entry in container_entries(value)]
     ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
-    # As many ids as cards: the engine gave us just those, whatever they are called in here.
-    if len(ranges) < len(spans) or sum(map(len, ranges)) == len(cards):
+    # With no more cards than ids, the engine has applied the list, and may have renamed the cards.
+    if not ranges or len(cards) <= sum(map(len, ranges)):
         return cards
     return [card for card in cards if any(int(card.id) in ids for ids in ranges)]

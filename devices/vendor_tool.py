@@ -1,14 +1,17 @@
-"""Call npu-smi or nvidia-smi, within a time limit that holds even if the tool cannot be killed."""
+"""Call a vendor's tool, within a time limit that holds even if the tool cannot be killed."""
 
+import asyncio
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
 
 from npuflow.devices.settings import seconds_from
 from npuflow.processes.clock import TICK_S, Clock
@@ -17,6 +20,10 @@ from npuflow.suites.errors import MachineError
 
 LIMIT_VARIABLE = "NPUFLOW_SMI_TIMEOUT_S"
 DEFAULT_LIMIT_S = 7.0
+
+_T = TypeVar("_T")
+_NEVER = threading.Event()
+_unwanted = ContextVar("unwanted", default=_NEVER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +67,7 @@ def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> ToolAnswer:
         ) from None
     clock = Clock()
     try:
-        while (left_s := limit_s - clock.now()) > 0:
+        while (left_s := limit_s - clock.now()) > 0 and not _unwanted.get().is_set():
             with suppress(subprocess.TimeoutExpired):
                 text, _ = process.communicate(timeout=min(left_s, TICK_S))
                 return ToolAnswer(command, process.returncode, text)
@@ -71,6 +78,16 @@ def ask(tool: str, *arguments: str, environ: Mapping[str, str]) -> ToolAnswer:
         f"`{command}` gave no answer within {limit_s:g} s, so the driver may be hung. "
         f"Look at `dmesg`, or raise {LIMIT_VARIABLE} if this machine is only slow."
     )
+
+
+async def off_the_loop(query: Callable[..., _T], *arguments: object) -> _T:
+    """Make a query in a thread. Cancelling this ends its tool, so no run waits for a slow one."""
+    _unwanted.set(unwanted := threading.Event())
+    try:
+        return await asyncio.to_thread(query, *arguments)
+    except asyncio.CancelledError:
+        unwanted.set()
+        raise
 
 
 def _abandon(process: subprocess.Popen[str]) -> None:

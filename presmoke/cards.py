@@ -58,7 +58,9 @@ def _find(
     options: PresmokeOptions, request: CardRequest, environ: Mapping[str, str], notify: Notify
 ) -> Cards:
     def find(ids: list[str] | None, logical: bool = True) -> Found:
-        return find_cards(options.device, ids, environ=environ, logical=logical)
+        return find_cards(
+            options.device, ids, variable=options.card_variable, environ=environ, logical=logical
+        )
 
     physical = split_ids(options.cards)
     found = find(request.cards) if physical is None else find(physical, logical=False)

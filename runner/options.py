@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
+from npuflow.devices.card import DeviceChoice
 from npuflow.scheduling.ordering.strategies import Strategy
 from npuflow.sources.presmoke.options import TreeOptions
 from npuflow.suites.options import FAILURES, MACHINE, ORDER, OUTPUT, SELECTION, Count, Role
@@ -77,8 +78,11 @@ class PlanOptions(TreeOptions):
         default="all", description="`build` stops after the builds."
     )
 
-    device: Annotated[Literal["auto", "ascend", "cuda", "host"], MACHINE, REPEATED] = Field(
+    device: Annotated[DeviceChoice, MACHINE, REPEATED] = Field(
         default="auto", description="The kind of card. Host cards are slots on the CPU."
+    )
+    card_variable: Annotated[str | None, MACHINE, KEPT, REPEATED] = Field(
+        default=None, description="For another vendor's cards, the variable that selects them."
     )
     cards: Annotated[str | None, MACHINE, REPEATED] = Field(
         default=None, description="Physical ids, such as 0,1. By default every visible card."

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from npuflow.devices.card import Card
+from npuflow.devices.card import Card, ascending
 from npuflow.devices.cpus import auto_jobs, usable_cpus, workers_that_fit
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
@@ -45,6 +46,8 @@ class RunSetup:
     """Applies the selection and the options to tests that are discovered during the run."""
     executors: Mapping[str, Executor] = field(default_factory=dict)
     """By the name of each entry whose tests have been listed."""
+    cards_for_builds: tuple[Card, ...] = ()
+    """Those that the user named, where no case runs on a card. A build may still look at them."""
 
 
 def set_up(
@@ -63,15 +66,28 @@ def set_up(
     device = (suite.device or "auto") if options.device == "auto" else options.device
     wanted, found = split_ids(options.cards), opened.found
     card_ids = tuple(dict.fromkeys(wanted or ()))
+    variable = options.card_variable or suite.card_variable
+    find = partial(
+        find_cards,
+        options.device,
+        wanted,
+        required=suite.device,
+        variable=variable,
+        environ=environ,
+    )
+    cards_for_builds: tuple[Card, ...] = ()
     if not suite.entries and not needs_card(cases):
         found = Found("host", ())
+        with suppress(NpuflowError):  # a host that only builds need not have them
+            if not (count_only or options.source) and (wanted or device == "host"):
+                cards_for_builds = ascending(find().cards)
     elif count_only and wanted and device != "host":
         found = None
         with suppress(NpuflowError):  # listing should see the real cards, where there are any
             if suite.entries:
-                found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+                found = find()
     elif found is None or (count_only and wanted):
-        found = find_cards(options.device, wanted, required=suite.device, environ=environ)
+        found = find()
     cards = tuple(sorted(found.cards if found else (), key=lambda card: _number(card.id)))
     card_ids = tuple(card.id for card in cards) if found else tuple(sorted(card_ids, key=_number))
     for notice in found.notices if found else ():
@@ -93,6 +109,7 @@ def set_up(
         device=found.device if found else device,
         card_ids=card_ids,
         cards=cards,
+        cards_for_builds=cards_for_builds,
         card_kind=(cards[0].kind if cards else "host") if found else None,
         pools=Pools(
             jobs, len(card_ids), options.npu_slots, cpu_slots, budget, numbers, _boards(cards)

@@ -47,7 +47,9 @@ class Suite:
     """Sourced once, for the environment of every command."""
     prepare: tuple[str, ...] = ()
     device: str | None = None
-    """The kind of card that the suite asks for: "ascend", "cuda" or "host"."""
+    """The kind of card that the suite asks for: "ascend", "cuda", "rocm" or "host"."""
+    card_variable: str | None = None
+    """The variable that selects its cards, if they are of some other vendor."""
     probe: str | None = None
     """A command that passes on any healthy card, whatever the code under test does."""
     fatal_markers: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from npuflow.devices.card import NO_CARD_ENV
+from npuflow.devices.card import no_card_env
 from npuflow.records.events import Status
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.options import PlanOptions, RunOptions
@@ -36,7 +36,7 @@ def with_entries_listed(
         cards=setup.cards,
         slots=setup.pools.slots,
         max_cards=most_cards(len(setup.card_ids), options),
-        cpu=Placement(resources.cpu, env=NO_CARD_ENV),
+        cpu=Placement(resources.cpu, env=no_card_env(setup.cards)),
         lock_cards=partial(resources.lock_cards, notify),
         skips_wide_cases=options.max_cards is not None,
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),

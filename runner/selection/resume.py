@@ -32,7 +32,8 @@ def with_kept(earlier: Record, options: RunOptions) -> RunOptions:
     }
     # These shaped the cases that have already run, so they cannot change.
     fixed = {name: kept[name] for name in (*start.settings.keys() - {"timeout"},) if name in kept}
-    fixed |= {"device": start.device, "cards": ",".join(start.cards) or None}
+    device = "auto" if start.device == "other" else start.device  # the variable then decides
+    fixed |= {"device": device, "cards": ",".join(start.cards) or None}
     return type(options).model_validate(kept | given | fixed)
 
 

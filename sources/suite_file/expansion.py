@@ -42,6 +42,7 @@ def suite_of(document: Document) -> Suite:
         env_script=_within(path.parent, script) if script else None,
         prepare=file.prepare,
         device=file.device,
+        card_variable=file.card_variable,
         probe=file.probe,
         fatal_markers=file.fatal_markers,
         nightly=Nightly(file.nightly.cron, file.nightly.timezone) if file.nightly else Nightly(),

@@ -21,7 +21,7 @@ from npuflow.suites.quantities import parse_bytes, parse_seconds
 _T = TypeVar("_T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_DEVICES = ("auto", "ascend", "cuda", "host")
+_DEVICES = ("auto", "ascend", "cuda", "rocm", "host")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 _RULE = "{better: lower, tolerance: 5%}"

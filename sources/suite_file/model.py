@@ -121,6 +121,7 @@ class SuiteFile(_Keys):
     env_script: kinds.Text = Field(None, description="Sourced once by bash, for every command.")
     prepare: kinds.Names = Field((), description="Shell commands to run once before the cases.")
     device: kinds.Device = Field(None, description="The kind of card that the suite needs.")
+    card_variable: kinds.Text = Field(None, description="What selects another vendor's cards.")
     probe: kinds.Text = Field(None, description="A command that passes on any healthy card.")
     fatal_markers: kinds.Markers = Field((), description="Output that fails a step, as regexes.")
     skip_exit_codes: kinds.ExitCodes = Field(None, description="For cases that name none.")
