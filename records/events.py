@@ -351,6 +351,8 @@ class StageFacts:
     doubt: Doubt | None = None
     cards_wanted: int = 0
     """With `Doubt.TOO_FEW_CARDS`, how many to try."""
+    device_memory_bytes: int = 0
+    """The most that it had of any one card. 0 if that is not known."""
     logged: bool = True
     """False if it had no output, and so no log was made."""
     tests: tuple[InnerTest, ...] = ()
@@ -401,6 +403,21 @@ class CardQuarantined:
     reason: str
     victims: tuple[str, ...] = ()
     """The cases whose failures on this card are blamed on it. A card can gain victims later."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CardUsed:
+    """What the vendor's tool said of a card from `start_s` until `at_s`, while we held it."""
+
+    event: Literal["card_used"] = "card_used"
+    at_s: float
+    start_s: float
+    card: str
+    used_bytes: int
+    """The highest sample, with the memory of every process on the card."""
+    total_bytes: int
+    busy: float | None = None
+    """The mean share of the time in which it worked."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -464,6 +481,7 @@ Event = (
     | CaseEnded
     | SlotChanged
     | CardQuarantined
+    | CardUsed
     | Spilled
     | Notice
     | RunFailed

@@ -194,6 +194,8 @@ def _events(shard: _Placed) -> Iterator[tuple[float, Event]]:
     for card, quarantined in record.quarantined.items():
         victims = tuple(name for name, case in record.cases.items() if card in case.blamed_cards)
         own.append(replace(quarantined, card=shard.card(card), victims=victims))
+    for use in record.card_uses:
+        own.append(replace(use, card=shard.card(use.card), start_s=use.start_s + shard.offset_s))
     own += (replace(spill, start_s=spill.start_s + shard.offset_s) for spill in record.spills)
     who = f"Shard {shard.number} on {record.start.host}"
     own += (replace(notice, message=f"{who}: {notice.message}") for notice in record.notices)

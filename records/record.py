@@ -10,6 +10,7 @@ from npuflow.records.events import (
     FAILED_ENDINGS,
     STAGE_FACTS,
     CardQuarantined,
+    CardUsed,
     CaseEnded,
     CasesAdded,
     Doubt,
@@ -60,6 +61,7 @@ class StageRecord:
     error: Raised | None = None
     doubt: Doubt | None = None
     cards_wanted: int = 0
+    device_memory_bytes: int = 0
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
@@ -159,6 +161,7 @@ class Record:
         """The cases that took the place of each placeholder."""
         self.slot_changes: list[SlotChanged] = []
         self.quarantined: dict[str, CardQuarantined] = {}
+        self.card_uses: list[CardUsed] = []
         self.spills: list[Spilled] = []
         self.notices: list[Notice] = []
         self.resumes: list[RunResumed] = []
@@ -205,6 +208,8 @@ class Record:
                 self.quarantined.setdefault(event.card, event)
                 for victim in event.victims:
                     self.cases[victim].blamed_cards |= {event.card}
+            case CardUsed():
+                self.card_uses.append(event)
             case Spilled():
                 self.spills.append(event)
             case Notice():

@@ -31,7 +31,8 @@ class CardQueue:
     """A slot takes runs only while it is open, which in a real run means that its lock is held.
 
     A group is pinned to the cards of its first run. A suspended card takes only second attempts,
-    and those only if no other card can. A quarantined card takes nothing, for good.
+    and those only if no other card can. A quarantined card takes nothing, for good. A card that
+    is `passed_over` takes only the runs for which the other cards are not enough.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class CardQueue:
         sequences: Sequences,
     ) -> None:
         self.healthy = list(range(pools.cards))
+        self.passed_over: Set[int] = frozenset()
         self._trusted = set(self.healthy)
         self._suspended: set[int] = set()
         self._per_card = pools.slots
@@ -197,7 +199,9 @@ class CardQueue:
             case, slot = heap[0][1], free[0]
             if case in self._special or slot // self._per_card not in self._trusted:
                 break
-            if self._locks.exclusive or (len(free) > 1 and (self._pins or self._is_choosy)):
+            if self._locks.exclusive or self.passed_over:
+                break
+            if len(free) > 1 and (self._pins or self._is_choosy):
                 break
             waiting.remove(_ONE_CARD)
             end_s = now_s + self._workload.seconds[case][RUN]
@@ -345,6 +349,17 @@ class CardQueue:
         return _demand(size, case in self._unshared, pin, self._avoid.get(case), names)
 
     def _cards_for(self, demand: Demand) -> Collection[int]:
+        allowed = self._allowed_for(demand)
+        if not self.passed_over:
+            return allowed
+        # A first attempt can wait for a suspended card, which may be cleared.
+        in_reach = self.healthy if demand.avoid is None else allowed
+        unwanted = self.passed_over - {*demand.pin}
+        if sum(card not in unwanted for card in in_reach) < demand.size:
+            return allowed
+        return [card for card in allowed if card not in unwanted]
+
+    def _allowed_for(self, demand: Demand) -> Collection[int]:
         size, _, pin, avoid, _ = demand
         if avoid is None:
             return self._trusted.intersection(pin) if len(pin) >= size else self._trusted

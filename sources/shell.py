@@ -50,7 +50,7 @@ class _Steps:
         self._done = done
         self._steps = request.case.steps(request.stage)
         self._results: list[StepResult] = []
-        self._leaked = 0
+        self._leaked = self._device_bytes = 0
         self._spent_s = 0.0
         self._fault = ""
         if request.stage is request.case.stages[0]:
@@ -94,6 +94,7 @@ class _Steps:
             )
         )
         self._leaked += finished.leaked
+        self._device_bytes = max(self._device_bytes, finished.device_bytes)
         if self._is_timed(step):
             self._spent_s += self._results[-1].duration_s - finished.paused_s
         ending, reason, detail = self._judge(finished, step.command)
@@ -121,6 +122,7 @@ class _Steps:
                 detail,
                 marker=finished.fatal_marker,
                 leaked=self._leaked,
+                device_memory_bytes=self._device_bytes,
                 survivors=finished.survivors,
                 machine_fault=fault,
             )

@@ -11,6 +11,7 @@ from npuflow.devices.locks import CardLock, Ticket
 from npuflow.devices.named_locks import HostNames
 from npuflow.records.events import SlotState
 from npuflow.runner.cards.slots import POLL_S, Slot, card_locks, placement_on
+from npuflow.runner.cards.survey import CardSurvey
 from npuflow.sources.executor import Executor, Placement
 from npuflow.suites.case import Case
 from npuflow.suites.messages import Notify
@@ -42,9 +43,13 @@ class WaitNotices:
 class ListingLocks:
     """Holds the cards on which tests were listed, until the run takes them over."""
 
-    def __init__(self, slots: Sequence[Slot], have_listed: Collection[Executor]) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], have_listed: Collection[Executor], survey: CardSurvey
+    ) -> None:
         self._slots = list({slot.card_number: slot for slot in reversed(slots)}.values())[::-1]
         self._have_listed = have_listed
+        self._survey = survey
+        self._best: list[Slot] | None = None
         self._is_gathering = False
         self._watcher: asyncio.Task[None] | None = None
 
@@ -75,18 +80,22 @@ class ListingLocks:
         if self._watcher:
             self._watcher.cancel()
 
+    async def _candidates(self, width: int) -> list[Slot]:
+        """Listing may start the device, which fails on a card that is sick or full."""
+        if self._best is None and width < len(self._slots):
+            self._best = [self._slots[card] for card in await self._survey.best_cards()]
+        return self._best if self._best and len(self._best) >= width else self._slots
+
     async def _gather(self, width: int, notices: WaitNotices) -> list[Slot]:
-        ticket = Ticket()
+        slots, ticket = await self._candidates(width), Ticket()
         while True:
-            held = [
-                s for s in self._slots if not s.releasing and s.lock.try_acquire(ticket.since_s)
-            ]
+            held = [s for s in slots if not s.releasing and s.lock.try_acquire(ticket.since_s)]
             if len(held) >= width:
                 return held
             for slot in held:
                 if slot.lock.is_outranked(ticket.since_s):
                     await _give_up(slot)
-            notices.tell((f"card {s.card.id}", s.lock) for s in self._slots if not s.lock.held)
+            notices.tell((f"card {s.card.id}", s.lock) for s in slots if not s.lock.held)
             await asyncio.sleep(POLL_S)
 
     async def _watch(self) -> None:

@@ -1,13 +1,9 @@
 """Ask whether a card works: the vendor's health query, then the suite's known-good command."""
 
-import asyncio
-from collections.abc import Mapping
-
-from npuflow.devices.card import Card
-from npuflow.devices.discovery import check_health
 from npuflow.processes.commands import Command
 from npuflow.records.layout import LOGS, file_name
 from npuflow.runner.cards.slots import Slot, placement_on
+from npuflow.runner.cards.survey import CardSurvey
 from npuflow.runner.execution.stage import RunContext
 from npuflow.sources.shell import in_shell_of
 from npuflow.suites.messages import Notify
@@ -17,18 +13,10 @@ PROBE_TIMEOUT_S = 60.0
 _NOT_A_COMMAND = (126, 127)  # the shell's codes
 
 
-async def reported_fault(card: Card, environ: Mapping[str, str]) -> str | None:
-    """A tool that hangs or cannot say does so for every card, so it convicts none."""
-    health = await asyncio.to_thread(check_health, card, environ)
-    return f"its health query found a fault: {health.detail}" if health.state == "sick" else None
-
-
-async def probe(
-    slot: Slot, context: RunContext, environ: Mapping[str, str], notify: Notify
-) -> str | None:
+async def probe(slot: Slot, context: RunContext, survey: CardSurvey, notify: Notify) -> str | None:
     """What is wrong with the slot's card, if anything."""
     suite = context.suite
-    if (fault := await reported_fault(slot.card, environ)) or not suite.probe:
+    if (fault := await survey.fault_now(slot.card_number)) or not suite.probe:
         return fault
     log = context.results / LOGS / f"probe~{file_name(slot.card.id)}.log"
     placement = placement_on([slot])

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import partial
 
 from npuflow.devices.locks import CardLock, Ticket
@@ -10,6 +10,7 @@ from npuflow.records.events import SlotState
 from npuflow.runner.cards.slots import Slot
 from npuflow.runner.flow.link import FlowLink
 from npuflow.scheduling.card_queue import CardQueue
+from npuflow.suites.messages import Notify
 
 LINGER_S = 2.0  # an idle slot that nobody asks for is kept this long, as its next run may be near
 _SEQUENCE_TURNS = 4  # a sequence that loses its card must set up its fixtures again
@@ -56,6 +57,13 @@ class SlotKeeper:
         self._to_probe.add(card_number)
         for slot in self._cards[card_number]:
             self._close(slot)
+
+    def pass_over(self, cards: Mapping[int, str], notify: Notify) -> None:
+        """From now on, these take only the runs that the others cannot. Each has its reason."""
+        for number in cards.keys() - self._queue.passed_over:
+            if number in self._queue.healthy:
+                notify(f"Card {self._cards[number][0].card.id} is passed over: {cards[number]}.")
+        self._queue.passed_over = cards.keys()
 
     def occupy(self, slots: Sequence[Slot]) -> None:
         for slot in slots:

@@ -22,7 +22,8 @@ from npuflow.records.events import (
 )
 from npuflow.records.layout import log_name
 from npuflow.runner.cards.gathering import WaitNotices
-from npuflow.runner.cards.probe import probe, reported_fault
+from npuflow.runner.cards.probe import probe
+from npuflow.runner.cards.sampler import CardSampler
 from npuflow.runner.cards.slot_keeper import SlotKeeper
 from npuflow.runner.cards.slots import POLL_S, Slot, placement_on
 from npuflow.runner.execution.case_outputs import CaseOutputs
@@ -72,6 +73,8 @@ class Pipeline:
         self._resources = resources
         self._names = resources.names
         self._cpu = Placement(resources.cpu)
+        self._survey = resources.survey
+        self._sampler = CardSampler(resources.slots, resources.survey, recorder)
         self._loop = asyncio.get_running_loop()
         self._context = RunContext(
             setup.suite, record.folder, planned.past, recorder.origin, CaseOutputs(planned.baseline)
@@ -124,6 +127,7 @@ class Pipeline:
         self._search = self._spawn(finish_plan(self._planned, self._dispatcher, self._recorder))
         self._poll()
         await self._over.wait()
+        self._sampler.close()
         self._tracker.close()
         self._recorder.flush()
         await self._resources.close_executors()
@@ -243,6 +247,8 @@ class Pipeline:
             self._loop.call_later(POLL_S, self._poll)
 
     def _poll_locks(self) -> None:
+        self._sampler.poll()
+        self._keeper.pass_over(self._survey.passed_over, self.notify)
         self._keeper.poll()
         if self._keeper.paused:
             self._names.withdraw()
@@ -351,14 +357,15 @@ class Pipeline:
             self._recorder.notify(f"On the CPU, {what}.")
 
     async def _check_at_start(self, card: int) -> None:
-        if fault := await reported_fault(self._setup.cards[card], self._setup.environ):
+        if fault := await self._survey.fault_at_start(card):
             self._policy.quarantine(card, fault)
+        self._keeper.pass_over(self._survey.passed_over, self.notify)
         self._keeper.unchecked.discard(card)
 
     async def _probe(self, slot: Slot) -> None:
         if self._stop:
             return
-        fault = await probe(slot, self._context, self._setup.environ, self._recorder.notify)
+        fault = await probe(slot, self._context, self._survey, self._recorder.notify)
         if fault or not self._stop:  # a probe that was cut short clears no card
             self._policy.probed(slot.card_number, fault)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from npuflow.devices.card import vendor_env
 from npuflow.devices.named_locks import HostNames
 from npuflow.processes.commands import Supervisor, suspend
 from npuflow.processes.fork_server import ForkServer
@@ -16,6 +17,7 @@ from npuflow.processes.signals import on_stop_signals
 from npuflow.records.events import Stop
 from npuflow.runner.cards.gathering import ListingLocks
 from npuflow.runner.cards.slots import card_locks, make_slots
+from npuflow.runner.cards.survey import CardSurvey
 from npuflow.runner.setup import RunSetup
 from npuflow.sources.executor import Executor
 
@@ -45,13 +47,16 @@ class Resources:
         self.names = HostNames(priority, owner)
         may_lock_names = setup.suite.entries or any(case.locks for case in setup.cases)
         name_fds = self.names.fds if may_lock_names else ()
+        # A build may ask a card for its arch, so it sees those of the run, and no others.
+        cpu_environ = {**setup.environ, **vendor_env(setup.cards or setup.cards_for_builds)}
         self.cpu = Supervisor(
-            setup.environ, exclusive=False, held_fds=held_fds, inherited_fds=name_fds
+            cpu_environ, exclusive=False, held_fds=held_fds, inherited_fds=name_fds
         )
         locks = card_locks(setup.cards if with_cards else (), per_card, priority, owner)
         self.slots = make_slots(locks, per_card, setup.environ, held_fds, name_fds)
         self._all_slots = tuple(self.slots)
-        self._listing_locks = ListingLocks(self.slots, self.executors)
+        self.survey = CardSurvey(self.slots, setup.environ)
+        self._listing_locks = ListingLocks(self.slots, self.executors, self.survey)
         self.lock_cards = self._listing_locks.lock_cards
         Supervisor.spawn(self.supervisors, fork_server)
         self._runner = asyncio.Runner()

@@ -16,7 +16,8 @@ from npuflow.sources.presmoke.tree import MANIFEST
 CUSTOM_OPS = {name.rpartition("/")[2]: name for name in special_cases.GROUPS}
 
 _INHERITED = ("PATH", "NPU_CARD_DEV_GLOB", "NPUFLOW_", "PREFECT_", "DO_NOT_TRACK", "LANG")
-_SCRIPT = """note() {{ echo "$1|$2|$ASCEND_RT_VISIBLE_DEVICES|$NPUFLOW_CASE" >> {trace}; }}
+_SCRIPT = """card=${{NPUFLOW_CARD:+$ASCEND_RT_VISIBLE_DEVICES}}
+note() {{ echo "$1|$2|$card|$NPUFLOW_CASE" >> {trace}; }}
 note start $1
 trap "note end $1" EXIT
 case $1 in
