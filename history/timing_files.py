@@ -34,7 +34,7 @@ _IN_A_FOLDER = (
 )
 
 
-class _Result(BaseModel, defer_build=True):
+class _ReportedCase(BaseModel, defer_build=True):
     example: str
     arch: str | None = None
     mode: str | None = None
@@ -47,7 +47,7 @@ class _Result(BaseModel, defer_build=True):
 class _Report(BaseModel, defer_build=True):
     schema_version: int = 0
     """presmoke's has none."""
-    results: tuple[_Result, ...]
+    results: tuple[_ReportedCase, ...]
 
 
 def read_timings(path: Path, cases: Sequence[Case]) -> dict[str, Estimate]:
@@ -143,7 +143,7 @@ def _parse_report(path: Path, text: str) -> list[TimingRow]:
     return [_row(result, is_ours=report.schema_version > 0) for result in report.results]
 
 
-def _row(result: _Result, is_ours: bool) -> TimingRow:
+def _row(result: _ReportedCase, is_ours: bool) -> TimingRow:
     outcome = outcome_of(result.outcome or result.status)
     # Our steps never include a wait, so there is nothing to tell from the duration.
     seconds = stage_seconds(result.steps, None if is_ours else result.duration_s)
