@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
 from npuflow.records.events import (
+    BatchPassed,
     CardQuarantined,
     CaseEnded,
     CasesAdded,
@@ -141,6 +142,9 @@ class RunProgress:
             case CaseEnded():
                 self.counts[event.outcome.status] += 1
                 self._card_left_s -= self._card_s.pop(event.case, 0.0)
+            case BatchPassed():
+                self.counts["PASS"] += len(event.cases)
+                self._card_left_s -= sum(self._card_s.pop(case, 0.0) for case in event.cases)
             case SlotChanged():
                 self.states[event.card, event.slot] = event.state
             case Replanned():

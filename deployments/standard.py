@@ -101,7 +101,7 @@ def standard_deployments(
         )
         for kind, (rank, description) in _KINDS.items()
     }
-    return DeploymentSet(deployments, setup.cards, options.npu_slots, deploying.pool)
+    return DeploymentSet(deployments, setup.cards, setup.pools.slots, deploying.pool)
 
 
 def _check(options: RunOptions, deploying: DeployOptions) -> None:

@@ -34,6 +34,26 @@ def usable_memory_bytes(proc: Path = PROC_SELF) -> int:
     return min(limits)
 
 
+def cgroup_cpu_s(proc: Path = PROC_SELF) -> float | None:
+    """The CPU time that our container has used so far."""
+    for group in _cgroups("cpuacct", proc):
+        if usage_ns := _numbers(group, "cpuacct.usage"):
+            return usage_ns[0] / 1e9
+        if usage_us := _statistic(group / "cpu.stat", "usage_usec"):
+            return usage_us / 1e6
+    return None
+
+
+def cgroup_free_bytes(proc: Path = PROC_SELF) -> Iterator[int]:
+    """What each limit on our memory has left. The kernel gives up its cache of files."""
+    for group in _cgroups("memory", proc):
+        match _numbers(group, "memory.max", "memory.current") or _numbers(
+            group, "memory.limit_in_bytes", "memory.usage_in_bytes"
+        ):
+            case [limit, used]:
+                yield limit - used + _statistic(group / "memory.stat", "inactive_file")
+
+
 def auto_jobs() -> int:
     """One build for each CPU: most of a small case's build is serial, whatever `make -j` says."""
     return usable_cpus()
@@ -94,6 +114,10 @@ def _numbers(group: Path, *names: str) -> list[int]:
     """Nothing where a file is missing or says "no limit", as "max" and -1 do."""
     words = [word for name in names for word in _read(group / name).split()]
     return list(map(int, words)) if all(word.isdecimal() and int(word) for word in words) else []
+
+
+def _statistic(path: Path, name: str) -> int:
+    return int(dict(line.split() for line in _read(path).splitlines()).get(name, 0))
 
 
 def _read(path: Path) -> str:

@@ -1,8 +1,8 @@
 """An estimate for every case, from those of some."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import median
+from dataclasses import dataclass, replace
+from statistics import median, median_low
 
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
@@ -30,7 +30,25 @@ def fill_estimates(cases: Sequence[Case], known: Mapping[str, Estimate]) -> dict
         borrowed = by_family.get(case.family, overall)
         own = known.get(case.id, borrowed)
         filled[case.id] = _completed(own, borrowed) if isinstance(own, PartialEstimate) else own
+    if any(estimate.device_memory_bytes for estimate in known.values()):
+        filled |= _with_siblings_memory(cases, filled)
     return filled
+
+
+def _with_siblings_memory(
+    cases: Sequence[Case], estimates: Mapping[str, Estimate]
+) -> dict[str, Estimate]:
+    """Device memory differs so much between functions that only a case's own has a say."""
+    sizes: dict[str, list[int]] = {}
+    for case in cases:
+        if size := estimates[case.id].device_memory_bytes:
+            sizes.setdefault(case.function, []).append(size)
+    usual = {function: median_low(own) for function, own in sizes.items()}
+    return {
+        case.id: replace(estimates[case.id], device_memory_bytes=usual[case.function])
+        for case in cases
+        if not estimates[case.id].device_memory_bytes and case.function in usual
+    }
 
 
 def typical(estimates: Sequence[Estimate]) -> Estimate:
@@ -51,4 +69,6 @@ def _completed(own: Estimate, borrowed: Estimate) -> Estimate:
         own.run_s or borrowed.run_s,
         own.verify_s or borrowed.verify_s,
         own.memory_bytes or borrowed.memory_bytes,
+        own.device_memory_bytes,
+        own.runs_alone,
     )

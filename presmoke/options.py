@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from npuflow.runner.options import RunOptions
+from npuflow.suites.options import SlotCount
 
 
 class PresmokeOptions(RunOptions):
@@ -15,6 +16,7 @@ class PresmokeOptions(RunOptions):
     results: Path | None = Field(
         default=None, description="Write one report.json, report.md and logs/ for all cards here."
     )
+    npu_slots: SlotCount | None = Field(default="1", description="Runs at once on each card.")
     log_dir: Path | None = Field(default=None, description="The folder for the cases' logs.")
     report_format: Literal["console", "json", "markdown", "all"] = Field(
         default="all", description="Which of report.json and report.md to write."

@@ -16,6 +16,9 @@ from npuflow.suites.suite import Suggestion
 
 JOURNAL_VERSION = 3
 
+NO_METRICS: Mapping[str, float] = {}
+"""Shared, since an empty one for each case of a large suite adds up."""
+
 Status = Literal["PASS", "FAIL", "SKIP"]
 RunKind = Literal["full", "partial", "repeat", "bisect"]
 
@@ -75,6 +78,8 @@ class Doubt(StrEnum):
     """A `metrics` rule failed, and nothing else did."""
     TOO_FEW_CARDS = "too_few_cards"
     """It skipped, and would not have with more of the run's cards."""
+    SHARED_CARD = "shared_card"
+    """Other runs or workers were on its card. The retry policy finds this one itself."""
 
 
 class SlotState(StrEnum):
@@ -133,7 +138,7 @@ class PlannedCase:
     """The commit of its last pass."""
     flaky_rate: float | None = None
     """The share of its recent runs that passed only on a retry."""
-    usual_metrics: Mapping[str, float] = field(default_factory=dict)
+    usual_metrics: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
 
     @property
     def id(self) -> str:
@@ -353,6 +358,8 @@ class StageFacts:
     """With `Doubt.TOO_FEW_CARDS`, how many to try."""
     device_memory_bytes: int = 0
     """The most that it had of any one card. 0 if that is not known."""
+    out_of_memory: bool = False
+    """Whether it failed or skipped with words that blame a lack of memory."""
     logged: bool = True
     """False if it had no output, and so no log was made."""
     tests: tuple[InnerTest, ...] = ()
@@ -384,6 +391,24 @@ class CaseEnded:
     reason: str = ""
     blocked_by: str | None = None
     """For a blocked case, the prerequisite that did not pass. It may be outside the selection."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BatchPassed:
+    """Cases that passed one after another at their first attempt, with only a run and no log.
+
+    It stands for the start, the end and the result of each.
+    """
+
+    event: Literal["batch_passed"] = "batch_passed"
+    at_s: float
+    card: str | None
+    slot: int
+    cases: tuple[str, ...]
+    starts_s: tuple[float, ...]
+    durations_s: tuple[float, ...]
+    device_memory_bytes: tuple[int, ...] = ()
+    """Empty if none is known."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -479,6 +504,7 @@ Event = (
     | StageStarted
     | StageEnded
     | CaseEnded
+    | BatchPassed
     | SlotChanged
     | CardQuarantined
     | CardUsed

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 
 from npuflow.suites.case import Stage
 
@@ -19,6 +20,7 @@ def of_step(path: str, step: int) -> str:
     return f"{stem}.{step + 1}{dot}{ending}" if step else path
 
 
+@lru_cache(maxsize=16)  # a stage asks several times
 def file_name(case_id: str) -> str:
     """One short path component, whatever the case is called, and another for every case."""
     if re.fullmatch(r"\w[\w.-]{0,119}", case_id, re.ASCII):

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from npuflow.records.events import StageEnded
+from npuflow.records.events import StageFacts
 from npuflow.records.record import StageRecord
 from npuflow.suites.text import printable, without_escapes
 
@@ -12,7 +12,7 @@ TAIL_BYTES = 16 * 1024
 GAP = "[…]"
 """Stands for the lines that an excerpt leaves out."""
 
-_Stage = StageEnded | StageRecord | None
+_Stage = StageFacts | StageRecord | None
 _SEARCHED_BYTES = 12 * 2**20  # more than a log keeps
 _LINE_CHARS = 1000
 

@@ -1,5 +1,6 @@
 """The record of a run: its events, folded into one result per case and a verdict."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,9 @@ from pathlib import Path
 
 from npuflow.records.events import (
     FAILED_ENDINGS,
+    NO_METRICS,
     STAGE_FACTS,
+    BatchPassed,
     CardQuarantined,
     CardUsed,
     CaseEnded,
@@ -39,6 +42,8 @@ from npuflow.suites.case import Stage
 
 KILLED = Stop("the run was killed, or is still going", 128 + 9)
 
+_TIMEOUT = re.compile(r"time-?out|timed out", re.IGNORECASE)
+
 
 @dataclass(slots=True)
 class StageRecord:
@@ -62,10 +67,11 @@ class StageRecord:
     doubt: Doubt | None = None
     cards_wanted: int = 0
     device_memory_bytes: int = 0
+    out_of_memory: bool = False
     inconclusive: bool = False
     logged: bool = True
     tests: tuple[InnerTest, ...] = ()
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
 
     @property
     def cards(self) -> list[str]:
@@ -82,6 +88,13 @@ class StageRecord:
     @property
     def failed(self) -> bool:
         return self.ending in FAILED_ENDINGS
+
+
+def ran_out_of_time(stage: StageEnded | StageRecord) -> bool:
+    """By our limit, or by one of the suite's own."""
+    if stage.error and _TIMEOUT.search(f"{stage.error.type} {stage.error.message[:200]}"):
+        return True
+    return stage.ending is Ending.TIMED_OUT
 
 
 @dataclass(slots=True)
@@ -202,6 +215,8 @@ class Record:
                 self._add_cases(event)
             case CaseEnded():
                 self.cases[event.case].ended = event
+            case BatchPassed():
+                self._add_passes(event)
             case SlotChanged():
                 self.slot_changes.append(event)
             case CardQuarantined():
@@ -230,6 +245,19 @@ class Record:
                 self.end = event
                 if event.dirty:
                     self.start = replace(self.start, dirty=True)
+
+    def _add_passes(self, batch: BatchPassed) -> None:
+        sizes = batch.device_memory_bytes or [0] * len(batch.cases)
+        passes = zip(batch.cases, batch.starts_s, batch.durations_s, sizes, strict=True)
+        for name, start_s, duration_s, size in passes:
+            case, end_s = self.cases[name], start_s + duration_s
+            steps = (StepResult("run", "", 0, start_s, duration_s),)
+            stage = StageRecord(
+                Stage.RUN, 1, "", batch.card, batch.slot, start_s, end_s, Ending.PASSED, steps
+            )
+            stage.logged, stage.device_memory_bytes = False, size
+            case.stages = [stage]
+            case.ended = CaseEnded(at_s=end_s, case=case.case.id, outcome=Outcome.PASSED)
 
     def _replan(self, event: Replanned) -> None:
         """The plan of a resumed run lacks the cases that had ended, so those stay in front."""

@@ -9,7 +9,16 @@ from pydantic import AfterValidator, Field
 from npuflow.devices.card import DeviceChoice
 from npuflow.scheduling.ordering.strategies import Strategy
 from npuflow.sources.presmoke.options import TreeOptions
-from npuflow.suites.options import FAILURES, MACHINE, ORDER, OUTPUT, SELECTION, Count, Role
+from npuflow.suites.options import (
+    FAILURES,
+    MACHINE,
+    ORDER,
+    OUTPUT,
+    SELECTION,
+    Count,
+    Role,
+    SlotCount,
+)
 from npuflow.suites.quantities import parse_bytes, parse_seconds
 
 KEPT, REPEATED, LOCAL, PASSED_ON = Role.KEPT, Role.REPEATED, Role.LOCAL, Role.PASSED_ON
@@ -87,8 +96,8 @@ class PlanOptions(TreeOptions):
     cards: Annotated[str | None, MACHINE, REPEATED] = Field(
         default=None, description="Physical ids, such as 0,1. By default every visible card."
     )
-    npu_slots: Annotated[int, MACHINE] = Field(
-        default=1, ge=1, le=64, description="Runs at once on each card."
+    npu_slots: Annotated[SlotCount | None, MACHINE] = Field(
+        default=None, description="Runs at once on each card, or auto. By default 1, or as -n says."
     )
     jobs: Annotated[Count, MACHINE] = Field(
         default="auto", description="Build workers, and as many verify workers."

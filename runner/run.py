@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from npuflow.history.device_needs import remember_device_needs
 from npuflow.processes.commands import start_fork_server
 from npuflow.records.events import Status
 from npuflow.records.journal import JOURNAL_NAME, read_record
@@ -134,6 +135,7 @@ class _HostRun:
             record = self._runner.run(setup, planned, record, listener, self._notices, began_s)
             self._results.ended(record)
             if planned.history and not options.dry_run:
+                remember_device_needs(planned.history, record)
                 planned.history.add(record)
             with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):
                 explanation = write_reports(record)

@@ -11,6 +11,7 @@ from npuflow.devices.card import Card, ascending
 from npuflow.devices.cpus import auto_jobs, usable_cpus, workers_that_fit
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
+from npuflow.runner.cards.slot_count import with_slots
 from npuflow.runner.git.state import GitState
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.selection.case_options import chosen_cases, fitted_to_cards
@@ -100,6 +101,7 @@ def set_up(
         cpu_slots = workers_that_fit(cpu_slots, "--cpu-run-slots", notify)
     budget = parse_bytes(options.memory) if options.memory else None
     numbers = tuple(map(int, card_ids)) if all(map(str.isdecimal, card_ids)) else ()
+    pools = Pools(jobs, len(card_ids), 1, cpu_slots, budget, numbers, _boards(cards))
     return RunSetup(
         suite=suite,
         cases=cases,
@@ -111,9 +113,7 @@ def set_up(
         cards=cards,
         cards_for_builds=cards_for_builds,
         card_kind=(cards[0].kind if cards else "host") if found else None,
-        pools=Pools(
-            jobs, len(card_ids), options.npu_slots, cpu_slots, budget, numbers, _boards(cards)
-        ),
+        pools=with_slots(pools, options.npu_slots, suite, cards, environ, notify),
     )
 
 
@@ -126,7 +126,9 @@ def on_cards(setup: RunSetup, cards: Sequence[Card]) -> RunSetup:
     """With only these of its cards."""
     ids = tuple(card.id for card in cards)
     numbers = tuple(map(int, ids)) if setup.pools.numbers else ()
+    free = dict(zip(setup.card_ids, setup.pools.card_free_bytes, strict=False))
     pools = replace(setup.pools, cards=len(ids), numbers=numbers, boards=_boards(cards))
+    pools = replace(pools, card_free_bytes=tuple(free[card] for card in ids if card in free))
     return replace(setup, cards=tuple(cards), card_ids=ids, pools=pools)
 
 

@@ -8,14 +8,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Set
 from functools import cache
 from itertools import chain, compress, count
-from math import ceil
+from math import ceil, inf
 
+from npuflow.scheduling.card_memory import CardMemory
 from npuflow.scheduling.card_slots import Allocation, CardSlots, Demand, Reservation, Slots
 from npuflow.scheduling.named_locks import NamedLocks, Names
 from npuflow.scheduling.sequences import Piece, Sequences
 from npuflow.scheduling.topology import Cards
 from npuflow.scheduling.waiting_runs import Entry, WaitingRuns
-from npuflow.scheduling.workload import RUN, Pools, Start, Workload
+from npuflow.scheduling.workload import NO_SLOT, RUN, Pools, Start, Workload
 
 BEGUN_RANK = -1
 """A sequence that has begun goes ahead of all but second attempts."""
@@ -52,32 +53,84 @@ class CardQueue:
         self._locks = locks
         self._sequences = sequences
         self._waiting = WaitingRuns()
-        self._following: list[int] = []
-        """Ready runs whose sequence has kept slots for them."""
+        self.memory = CardMemory(workload, pools)
+        self._following: dict[int, Allocation] = {}
+        """Ready runs that have their slots: their sequence kept them, or they wait for memory."""
+        self._cleared_for: set[int] = set()
+        """The cases that failed until they had an empty card."""
         self._allocations: dict[int, Allocation] = {}
         self._reservation: Reservation | None = None
         self._avoid: dict[int, frozenset[int]] = {}
         self._second_ranks = count(-(2**62))
         self._unfinished: Counter[str] = Counter()
+        self._special: set[int] = set()
+        """The cases whose demand can be more than their size."""
+        self._workload = workload
+        self.use_slots(pools.workers or pools.cards * pools.slots)
         self.extend(workload, 0)
         self._pins: dict[str, Cards] = {g: (c,) for g, c in pins.items() if g in self._unfinished}
 
     def extend(self, workload: Workload, first: int) -> None:
         """The cases from `first` on are new."""
-        self._workload = workload
+        self._workload = self.memory.workload = workload
+        self.is_shared = self._per_card > 1 or any(0 < size < 1 for size in set(workload.cards))
+        self.memory.alone.update(workload.alone)
         self._unfinished.update(filter(None, workload.groups[first:]))
-        self._unshared = workload.unshared if self._per_card > 1 else frozenset()
-        self._slots.packs = workload.has_mixed_sizes or bool(self._unshared)
-        self._is_choosy = self._slots.packs or self._per_card > 1
-        self._special = {*workload.locks, *workload.sequences, *self._unshared, *self._avoid}
-        """The cases whose demand can be more than their size."""
-        self._special.update(compress(count(), workload.groups))
+        self._special.update(workload.locks, workload.sequences, compress(count(), workload.groups))
+        self._review_needs()
+
+    def use_slots(self, wanted: int) -> None:
+        """Start runs in that many slots of all cards together, as far as the memory allows."""
+        cards = len(self.memory.free_bytes)
+        most = min(self._per_card, self.memory.most_workers or self._per_card)
+        self._slots.in_use = max(cards, min(wanted, most * cards))
+        self._slots_wanted = wanted
+        self.memory.workers = ceil(self._slots.in_use / cards) if cards else 1
+
+    @property
+    def slots_in_use(self) -> int:
+        return self._slots.in_use
+
+    @property
+    def wants_slots(self) -> bool:
+        """Whether further slots would start further runs."""
+        slots = self._slots
+        if self._following or any(slots.takes(slot, _ONE_CARD) for slot in slots.free):
+            return False
+        return bool(slots.open) and (self.lacks_slots or any(self._sequences.halves()))
+
+    def set_free_memory(self, card: int, free_bytes: int) -> None:
+        self.memory.free_bytes[card] = free_bytes
+        self.use_slots(self._slots_wanted)
+        self._review_needs()
+
+    def clear_cards_for(self, case: int) -> None:
+        """From now on its runs take every slot of the emptiest cards."""
+        self._cleared_for.add(case)
+        self._unshared.add(case)
+        self._special.add(case)
+        self._slots.packs = True
+
+    def takes_whole_cards(self, case: int) -> bool:
+        return case in self._unshared
+
+    def _review_needs(self) -> None:
+        self._unshared = set(self._cleared_for)
+        if self._per_card > 1:
+            self._unshared.update(self._workload.unshared, self.memory.too_large())
+            shares = [case for case in self._unshared if self._workload.cards[case] < 1]
+            self._unshared.difference_update(shares)
+        self._slots.packs |= self._workload.has_mixed_sizes or bool(self._unshared)
+        self._special.update(self._unshared)
+        self._cards_differ = bool(self.memory.free_bytes and self.memory.cards_too_small(inf))
+        if self._cards_differ:
+            self._special.update(self._workload.device_bytes)
 
     def resized(self, workload: Workload, case: int) -> None:
         """The case now takes more cards, and may take fewer again after a quarantine."""
         self._special.add(case)
-        self._workload = workload
-        self._slots.packs = self._is_choosy = True
+        self._workload = self.memory.workload = workload
+        self._slots.packs = True
 
     def open(self, slot: int) -> None:
         self._slots.open_slot(slot)
@@ -115,6 +168,12 @@ class CardQueue:
         """Those of its latest run."""
         return self._allocations[case].slots if case in self._allocations else ()
 
+    def worker_slots_of(self, case: int) -> Slots:
+        """One on each card. The workers of its other slots must leave."""
+        slots, lead = self._allocations[case].slots, self._allocations[case].lead
+        on_card = {slot // self._per_card: slot for slot in (*reversed(slots), lead)}
+        return tuple(sorted(on_card.values()))
+
     def cards_of(self, case: int) -> Cards:
         return self._allocations[case].cards
 
@@ -127,12 +186,15 @@ class CardQueue:
 
     def has_run_for(self, slot: int, alone: bool = False) -> bool:
         """Whether a waiting run could use the slot. `alone` leaves out those that need others."""
-        card, is_first = slot // self._per_card, not slot % self._per_card
+        if any(slot in allocation.slots for allocation in self._following.values()):
+            return True
+        card = slot // self._per_card
         halves = (
             self._demand_of(c) for piece, c, _ in self._sequences.halves() if piece.allocation
         )
         return any(
-            (demand.size >= 1 or (demand.size > 0 and is_first))
+            demand.size > 0
+            and self._slots.takes(slot, demand)
             and not (alone and demand.is_wide)
             and card in self._cards_for(demand)
             for demand in chain(self._lacking_only_slots(), halves)
@@ -145,6 +207,11 @@ class CardQueue:
     @property
     def has_room(self) -> bool:
         return bool(self._slots.free or self._slots.shared)
+
+    @property
+    def lacks_slots(self) -> bool:
+        """Whether a ready run waits for nothing but a slot."""
+        return bool(self._lacking_only_slots())
 
     @property
     def gathering(self) -> int:
@@ -167,14 +234,21 @@ class CardQueue:
         if case not in self._special:
             self._waiting.push(_demand(self._workload.cards[case]), (rank, case))
         elif (piece := self._sequences.fronts.get(case)) and piece.allocation:
-            self._following.append(case)
+            self._following[case] = piece.allocation
         else:
             self._push((next(self._second_ranks) if case in self._avoid else rank, case))
 
     def run_ended(self, case: int) -> None:
         """The slots of a run in a sequence stay taken until `let_go`."""
+        if self.is_shared:
+            self.memory.run_ended(case, self._allocations[case].cards)
         if case not in self._sequences.fronts:
             self._slots.release(self._allocations[case])
+
+    def hand_on(self, case: int, following: int, piece: Piece) -> None:
+        """The next run of a batch takes over the slots."""
+        self._allocations[following] = allocation = self._allocations.pop(case)
+        allocation.is_kept = piece.start + 1 < piece.end
 
     def let_go(self, piece: Piece) -> None:
         if piece.allocation:
@@ -199,9 +273,8 @@ class CardQueue:
             case, slot = heap[0][1], free[0]
             if case in self._special or slot // self._per_card not in self._trusted:
                 break
-            if self._locks.exclusive or self.passed_over:
-                break
-            if len(free) > 1 and (self._pins or self._is_choosy):
+            has_choice = len(free) > 1 and (self._pins or self._slots.packs)
+            if has_choice or self._locks.exclusive or self.is_shared or self.passed_over:
                 break
             waiting.remove(_ONE_CARD)
             end_s = now_s + self._workload.seconds[case][RUN]
@@ -235,29 +308,41 @@ class CardQueue:
                     self._reservation = reservation or self._reservation
 
     def _follow(self, now_s: float) -> list[Start]:
-        """Go on with each sequence in the slots that it has kept, or else queue it for others."""
-        following, self._following, taken = self._following, [], []
-        for case in following:
+        """Start each run in the slots that it has, or keep it waiting, or queue it for others."""
+        following, self._following, taken = self._following, {}, []
+        for case, allocation in following.items():
             piece = self._sequences.fronts.get(case)
-            if piece and piece.allocation and self._may_follow(case, piece.allocation):
-                piece.allocation.end_s = now_s + self._sequences.left_s(piece)
-                taken.append(self._started(case, piece.allocation, piece))
-                continue
+            is_held = allocation in self._slots.taken[allocation.lead]
+            if is_held and self._suits(case, allocation):
+                if self.is_shared and not self.memory.admits(case, allocation.cards):
+                    self._following[case] = allocation
+                    continue
+                names, locks = self._workload.locks.get(case), self._locks
+                if not names or (not locks.block(names) and locks.acquire(names)):
+                    allocation.end_s = now_s + self._run_s(case)
+                    taken.append(self._started(case, allocation, piece))
+                    continue
+            self.memory.withdraw(case, allocation.cards)
             if piece:
                 self.let_go(piece)
+            elif is_held:
+                self._slots.release(allocation)
             self._push((BEGUN_RANK, case))
         return taken
 
-    def _may_follow(self, case: int, allocation: Allocation) -> bool:
-        locks, names = self._locks, self._workload.locks.get(case)
-        if locks.exclusive or not self._is_usable(allocation):
+    def _suits(self, case: int, allocation: Allocation) -> bool:
+        if self._locks.exclusive or not self._is_usable(allocation):
             return False
-        if self._workload.groups[case] or self._unshared:
-            demand = self._demand_of(case)
-            count = ceil(demand.size) * (self._per_card if demand.unshared else 1)
-            if len(allocation.slots) != count or not {*demand.pin} <= {*allocation.cards}:
-                return False
-        return not names or (not locks.block(names) and locks.acquire(names))
+        if not (self._workload.groups[case] or self.is_shared):
+            return True
+        demand = self._demand_of(case)
+        count = ceil(demand.size) * (self._per_card if demand.unshared else 1)
+        if len(allocation.slots) != count or not {*demand.pin} <= {*allocation.cards}:
+            return False
+        if (piece := self._sequences.fronts.get(case)) and not piece.splittable:
+            return True
+        is_in_use = self._slots.takes(allocation.lead, demand)
+        return is_in_use and demand.too_small.isdisjoint(allocation.cards)
 
     def _choose(
         self, first: int, demand: Demand, reservation: Reservation | None
@@ -268,7 +353,7 @@ class CardQueue:
         run_s = self._run_s(first) if reservation else 0.0
         if slots := self._place(first, demand, reservation, run_s):
             return 0, slots
-        if not reservation or len(self._slots.with_room(demand.size, self.healthy)) < demand.size:
+        if not reservation or len(self._slots.with_room(demand, self.healthy)) < demand.size:
             return None
         # The longest run that fits in the wait leaves the least of it idle.
         heap = self._waiting[demand]
@@ -287,13 +372,15 @@ class CardQueue:
         self, case: int, demand: Demand, reservation: Reservation | None, run_s: float
     ) -> Slots | None:
         size, cards = demand.size, self._cards_for(demand)
-        slots = self._slots.with_room(size, cards)
+        slots = self._slots.with_room(demand, cards)
         if reservation:
             locks = self._workload.locks
             if case in locks and not set(locks[case]).isdisjoint(locks.get(reservation.case, ())):
                 return None
             if not reservation.has_time_for(run_s):
                 slots = [slot for slot in slots if reservation.spare.get(slot, size) >= size]
+        if self._per_card > 1 and not demand.is_wide and (lead := self._home_of(case)) in slots:
+            slots = [lead]
         return self._slots.best(demand, slots, cards, self._owed() if len(slots) > 1 else {})
 
     def _reserve(self, case: int, demand: Demand, now_s: float) -> Reservation | None:
@@ -312,7 +399,9 @@ class CardQueue:
     ) -> list[Start]:
         """Nothing starts if another invocation turns out to hold one of the run's locks."""
         _, case = entry = self._waiting.remove(demand, index)
-        if (names := self._workload.locks.get(case)) and not self._locks.acquire(names):
+        cards = {slot // self._per_card for slot in slots}
+        fits = not self.is_shared or self.memory.admits(case, cards)
+        if fits and (names := self._workload.locks.get(case)) and not self._locks.acquire(names):
             self._push(entry)
             return []
         size, run_s = demand.size, self._run_s(case)
@@ -321,13 +410,20 @@ class CardQueue:
         piece = self._sequences.fronts.get(case)
         allocation = self._slots.allocate(slots, size, now_s + run_s)
         if piece:
+            if (lead := self._home_of(case)) in slots:
+                allocation.lead = lead
             piece.allocation = piece.homes[size] = allocation
+        if not fits:
+            self._following[case] = allocation
+            return []
         return [self._started(case, allocation, piece)]
 
     def _started(self, case: int, allocation: Allocation, piece: Piece | None) -> Start:
         self._locks.runs += 1
         self._allocations[case] = allocation
         self._avoid.pop(case, None)
+        if self.is_shared:
+            self.memory.run_started(case, allocation.cards)
         if piece:
             allocation.is_kept = piece.start + 1 < piece.end
         if group := self._workload.groups[case]:
@@ -346,21 +442,31 @@ class CardQueue:
         names = workload.locks.get(case, ())
         if names and not waited_for and not self._locks.block(names):
             names = ()
-        return _demand(size, case in self._unshared, pin, self._avoid.get(case), names)
+        too_small = frozenset[int]()
+        if self._cards_differ:
+            need = inf if case in self._cleared_for else workload.device_bytes.get(case, 0)
+            too_small = self.memory.cards_too_small(need) if need else too_small
+        return _demand(size, case in self._unshared, pin, self._avoid.get(case), names, too_small)
+
+    def _home_of(self, case: int) -> int:
+        """The slot whose worker has the fixtures of the case's sequence."""
+        piece = self._sequences.fronts.get(case)
+        home = piece and piece.homes.get(self._workload.cards[case])
+        return home.lead if home else NO_SLOT
 
     def _cards_for(self, demand: Demand) -> Collection[int]:
         allowed = self._allowed_for(demand)
-        if not self.passed_over:
+        if not (self.passed_over or demand.too_small):
             return allowed
         # A first attempt can wait for a suspended card, which may be cleared.
         in_reach = self.healthy if demand.avoid is None else allowed
-        unwanted = self.passed_over - {*demand.pin}
+        unwanted = demand.too_small.union(self.passed_over).difference(demand.pin)
         if sum(card not in unwanted for card in in_reach) < demand.size:
             return allowed
         return [card for card in allowed if card not in unwanted]
 
     def _allowed_for(self, demand: Demand) -> Collection[int]:
-        size, _, pin, avoid, _ = demand
+        size, pin, avoid = demand.size, demand.pin, demand.avoid
         if avoid is None:
             return self._trusted.intersection(pin) if len(pin) >= size else self._trusted
         if len(pin) >= size:

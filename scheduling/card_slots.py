@@ -28,6 +28,8 @@ class Demand(NamedTuple):
     """For a second attempt, the cards that it would rather not have."""
     locks: Names = ()
     """Its locks, once it has been found waiting for one."""
+    too_small: frozenset[int] = frozenset()
+    """The cards that have too little free memory for it."""
 
     @property
     def is_wide(self) -> bool:
@@ -44,6 +46,8 @@ class Allocation:
     size: float
     end_s: float
     """As estimated."""
+    lead: int
+    """The slot whose worker does the run."""
     is_kept: bool = False
     """Whether a later run of its sequence should get it."""
 
@@ -78,6 +82,8 @@ class CardSlots:
         self.taken: list[list[Allocation]] = [[] for _ in range(pools.cards * pools.slots)]
         self.packs = False
         """Whether runs differ in size, so that small ones must leave room for large ones."""
+        self.in_use = pools.cards * pools.slots
+        """How many slots take runs: the first of each card, then the second, and so on."""
         self._pools = pools
         self._per_card = pools.slots
 
@@ -97,7 +103,7 @@ class CardSlots:
         cards = slots
         if self._per_card > 1:
             cards = tuple(dict.fromkeys(slot // self._per_card for slot in slots))
-        allocation = Allocation(slots, cards, size, end_s)
+        allocation = Allocation(slots, cards, size, end_s, slots[0])
         for slot in slots:
             if not self.taken[slot]:
                 self.free.remove(slot)
@@ -112,13 +118,21 @@ class CardSlots:
                 if slot in self.open:
                     self.free.append(slot)
 
-    def with_room(self, size: float, cards: Collection[int]) -> list[int]:
+    def with_room(self, demand: Demand, cards: Collection[int]) -> list[int]:
         """The open slots of `cards` that could take their part of such a run now."""
-        per_card = self._per_card
+        per_card, size = self._per_card, demand.size
         if size >= 1:
-            return [slot for slot in self.free if slot // per_card in cards]
+            free = [slot for slot in self.free if slot // per_card in cards]
+            return [slot for slot in free if self.takes(slot, demand)] if per_card > 1 else free
         started = [s for s in sorted(self.shared & self.open) if self._load(s) + size <= _FULL]
         return [s for s in started + self.free if not s % per_card and s // per_card in cards]
+
+    def takes(self, slot: int, demand: Demand) -> bool:
+        """Whether such a run may be put in the slot. One that takes whole cards needs them all."""
+        card, index = divmod(slot, self._per_card)
+        if demand.size < 1:
+            return index == 0
+        return demand.unshared or index * self._pools.cards + card < self.in_use
 
     def best(
         self, demand: Demand, slots: Sequence[int], cards: Collection[int], owed: Mapping[int, int]
@@ -161,7 +175,7 @@ class CardSlots:
         room = {
             slot: self._next_room(slot, share, now_s, earlier.ahead)
             for slot in sorted(self.open)
-            if slot // per_card in cards and not (share < 1 and slot % per_card)
+            if slot // per_card in cards and self.takes(slot, demand)
         }
         for start_s in sorted({at_s for at_s, _ in room.values()}):
             soon = [slot for slot, (at_s, _) in room.items() if at_s <= start_s]

@@ -5,9 +5,9 @@ run. Tell it what happened, then ask it for `starts()`. Whether a failure is fin
 retry policy to say. Until then the case is parked, and its edges do not fire.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, islice, takewhile
 
 from npuflow.scheduling.card_queue import BEGUN_RANK, CardQueue
 from npuflow.scheduling.cpu_queue import CpuQueue
@@ -30,6 +30,7 @@ from npuflow.suites.case import Case
 # A case that is in no stage is in one of these states.
 _NEEDS, _TO_BUILD, _AFTER, _TURN, _QUEUED, _PARKED, _PASSED, _NOT_PASSED = range(3, 11)
 _LATE_RANK = 2**62
+_ONLY_A_RUN = (False, True, False)
 
 
 class Dispatcher:
@@ -43,6 +44,7 @@ class Dispatcher:
     ) -> None:
         """`pins` gives the card of each group that has already run on one. Slots start closed."""
         self.workload = workload
+        self.pools = pools
         self.locks = NamedLocks(take_locks)
         self._sequences = Sequences()
         self.cards = CardQueue(workload, pools, pins or {}, self.locks, self._sequences)
@@ -52,8 +54,10 @@ class Dispatcher:
         """The case whose build has a worker, and waits for memory."""
 
         self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
-        self._late: set[int] = set()
-        self.pools = pools
+        self._widened: set[int] = set()
+        self._late = set(filter(self._may_go_last, self.cards.memory.too_large()))
+        """The cases whose runs end other workers, and so go together at the end."""
+        self._put_off: list[int] = []
         self._jobs, self._budget = pools.jobs, pools.memory_bytes
         self._placeholders: list[int] = []
         """For each case that was added, the one whose place it took."""
@@ -81,6 +85,11 @@ class Dispatcher:
             if case in self._sequences.fronts:
                 self._sequences.begin(self._sequences.fronts[case])
         if self._sequences.dividing and self._halve_a_sequence():
+            return starts + self.starts(now_s)
+        if self._put_off and not (self.cards.lacks_slots or any(self._sequences.halves())):
+            for case in self._put_off:
+                self.cards.add(case, _LATE_RANK + case)
+            self._put_off = []
             return starts + self.starts(now_s)
         self.held_back = None
         while self._builds and self._building < self._jobs:
@@ -126,6 +135,57 @@ class Dispatcher:
         self._state[case] = _PARKED
         return True
 
+    def open_batch(
+        self, first: int, most: int, quick_s: float, suits: Callable[[int], bool]
+    ) -> list[int]:
+        """A run that has just started, and those that can follow it with no further decision.
+
+        No other slot gets them until `close_batch`. The list is empty if none can follow.
+        """
+        workload, piece = self.workload, self._sequences.fronts.get(first)
+        size = workload.cards[first]
+        if not piece or size > 1 or (size and self.cards.is_shared):
+            return []
+
+        def can_follow(case: int) -> bool:
+            return (
+                (case == first or self._state[case] == _TURN)
+                and workload.has_stage[case] == _ONLY_A_RUN
+                and workload.seconds[case][RUN] < quick_s
+                and workload.cards[case] == size
+                and not (workload.groups[case] or case in workload.locks)
+                and case not in workload.cpu_slots
+                and suits(case)
+            )
+
+        batch = list(takewhile(can_follow, islice(self._sequences.waiting_in(piece), most)))
+        if len(batch) < 2:
+            return []
+        piece.sent_until = self._sequences.places[batch[-1]] + 1
+        return batch
+
+    def go_on_in_batch(self, cases: Sequence[int]) -> None:
+        """The first of them was running. All but the last have passed, and that one runs now."""
+        piece = self._sequences.fronts[cases[0]]
+        for case in cases[:-1]:
+            self._sequences.remove(case)
+            self.case_ended(case, passed=True)
+        self._state[cases[-1]] = RUN
+        if self.workload.cards[cases[0]]:
+            self.cards.hand_on(cases[0], cases[-1], piece)
+
+    def close_batch(self, running: int) -> None:
+        self._sequences.fronts[running].sent_until = 0
+
+    def put_back(self, case: int) -> None:
+        """The run of a batch has not started after all."""
+        self.locks.runs -= 1
+        (self.cards if self.workload.cards[case] else self._cpu).run_ended(case)
+        self._queue_run(case)
+
+    def has_passed(self, case: int) -> bool:
+        return self._state[case] == _PASSED
+
     def restart(self, case: int, avoid: Set[int] = frozenset()) -> None:
         """Start a parked case again from its build, to run off the `avoid` cards if possible."""
         self.cards.expect_again(case, avoid)
@@ -142,12 +202,26 @@ class Dispatcher:
         Such runs then follow each other, so that the cards are gathered only once.
         """
         self.end_turn(case)
-        if not self._late:
-            self.workload = self._cpu.workload = self.workload.with_own_sizes()
         self._late.add(case)
-        self.workload.resize(case, cards)
-        self.cards.resized(self.workload, case)
+        self._resize(case, cards)
         self._begin(case)
+
+    def restart_alone(self, case: int, avoid: Set[int]) -> None:
+        """Start a parked case again, with no other run on its cards."""
+        self.cards.memory.alone.add(case)
+        self.restart(case, avoid)
+
+    def restart_on_empty_cards(self, case: int) -> None:
+        """As `restart_alone`, with the idle workers gone too."""
+        self.cards.clear_cards_for(case)
+        if self.workload.cards[case] < 1:
+            self._resize(case, 1)
+        if self._may_go_last(case):
+            self.end_turn(case)
+            self._late.add(case)
+            self._begin(case)
+        else:
+            self.restart(case)
 
     def replan(self, plan: Plan) -> None:
         """Follow a better plan for the same cases, in all that has not started yet."""
@@ -166,13 +240,14 @@ class Dispatcher:
 
     def line_up(self, cases: Iterable[int]) -> None:
         """Have the next runs of `cases` go in this order, where they are of one sequence."""
-        self._sequences.add(self.workload, cases, self._run_rank or self._build_rank)
+        in_turn = (case for case in cases if case not in self._late)
+        self._sequences.add(self.workload, in_turn, self._run_rank or self._build_rank)
 
     def quarantine(self, card: int) -> None:
         """A run that is left with too few cards does not hold up the rest of its sequence."""
         self.cards.quarantine(card)
         sizes, healthy = self.workload.cards, len(self.cards.healthy)
-        for case in self._late:
+        for case in self._widened:
             if sizes[case] > healthy > 0 and self._state[case] != RUN:
                 self.workload.resize(case, healthy)
         for case in [case for case in self._sequences.places if sizes[case] > healthy]:
@@ -240,6 +315,20 @@ class Dispatcher:
         self._build_rank = _ranks(plan.order, self._placeholders)
         self._run_rank = _ranks(plan.run_order or (), self._placeholders)
         self._verify_rank = _ranks(plan.verify_order or (), self._placeholders)
+
+    def _resize(self, case: int, cards: int) -> None:
+        if not self._widened:
+            self.workload = self._cpu.workload = self.workload.with_own_sizes()
+        self._widened.add(case)
+        self.workload.resize(case, cards)
+        self.cards.resized(self.workload, case)
+
+    def _may_go_last(self, case: int) -> bool:
+        workload = self.workload
+        if case in workload.sequences and workload.sequences[case] not in workload.splittable:
+            return False
+        waited_for = workload.dependents[case] or workload.followers[case]
+        return self.pools.slots > 1 and workload.cards[case] > 0 and not waited_for
 
     def _halve_a_sequence(self) -> bool:
         """Give an idle slot the later half of the longest sequence that may be split."""
@@ -317,7 +406,8 @@ class Dispatcher:
         if (piece := self._sequences.fronts.get(case)) and piece.begun:
             rank = BEGUN_RANK
         elif case in self._late:
-            rank = _LATE_RANK + case
+            self._put_off.append(case)
+            return
         (self.cards if self.workload.cards[case] else self._cpu).add(case, rank)
 
     def _queue_verify(self, case: int) -> None:

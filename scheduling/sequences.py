@@ -22,6 +22,8 @@ class Piece:
     end: int
     splittable: bool
     begun: bool = False
+    sent_until: int = 0
+    """The place before which its worker has been sent the cases, as a batch."""
     allocation: Allocation | None = None
     """The slots that it holds, during its runs and between them."""
     homes: dict[float, Allocation] = field(default_factory=dict)
@@ -68,6 +70,7 @@ class Sequences:
         for piece in self.fronts.values():
             piece.start += len(own) if piece.start >= place else 0
             piece.end += len(own) if piece.end >= place else 0
+            piece.sent_until += len(own) if piece.sent_until > place else 0
         run_s = (workload.seconds[case][RUN] or _LEAST_S for case in self._line)
         self._before_s = list(accumulate(run_s, initial=0.0))
         return [case for case in cases if case not in self.places]
@@ -90,6 +93,11 @@ class Sequences:
         self.fronts[front := self._line[piece.start]] = piece
         return piece, front
 
+    def waiting_in(self, piece: Piece) -> Iterator[int]:
+        """Its cases in their order, from the one whose turn it is."""
+        places, line = self.places, self._line
+        return (line[at] for at in range(piece.start, piece.end) if places.get(line[at]) == at)
+
     def left_s(self, piece: Piece) -> float:
         return self._before_s[piece.end] - self._before_s[piece.start]
 
@@ -99,7 +107,8 @@ class Sequences:
         for piece in sorted(self.dividing, key=self.left_s, reverse=True):
             end_s = self._before_s[piece.end]
             middle = bisect_left(self._before_s, end_s - self.left_s(piece) / 2, piece.start)
-            cut = self._first_from(max(piece.start + 1, min(middle, piece.end - 1)), piece.end)
+            earliest = max(piece.start + 1, piece.sent_until)
+            cut = self._first_from(max(earliest, min(middle, piece.end - 1)), piece.end)
             if cut < piece.end:
                 yield piece, self._line[cut], end_s - self._before_s[cut]
 

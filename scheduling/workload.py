@@ -4,7 +4,7 @@ Cases are numbered in the suite's order and stages are 0, 1 and 2, because the p
 workload many times over.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -36,6 +36,10 @@ class Estimate:
     verify_s: float = 0.0
     memory_bytes: int = 0
     """The peak of its build."""
+    device_memory_bytes: int = 0
+    """The peak of its run, on each of its cards."""
+    runs_alone: bool = False
+    """Whether it has been seen to fail because of its neighbours, and would again."""
 
     def of_stages(self, has_stage: tuple[bool, bool, bool]) -> tuple[float, float, float]:
         """The seconds by stage, with 0 for one that is left out."""
@@ -58,6 +62,12 @@ class Pools:
     """Each card's physical number. Without them, the cards count from 0."""
     boards: tuple[int, ...] = ()
     """Each card's board, where a board has several chips."""
+    card_free_bytes: tuple[int, ...] = ()
+    """Each card's free memory, or 0 where that is not known."""
+    workers: int | None = None
+    """The slots of all cards together that take runs, if not all. Each card has at least one."""
+    slots_adapt: bool = False
+    """Whether `slots` is only the most, and the run finds how many of them help."""
 
 
 class Schedulable(Protocol):
@@ -107,6 +117,9 @@ class Workload:
     """The cases that take every slot of their cards."""
     last_builds: Set[int] = frozenset()
     """The cases whose builds start after all others that are ready."""
+    device_bytes: Mapping[int, int] = field(default_factory=dict)
+    alone: Set[int] = frozenset()
+    """The cases that have no other run beside them."""
     locks: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     cpu_slots: Mapping[int, int] = field(default_factory=dict)
     sequences: Mapping[int, str] = field(default_factory=dict)
@@ -132,6 +145,8 @@ class Workload:
         ]
         locks = {n: _locks_of(case) for n, case in runs if case.locks or case.serial}
         last_builds = (n for n, case in enumerate(cases, len(self)) if case.builds_last)
+        numbered_estimates = list(enumerate(estimates, len(self)))
+        needs = {n: e.device_memory_bytes for n, e in numbered_estimates if e.device_memory_bytes}
         return type(self)(
             ids=ids,
             seconds=[*self.seconds, *map(Estimate.of_stages, estimates, has_stage)],
@@ -143,6 +158,8 @@ class Workload:
             memory_bytes=[*self.memory_bytes, *(estimate.memory_bytes for estimate in estimates)],
             unshared={*self.unshared, *(n for n, c in runs if c.needs_whole_cards and c.cards)},
             last_builds={*self.last_builds, *last_builds},
+            device_bytes={**self.device_bytes, **needs},
+            alone={*self.alone, *(n for n, e in numbered_estimates if e.runs_alone)},
             locks={**self.locks, **locks},
             cpu_slots={**self.cpu_slots, **{n: c.cpu_slots for n, c in runs if c.cpu_slots > 1}},
             sequences={**self.sequences, **{n: c.sequence for n, c in runs if c.sequence}},
@@ -161,6 +178,14 @@ class Workload:
             return old + [tuple(o for o in edges[case] if o != placeholder) for case in added]
 
         return replace(grown, needs=rewired(grown.needs), after=rewired(grown.after))
+
+    def estimates(self) -> Iterator[tuple[str, Estimate]]:
+        """By id. Where no timing is known, only those of the cases with a need for memory."""
+        is_timed = any(map(any, self.seconds))
+        for case, name in enumerate(self.ids):
+            needs = self.memory_bytes[case], self.device_bytes.get(case, 0), case in self.alone
+            if is_timed or any(needs):
+                yield name, Estimate(*self.seconds[case], *needs)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from npuflow.devices.card import Card
 from npuflow.processes.commands import Supervisor
@@ -73,6 +73,44 @@ class StageResult(StageFacts):
     """Why the run cannot go on, such as "cannot write to /tmp: No space left on device"."""
 
 
+Done = Callable[[StageResult], None]
+
+
+class QuietPass(NamedTuple):
+    start_s: float
+    """By `time.monotonic`."""
+    duration_s: float
+    device_memory_bytes: int = 0
+
+
+class CaseBatch(Protocol):
+    """Quick cases of one sequence, for one worker to run in their order without asking.
+
+    They are first attempts, and have only a run stage. The worker stops by itself after about a
+    tenth of a second. Either `single` or `end` finishes the batch, from a later callback.
+    """
+
+    @property
+    def cases(self) -> Sequence[Case]: ...
+
+    @property
+    def placement(self) -> Placement: ...
+
+    def variables(self, case: Case) -> Mapping[str, str]:
+        """As `StageRequest.env`."""
+
+    def log_of(self, case: Case) -> str: ...
+
+    def passed(self, passes: Sequence[QuietPass]) -> None:
+        """The next cases have passed, with no log and no files. `case_ended` is not called."""
+
+    def single(self) -> tuple[StageRequest, Done]:
+        """The next case did anything else, or takes long. It goes on as an ordinary stage."""
+
+    def end(self) -> None:
+        """The cases that have not started go back to the queue, where any worker can get them."""
+
+
 class RunControl(Protocol):
     """What an executor may ask of the run, from any callback of the event loop."""
 
@@ -93,13 +131,17 @@ class Executor:
     def begin(self, cases: Sequence[Case], run: RunControl) -> None:
         """Learn of its `cases`, in the planned order."""
 
-    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+    def start(self, request: StageRequest, done: Done) -> None:
         """Call `done` exactly once, from a later callback, even if the run is stopped."""
         raise NotImplementedError
 
     @property
     def is_busy(self) -> bool:
         """Whether it has work of no single case under way, for which the run's end must wait."""
+        return False
+
+    def start_batch(self, batch: CaseBatch) -> bool:
+        """If this declines, `start` is called for the first case."""
         return False
 
     def variables(self, case: Case, placement: Placement) -> Mapping[str, str]:

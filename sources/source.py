@@ -85,6 +85,10 @@ class Source:
         """Read what `locate` found. `options` are the plan's or the run's, or None."""
         raise NotImplementedError
 
+    def workers_asked(self, entry: Entry, environ: Mapping[str, str]) -> int | None:
+        """How many tests the entry's own arguments want to run at once, on all cards together."""
+        return None
+
     async def list_tests(self, entry: Entry, host: Host) -> Listing:
         """Called after `prepare`. Bad input, and an entry with no tests, raise InputError."""
         raise NotImplementedError

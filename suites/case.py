@@ -123,6 +123,8 @@ class Case:
     """Whether no other run may overlap this one."""
     builds_last: bool = False
     """Whether its build ends only with those of the others, and so must not take a worker early."""
+    measures_speed: bool = False
+    """Whether its own tool times it, as a benchmark."""
     companions: tuple[str, ...] = ()
     """Ids of the cases that are selected whenever this one is, such as its fixtures."""
     keeps_timeout: bool = False
@@ -158,7 +160,7 @@ class Case:
     @property
     def needs_whole_cards(self) -> bool:
         """Numbers that are judged against a baseline are measured with no neighbour on the card."""
-        return bool(self.metrics)
+        return bool(self.metrics) or self.measures_speed
 
     @property
     def id(self) -> str:
@@ -168,6 +170,13 @@ class Case:
     def original_id(self) -> str:
         """The id, or for a repeat the id of the case that it repeats."""
         return case_id(self.repeat_of or self.name, self.variant)
+
+    @property
+    def function(self) -> str:
+        """What it has in common with the cases that differ from it only in their parameters."""
+        if self.definition and self.definition.function:
+            return f"{self.definition.file}::{self.definition.function}"
+        return self.family or self.original_id
 
     @property
     def stages(self) -> tuple[Stage, ...]:

@@ -12,6 +12,7 @@ from cyclopts import Group, Parameter
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 MAX_WORKERS = 4096
+MAX_SLOTS = 64
 
 # The headings of --help, in order.
 SELECTION, MACHINE, FAILURES, OUTPUT, ORDER, PRESMOKE = (
@@ -50,11 +51,12 @@ class Options(BaseModel):
         return [name for name, field in cls.model_fields.items() if role in field.metadata]
 
 
-def _count(text: str) -> str:
-    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS):
-        raise ValueError(f'give a whole number from 1 to {MAX_WORKERS}, or "auto"')
+def _count(most: int, text: str) -> str:
+    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= most):
+        raise ValueError(f'give a whole number from 1 to {most}, or "auto"')
     return text
 
 
-Count = Annotated[str, AfterValidator(_count)]
+Count = Annotated[str, AfterValidator(lambda text: _count(MAX_WORKERS, text))]
 """Text, so that it is one plain field in Prefect's form, where a number or "auto" can be typed."""
+SlotCount = Annotated[str, AfterValidator(lambda text: _count(MAX_SLOTS, text))]

@@ -83,9 +83,9 @@ def make_slots(
     return slots
 
 
-def placement_on(slots: Sequence[Slot]) -> Placement:
-    """From now on, the commands of the first slot inherit the locks of all."""
+def placement_on(slots: Sequence[Slot], further: Sequence[Slot] = ()) -> Placement:
+    """From now on, the commands of the first slot inherit the locks of all, `further` ones too."""
     supervisor = slots[0].supervisor
-    supervisor.inherited_fds = list({fd for slot in slots for fd in slot.fds})
+    supervisor.inherited_fds = list({fd for slot in (*slots, *further) for fd in slot.fds})
     cards = ascending(slot.card for slot in slots)
     return Placement(supervisor, cards, tuple(slot.number for slot in slots), card_env(cards))

@@ -31,9 +31,11 @@ class Cleanup:
 
     def expect(self, cases: Sequence[Case]) -> None:
         self._wanted.update(other for case in cases for other in (*case.needs, *case.after))
-        self._unfinished.update(case.cwd for case in cases)
+        self._unfinished.update(case.cwd for case in cases if not case.entry)
 
     def case_ended(self, case: Case, passed: bool) -> None:
+        if case.entry:  # the tests of another tool have no clean-up, and no build of ours
+            return
         if passed and case.cleanup:
             self._waiting.setdefault(None if case.id in self._wanted else case.cwd, []).append(case)
         self._unfinished[case.cwd] -= 1

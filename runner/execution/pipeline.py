@@ -24,8 +24,10 @@ from npuflow.records.layout import log_name
 from npuflow.runner.cards.gathering import WaitNotices
 from npuflow.runner.cards.probe import probe
 from npuflow.runner.cards.sampler import CardSampler
+from npuflow.runner.cards.sharing import CardSharing
 from npuflow.runner.cards.slot_keeper import SlotKeeper
 from npuflow.runner.cards.slots import POLL_S, Slot, placement_on
+from npuflow.runner.execution.batches import Batcher, RunningBatch
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.runner.execution.cleanup import Cleanup
 from npuflow.runner.execution.resources import Resources
@@ -41,7 +43,7 @@ from npuflow.runner.selection.resume import pins_of
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.workload import NO_SLOT
-from npuflow.sources.executor import Executor, Placement, StageRequest, StageResult
+from npuflow.sources.executor import Done, Executor, Placement, StageRequest, StageResult
 from npuflow.sources.shell import ShellExecutor
 from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.case import STAGES, Case, Stage
@@ -100,11 +102,15 @@ class Pipeline:
         self._dispatcher = Dispatcher(
             planned.workload, setup.pools, planned.plan, pins, self._take_names
         )
+        self._sharing = CardSharing(self._cases, self._dispatcher.cards, setup.pools)
         self._cleanup = Cleanup(self._cases, self._context, resources.cpu, setup.pools.jobs)
         self._tracker = ResultTracker(
             setup, self._cases, options, self._dispatcher, recorder, self._case_ended, pins
         )
         self._policy = self._tracker.policy
+        self._batcher = Batcher(
+            self._cases, self._attempts, self._dispatcher, self._tracker, self._context
+        )
         self._keeper = SlotKeeper(
             resources.slots,
             setup.pools.slots,
@@ -249,6 +255,7 @@ class Pipeline:
     def _poll_locks(self) -> None:
         self._sampler.poll()
         self._keeper.pass_over(self._survey.passed_over, self.notify)
+        self._sharing.poll(self._survey.usages, self._survey.idle_usages)
         self._keeper.poll()
         if self._keeper.paused:
             self._names.withdraw()
@@ -287,40 +294,66 @@ class Pipeline:
 
     def _start(self, number: int, stage: Stage, on_cards: bool) -> None:
         case, placement, slots = self._cases[number], self._cpu, []
+        own: list[Slot] = []
         if on_cards:
-            slots = [self._keeper.slots[slot] for slot in self._dispatcher.cards.slots_of(number)]
-            placement = placement_on(slots)
+            cards = self._dispatcher.cards
+            slots = [self._keeper.slots[slot] for slot in cards.slots_of(number)]
+            own = [self._keeper.slots[slot] for slot in cards.worker_slots_of(number)]
+            placement = placement_on(own, slots)
             self._keeper.occupy(slots)
-            self._policy.run_started(number)
         if case.locks and stage is Stage.RUN:
             env = {**placement.env, LOCKS_VARIABLE: ",".join(case.locks)}
             placement = replace(placement, env=env)
         self._running += 1
+        executor = self._executors[case.entry]
+        for slot in own:
+            slot.executors[executor] += 1
+        begin = partial(self._begin_stage, stage, placement, slots)
+        if any(len(slot.executors) > (slot in own) for slot in slots):
+            start = partial(executor.start, *begin(number, time.monotonic()))
+            self._spawn(self._start_once_others_left(slots, own, executor, start))
+            return
+        if stage is Stage.RUN and (numbers := self._batcher.members(number, placement)):
+            cases, index = [self._cases[each] for each in numbers], self._index_of(placement)
+            on_end = partial(self._vacate, executor, placement, slots)
+            batch = RunningBatch(self._batcher, numbers, cases, placement, index, begin, on_end)
+            if executor.start_batch(batch):
+                return
+            self._dispatcher.close_batch(number)
+        executor.start(*begin(number, time.monotonic()))
+
+    def _begin_stage(
+        self, stage: Stage, placement: Placement, slots: Sequence[Slot], number: int, at_s: float
+    ) -> tuple[StageRequest, Done]:
+        """`at_s` is by `time.monotonic`."""
+        case = self._cases[number]
+        if slots:
+            self._policy.run_started(number)
         attempt = self._attempts[number] = self._attempts[number] + (stage is case.stages[0])
         started = StageStarted(
-            at_s=self._recorder.now_s(),
+            at_s=at_s - self._recorder.origin,
             case=case.id,
             stage=stage,
             attempt=attempt,
             log=log_name(case.id, stage, attempt),
             card=placement.env["NPUFLOW_CARD"] if slots else None,
-            slot=slots[0].number % self._setup.pools.slots if slots else 0,
+            slot=self._index_of(placement),
         )
         self._recorder.add(started)
-        executor = self._executors[case.entry]
         request = self._context.request(case, started, placement, self._policy.retries_left(number))
-        start = partial(executor.start, request, partial(self._stage_ended, number, slots, request))
-        for slot in slots:
-            slot.executors[executor] += 1
-        if any(len(slot.executors) > 1 for slot in slots):
-            self._spawn(self._start_once_others_left(slots, executor, start))
-        else:
-            start()
+        return request, partial(self._stage_ended, number, slots, request)
+
+    def _index_of(self, placement: Placement) -> int:
+        return placement.slots[0] % self._setup.pools.slots if placement.slots else 0
 
     async def _start_once_others_left(
-        self, slots: Sequence[Slot], executor: Executor, start: Callable[[], None]
+        self,
+        slots: Sequence[Slot],
+        own: Sequence[Slot],
+        executor: Executor,
+        start: Callable[[], None],
     ) -> None:
-        await asyncio.gather(*(slot.end_idle_processes(but=executor) for slot in slots))
+        await asyncio.gather(*(s.end_idle_processes(executor if s in own else None) for s in slots))
         start()
         if self._stop:
             self.stop(self._stop)
@@ -329,10 +362,10 @@ class Pipeline:
         self, number: int, slots: Sequence[Slot], request: StageRequest, result: StageResult
     ) -> None:
         case = request.case
-        self._running -= 1
-        for slot in slots:
-            slot.executors[self._executors[case.entry]] -= 1
+        if case.sequence and request.stage is Stage.RUN:
+            self._batcher.run_took(request.placement, result.steps[-1].duration_s)
         result = self._context.outputs.judged(request, result)
+        self._sharing.measured(case, result.device_memory_bytes)
         if result.machine_fault:
             self.stop(Stop(result.machine_fault, MachineError.exit_code))
         if result.survivors:
@@ -345,6 +378,13 @@ class Pipeline:
             self._add_cases(case.id, result.cases)
         if case.locks and request.stage is Stage.RUN:
             self._with_locks(partial(self._names.release, case.locks))
+        self._vacate(self._executors[case.entry], request.placement, slots)
+
+    def _vacate(self, executor: Executor, placement: Placement, slots: Sequence[Slot]) -> None:
+        self._running -= 1
+        for slot in slots:
+            if slot.number in placement.slots:
+                slot.executors[executor] -= 1
         self._with_locks(partial(self._keeper.vacate, slots))
         self._advance()
 

@@ -1,8 +1,9 @@
 """Record what the retry policy decides, and say when a run should stop early."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
-from npuflow.records.events import CardQuarantined, CaseEnded, Outcome, Stop
+from npuflow.records.events import BatchPassed, CardQuarantined, CaseEnded, Doubt, Outcome, Stop
 from npuflow.records.record import CaseRecord
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Recorder
@@ -53,6 +54,13 @@ class ResultTracker:
             cause = record.cause_of(record.cases[self._cases[prerequisite].id])
             how[prerequisite] = "failed" if cause.status == "FAIL" else "skipped"
         self._block(blocked, how)
+
+    def batch_passed(self, numbers: Sequence[int], event: BatchPassed) -> None:
+        if event.card:
+            self.policy.batch_passed(numbers[0])
+        self._need_a_card.difference_update(numbers)
+        self._recorder.add(event)
+        self._recorder.flush()
 
     def record_decisions(self) -> list[int]:
         """Return the cards that the policy wants probed."""
@@ -107,7 +115,14 @@ class ResultTracker:
             cards = (card for s in case.stages if s.attempt == attempt for card in s.cards)
             return list(map(self._card_ids.index, cards))
 
-        return [FailedAttempt(stage, cards_of(stage.attempt)) for stage in case.own_failures]
+        # What was beside these is forgotten, so it can no longer explain them.
+        unexplained = [
+            replace(stage, inconclusive=False)
+            for stage in case.stages
+            if stage.doubt is Doubt.SHARED_CARD and not stage.out_of_memory
+        ]
+        failures = sorted([*case.own_failures, *unexplained], key=lambda stage: stage.attempt)
+        return [FailedAttempt(stage, cards_of(stage.attempt)) for stage in failures]
 
     def _on_cards(self, numbers: range) -> set[int]:
         return {n for n in numbers if self._cases[n].run and self._cases[n].uses_card}

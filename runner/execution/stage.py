@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from npuflow.devices.out_of_memory import says_out_of_memory, skips_for_memory
 from npuflow.history.samples import Past
-from npuflow.records.events import STAGE_FACTS, StageEnded, StageStarted
+from npuflow.records.events import STAGE_FACTS, Ending, StageEnded, StageStarted
 from npuflow.records.layout import OUTPUT_VARIABLES, WORK, file_name
+from npuflow.records.logs import last_output
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.sources.executor import Placement, StageRequest, StageResult
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Stage
 from npuflow.suites.suite import Suite
+
+_LAST_LINES = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,34 +28,35 @@ class RunContext:
     """The `time.monotonic` at which the run's clock reads 0."""
     outputs: CaseOutputs = field(default_factory=lambda: CaseOutputs({}))
 
-    def work_dir(self, case: Case) -> Path:
-        return self.results / WORK / file_name(case.work_name or case.id)
-
-    def case_env(self, case: Case, work_dir: Path | None = None) -> dict[str, str]:
+    def case_env(self, case: Case) -> dict[str, str]:
         return {
             **case.env,
             "NPUFLOW_CASE": case.repeat_of or case.name,
-            "NPUFLOW_WORK_DIR": str(work_dir or self.work_dir(case)),
+            "NPUFLOW_WORK_DIR": f"{self.results}/{WORK}/{file_name(case.work_name or case.id)}",
             "NPUFLOW_WORK_ROOT": f"{self.results}/{WORK}",
         }
+
+    def stage_env(self, case: Case, log: str, placement: Placement) -> dict[str, str]:
+        stem = log.removesuffix(".log")
+        outputs = {name: stem + ending for name, ending in OUTPUT_VARIABLES.items()}
+        return {**self.case_env(case), **outputs, **placement.env}
 
     def request(
         self, case: Case, started: StageStarted, placement: Placement, retries_left: int = 0
     ) -> StageRequest:
         timeout_s, is_learned = self._limit(case, started.stage)
-        log, work_dir = self.results / started.log, self.work_dir(case)
-        stem = str(log).removesuffix(".log")
-        outputs = {name: stem + ending for name, ending in OUTPUT_VARIABLES.items()}
+        log = self.results / started.log
+        env = self.stage_env(case, str(log), placement)
         request = StageRequest(
             case=case,
             stage=started.stage,
             attempt=started.attempt,
             placement=placement,
-            env={**self.case_env(case, work_dir), **outputs, **placement.env},
+            env=env,
             timeout_s=timeout_s,
             timeout_is_learned=is_learned,
             log=log,
-            work_dir=work_dir,
+            work_dir=Path(env["NPUFLOW_WORK_DIR"]),
             retries_left=retries_left,
         )
         self.outputs.stage_starts(request)
@@ -61,6 +66,8 @@ class RunContext:
         steps = tuple(replace(step, start_s=step.start_s - self.origin) for step in result.steps)
         facts = {name: getattr(result, name) for name in STAGE_FACTS}
         facts["steps"] = steps
+        if request.placement.cards and result.ending is not Ending.PASSED:
+            facts["out_of_memory"] = _blames_memory(result, request.log)
         return StageEnded(
             at_s=steps[-1].start_s + steps[-1].duration_s,
             case=request.case.id,
@@ -77,3 +84,13 @@ class RunContext:
         if learned_s := past and past.timeout_s(stage):
             return learned_s, True
         return (DEFAULT_RUN_TIMEOUT_S if stage is Stage.RUN else None), False
+
+
+def _blames_memory(result: StageResult, log: Path) -> bool:
+    """A log that shows a test's source can hold any words, so a named error goes first."""
+    if result.error:
+        text = f"{result.error.type}: {result.error.message}"
+        return "Assertion" not in result.error.type and says_out_of_memory(text)
+    is_skip = result.ending is Ending.SKIPPED
+    output = last_output(log, result, 1 if is_skip else _LAST_LINES) if result.logged else ""
+    return (skips_for_memory if is_skip else says_out_of_memory)(f"{result.reason}\n{output}")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from npuflow.history.device_needs import with_device_needs
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
@@ -59,6 +60,8 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
     for case, timing in reported_timings(setup, options).items():
         learned_bytes = timings.get(case, timing).memory_bytes
         timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+    if history and (setup.pools.slots > 1 or setup.pools.card_free_bytes):
+        timings = with_device_needs(timings, history, setup.pools.slots)
     repeats = (case for case in setup.cases if case.repeat_of and case.original_id in timings)
     timings |= {case.id: timings[case.original_id] for case in repeats}
     return KnownTimings(history, past, timings)

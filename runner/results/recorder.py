@@ -29,7 +29,7 @@ class Recorder:
         self.fault: Stop | None = None
         """Set once the journal cannot be written. The record in memory stays whole."""
         self._listener = listener
-        self._journal = Journal(record.folder)
+        self._journal = Journal(record.folder, record.planned_ids)
         self._unwritten: list[tuple[Event, bool]] = []
         listener.begin(record)
 

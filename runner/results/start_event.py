@@ -30,14 +30,7 @@ def start_event(
     shard: Shard | None = None,
 ) -> RunStarted:
     suite, workload, plan = setup.suite, planned.workload, planned.plan
-    timed = any(map(any, workload.seconds))
-    estimates = {
-        case: Estimate(*seconds, memory_bytes)
-        for case, seconds, memory_bytes in zip(
-            workload.ids, workload.seconds, workload.memory_bytes, strict=True
-        )
-        if timed or memory_bytes
-    }
+    estimates = dict(workload.estimates())
 
     head, kind = setup.git.head, run_kind(suite, options)
     # The build of a repeated case has the case's id, and its pass would read as a fix.

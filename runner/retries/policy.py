@@ -5,17 +5,19 @@ A failure stands, whatever later attempts do, unless one of these forgives it:
 - The user asked for retries. The case is then flaky.
 - Its card has been quarantined.
 - Its source or its metrics gave a `Doubt`. Each kind is accepted once for a case.
+- It shared a card, passed alone, and its neighbours explain the failure.
 
 A case may also run again only to gather evidence on a card. If it passes then, it waits for the
 verdict on that card.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from npuflow.records.events import Doubt, Ending, Outcome, StageEnded
 from npuflow.records.record import StageRecord
+from npuflow.runner.retries.crowding import Crowd, Crowding, Solitude
 from npuflow.runner.retries.triage import Cleared, Probe, Quarantined, Retest, Triage
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.suites.case import Case, Stage
@@ -39,6 +41,8 @@ class FailedAttempt:
     cards: Sequence[int] = ()
     culprit: int | None = None
     """The case that may have damaged its process."""
+    crowd: Crowd | None = None
+    """What was on its card, until that has been found to explain the failure."""
 
 
 @dataclass(slots=True)
@@ -50,6 +54,8 @@ class _OpenCase:
     sick_cards: set[int] = field(default_factory=set)
     skip: Final | None = None
     """What the last attempt gave, if it skipped. A dead card can cause that too."""
+    solitude: Solitude | None = None
+    """What its next attempt needs, if its neighbours may have failed the last."""
 
 
 class RetryPolicy:
@@ -72,11 +78,14 @@ class RetryPolicy:
         self._dispatcher = dispatcher
         self._retries = retries
         self._triage = Triage(cases, dispatcher, self._has_retry, can_probe, rooted_groups)
+        self._crowding = Crowding(cases, dispatcher)
+        self._crowded_out: set[int] = set()
+        """The cases that have failed beside others, and have been tried alone."""
         self._attempts = defaultdict[int, _OpenCase](_OpenCase)
         self._waiting: dict[int, Final] = {}
         """The passes that count only if an earlier failure is forgiven."""
         self._has_failed: dict[int, bool] = {}
-        """For each case that has its final result."""
+        """For each case that has its final result, unless it passed in a batch."""
         for case, failures in (earlier or {}).items():
             self._attempts[case].failures += failures
             self._triage.reopen(case, {card for failure in failures for card in failure.cards})
@@ -94,6 +103,7 @@ class RetryPolicy:
 
     def run_started(self, case: int) -> None:
         self._triage.run_started(case)
+        self._crowding.run_started(case)
 
     def stage_ended(
         self,
@@ -107,6 +117,9 @@ class RetryPolicy:
         `outcome` is the final one, where the case's own tool has decided it.
         """
         passed = event.ending is Ending.PASSED
+        crowd = self._crowding.run_ended(case, event)
+        if passed and crowd and case in self._attempts:
+            self._judge_crowds(case, event)
         if not self._dispatcher.stage_ended(case, passed and not outcome, keeps_turn=not passed):
             return event
         if passed:
@@ -116,11 +129,20 @@ class RetryPolicy:
         elif self._accepts_doubt(case, event, culprit):
             event = replace(event, inconclusive=True)
             self._try_without_doubt(case, event, culprit)
+        elif crowd and (solitude := self._solitude_for(case, event, outcome, crowd)):
+            event = replace(event, doubt=Doubt.SHARED_CARD, inconclusive=True)
+            self._try_alone(case, event, crowd, solitude)
         else:
             event = self._did_not_pass(case, event, outcome)
         self._follow_triage()
         self._dispatcher.end_turn(case)
         return event
+
+    def batch_passed(self, running: int) -> None:
+        """Some cases have passed in a batch, which shows that the card of this one works."""
+        self._triage.run_started(running)
+        self._triage.passed(running)
+        self._follow_triage()
 
     def probed(self, card: int, fault: str | None) -> None:
         self._triage.probed(card, fault)
@@ -167,7 +189,7 @@ class RetryPolicy:
         if event.doubt is Doubt.TOO_FEW_CARDS:
             return self._width_for(event) > self._dispatcher.workload.cards[case]
         if event.doubt is Doubt.DAMAGED_PROCESS and (
-            culprit is None or culprit == case or self._has_failed.get(culprit) is False
+            culprit is None or culprit == case or self._verdict(culprit) is False
         ):
             return False
         return event.doubt is not None and event.doubt not in self._attempts[case].doubts
@@ -186,6 +208,44 @@ class RetryPolicy:
             self._dispatcher.widen(case, self._width_for(event))
             return
         self._dispatcher.restart(case)
+
+    def _solitude_for(
+        self, case: int, event: StageEnded, outcome: Outcome | None, crowd: Crowd
+    ) -> Solitude | None:
+        is_settled = outcome or self._is_expected(case, event)
+        if is_settled and not event.out_of_memory:
+            return None
+        return self._crowding.solitude_for(case, event, crowd)
+
+    def _try_alone(self, case: int, event: StageEnded, crowd: Crowd, solitude: Solitude) -> None:
+        self._crowded_out.add(case)
+        attempts = self._attempts[case]
+        attempts.solitude = solitude
+        if event.out_of_memory:
+            self._triage.withdrawn(case)
+            self._restart(case)
+        else:  # the card may still be the one to blame
+            attempts.failures.append(FailedAttempt(event, self._triage.cards_of(case), crowd=crowd))
+            self._triage.failed(case, event.ending is Ending.TIMED_OUT)
+
+    def _restart(self, case: int, avoid: Set[int] = frozenset()) -> None:
+        attempts = self._attempts[case]
+        solitude, attempts.solitude = attempts.solitude, None
+        if solitude is Solitude.EMPTY_CARD:
+            self._dispatcher.restart_on_empty_cards(case)
+        elif solitude is Solitude.NO_OTHER_RUN:
+            self._dispatcher.restart_alone(case, avoid)
+        else:
+            self._dispatcher.restart(case, avoid)
+
+    def _judge_crowds(self, case: int, alone: StageEnded) -> None:
+        failures = self._attempts[case].failures
+        for index, failure in enumerate(failures):
+            if failure.crowd and isinstance(failure.stage, StageEnded):
+                if failure.crowd.explains(failure.stage, alone):
+                    failures[index] = replace(failure, crowd=None)
+                else:
+                    self._crowding.found_nothing()
 
     def _did_not_pass(self, case: int, event: StageEnded, outcome: Outcome | None) -> StageEnded:
         attempts = self._attempts[case]
@@ -226,7 +286,7 @@ class RetryPolicy:
                 case Cleared(case):
                     self._not_the_cards_fault(case)
                 case Retest(case, avoid):
-                    self._dispatcher.restart(case, avoid)
+                    self._restart(case, avoid)
                 case Quarantined(card, _, victims):
                     for case in self._attempts.keys() & victims:
                         self._attempts[case].sick_cards.add(card)
@@ -243,13 +303,13 @@ class RetryPolicy:
             self._end(attempts.skip)
         elif self._has_retry(case):
             used = {card for failure in attempts.failures for card in failure.cards}
-            self._dispatcher.restart(case, used)
+            self._restart(case, set() if attempts.solitude else used)
         else:
             self._end(self._failure_of(case))
 
     def _may_be_forgiven(self, case: int) -> bool:
         """Whether a verdict is still to come on a failure of a case that has passed since."""
-        if any(culprit not in self._has_failed for culprit in self._culprits(case)):
+        if any(self._verdict(culprit) is None for culprit in self._culprits(case)):
             return True
         return not self._has_retry(case) and self._triage.is_in_question(case)
 
@@ -262,6 +322,10 @@ class RetryPolicy:
             final = replace(final, outcome=Outcome.FLAKY)  # the record sees only the others
         self._end(final)
 
+    def _verdict(self, case: int) -> bool | None:
+        """Whether it has failed. None if it has no final result."""
+        return False if self._dispatcher.has_passed(case) else self._has_failed.get(case)
+
     def _culprits(self, case: int) -> list[int]:
         failures = self._attempts[case].failures
         return [failure.culprit for failure in failures if failure.culprit is not None]
@@ -273,10 +337,11 @@ class RetryPolicy:
         def is_forgiven(failure: FailedAttempt) -> bool:
             if not attempts.sick_cards.isdisjoint(failure.cards):
                 return True
-            if failure.culprit is None:
-                return failure.stage.inconclusive
+            if failure.culprit is None or failure.culprit in self._crowded_out:
+                return failure.stage.inconclusive and not failure.crowd
             is_on_sick_card = any(map(self._dispatcher.cards.is_quarantined, failure.cards))
-            return is_on_sick_card or self._has_failed.get(failure.culprit, not is_final)
+            has_failed = self._verdict(failure.culprit)
+            return is_on_sick_card or (not is_final if has_failed is None else has_failed)
 
         return [failure for failure in attempts.failures if not is_forgiven(failure)]
 
@@ -285,6 +350,8 @@ class RetryPolicy:
         return self._retries if own is None else own
 
     def _has_retry(self, case: int) -> bool:
+        if self._attempts[case].solitude:
+            return True
         return len(self._standing(case, is_final=False)) <= self._retries_of(case)
 
     def _failure_of(self, case: int) -> Final:

@@ -307,7 +307,7 @@ def test_plan_and_run_take_a_tree_and_ask_once_with_canns_path_for_the_arch(tmp_
         ({"SCHEDULE_FILE": "f"}, {}, {"schedule": "fixed", "strict_schedule": True}),
         ({"SCHEDULE": "fixed", "STRICT_SCHEDULE": "0"}, {}, {"strict_schedule": False}),
         ({"SCHEDULE": "fixed"}, {"exact_filter": ["a"]}, {"strict_schedule": False}),
-        ({"PRESMOKE_WERROR": "ON", "NPU_SLOTS": "2"}, {}, {"werror": True, "npu_slots": 2}),
+        ({"PRESMOKE_WERROR": "ON", "NPU_SLOTS": "2"}, {}, {"werror": True, "npu_slots": "2"}),
         (
             {"CPU_RUN_TIMEOUT": "9", "CPU_RUN_SLOTS": "5"},
             {},

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from entries import NoSettings
 
 from npuflow.devices.locks import CardLock, holders
 from npuflow.records.events import Doubt, Outcome, StageStarted, Stop
@@ -73,7 +74,9 @@ def run(tmp_path, monkeypatch):
         """There is one entry for each kind of executor."""
         monkeypatch.setitem(sources(), "toy", ToySource(kinds))
         entries = tuple(
-            Entry("toy", None, Case(f"toy{n}", tmp_path, run=runs("true")), prefix=f"toy{n}/")
+            Entry(
+                "toy", NoSettings(), Case(f"toy{n}", tmp_path, run=runs("true")), prefix=f"toy{n}/"
+            )
             for n in range(len(kinds))
         )
         cases = (*(entry.template for entry in entries), *others)
@@ -256,7 +259,7 @@ def test_a_listing_that_needs_more_cards_gives_its_own_to_a_run_that_gathered_fi
     assert run(Widening, cards="0,1").exit_code == 0
 
 
-class Pausing(FlowLink, Listener):
+class Pausing(Listener, FlowLink):
     """It pauses at the first stage, and has `then` called once the card is free."""
 
     def __init__(self, then):

@@ -8,7 +8,7 @@ from math import ceil
 from random import Random
 
 import pytest
-from dispatching import MEASURED, STEP, case, opened
+from dispatching import GIB, MEASURED, STEP, case, opened
 
 from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Pools
 
@@ -39,19 +39,29 @@ def drawn_case(rng, name, earlier, pools):
 
 
 def check_overlap(running, cases, queue, pools):
-    load, names, cpu = Counter(), Counter(), 0
+    load, names, cpu, on_card = Counter(), Counter(), 0, defaultdict(list)
     for number in running:
         each, slots = cases[number], queue.slots_of(number)
-        size = ceil(each.cards) if each.metrics else each.cards
+        size = queue.memory.workload.cards[number]
+        assert size == ceil(each.cards) or (size == each.cards and not each.metrics)
         assert len({slot // pools.slots for slot in slots}) == ceil(size)
-        assert len(slots) == ceil(size) * (pools.slots if each.metrics else 1)
+        is_whole = size >= 1 and queue.takes_whole_cards(number)
+        assert len(slots) == ceil(size) * (pools.slots if is_whole else 1)
+        assert is_whole or not (each.metrics and size and pools.slots > 1)
         assert not 0 < size < 1 or slots[0] % pools.slots == 0
         assert not each.serial or len(running) == 1
         load.update(dict.fromkeys(slots, min(size, 1)))
         names.update(each.locks)
+        for card in {slot // pools.slots for slot in slots}:
+            on_card[card].append(number)
         cpu += 0 if size else min(each.cpu_slots, pools.cpu_slots)
     assert max([0, *load.values(), *names.values()]) < 1 + 1e-6
     assert cpu <= pools.cpu_slots
+    for card, numbers in on_card.items():
+        if len(numbers) > 1:
+            assert queue.memory.alone.isdisjoint(numbers)
+            taken = sum(queue.memory.workload.device_bytes.get(number, 0) for number in numbers)
+            assert not pools.card_free_bytes or taken <= queue.memory.room_bytes(card)
 
 
 @pytest.mark.slow
@@ -65,7 +75,9 @@ def play_at_random(rng):
     """Estimates are wrong, stages fail, rivals take slots and locks, and a card may fall sick."""
     size = rng.randint(1, 6)
     boards = rng.choice([(), tuple(card // 2 for card in range(size))])
-    pools = Pools(rng.randint(1, 3), size, rng.choice([1, 1, 2]), 2, boards=boards)
+    pools = Pools(rng.randint(1, 3), size, rng.choice([1, 1, 2, 4]), 2, boards=boards)
+    if rng.random() < 0.5:
+        pools = replace(pools, card_free_bytes=tuple(rng.choices([16 * GIB, 9 * GIB], k=size)))
     cases = []
     for n in range(rng.randint(1, 30)):
         cases.append(drawn_case(rng, f"c{n}", [each.id for each in cases], pools))
@@ -73,7 +85,15 @@ def play_at_random(rng):
     cases[stub] = replace(cases[stub], build=STEP)
     estimates = {each.id: rng.choice([0, 1, 5, 30]) for each in cases}
     run_order = rng.choice([None, rng.sample(range(len(cases)), len(cases))])
-    dispatcher = opened(cases, pools, estimates, run_order, take_locks=lambda _: rng.random() < 0.8)
+    needs = {each.id: rng.choice([0, 1, 1, 4, 8, 15.5]) for each in cases}
+    dispatcher = opened(
+        cases,
+        pools,
+        estimates,
+        run_order,
+        needs,
+        take_locks=lambda _: rng.random() < 0.8,
+    )
     queue, closed, events, running, now = dispatcher.cards, set(), [], set(), 0.0
     results, retried, turns, ticks = {}, set(), defaultdict(list), count()
 
@@ -126,7 +146,13 @@ def play_at_random(rng):
             if dispatcher.stage_ended(number, passed):
                 if not passed and number not in retried and rng.random() < 0.5:
                     retried.add(number)
-                    dispatcher.restart(number, {rng.randrange(pools.cards)})
+                    avoid, how = {rng.randrange(pools.cards)}, rng.random()
+                    if how < 0.5 or not cases[number].cards:
+                        dispatcher.restart(number, avoid)
+                    elif how < 0.75:
+                        dispatcher.restart_alone(number, avoid)
+                    else:
+                        dispatcher.restart_on_empty_cards(number)
                 else:
                     end(number, passed, dispatcher.case_ended(number, passed))
             if rng.random() < 0.1:

@@ -8,6 +8,7 @@ from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.workload import RUN, Estimate, Plan, Workload
 from npuflow.suites.case import Case, MetricRule, Step
 
+GIB = 2**30
 STEP = (Step("step", "true"),)
 MEASURED = {"latency": MetricRule("lower", 0.05)}
 
@@ -22,8 +23,12 @@ def case(name, cards=1, **fields):
     return Case(name, Path(), cards=cards, **{"run": STEP} | fields)
 
 
-def opened(cases, pools, estimates=None, run_order=None, **options):
-    known = {name: Estimate(1, run_s, 1) for name, run_s in (estimates or {}).items()}
+def opened(cases, pools, estimates=None, run_order=None, gibs=None, **options):
+    """`gibs` has the device memory of the cases that `estimates` names."""
+    known = {
+        name: Estimate(1, run_s, 1, device_memory_bytes=int((gibs or {}).get(name, 0) * GIB))
+        for name, run_s in (estimates or {}).items()
+    }
     order = range(len(cases))
     dispatcher = Dispatcher(Workload.of(cases, known), pools, Plan(order, run_order), **options)
     for slot in range(pools.cards * pools.slots):
@@ -31,10 +36,10 @@ def opened(cases, pools, estimates=None, run_order=None, **options):
     return dispatcher
 
 
-def played(cases, pools, seconds=None, estimates=None, run_order=None):
+def played(cases, pools, seconds=None, estimates=None, run_order=None, gibs=None):
     """Each case's run. A stage takes 1 s unless `seconds` says otherwise for the run."""
     seconds = {each.id: 1 for each in cases} | (seconds or {})
-    dispatcher = opened(cases, pools, seconds if estimates is None else estimates, run_order)
+    dispatcher = opened(cases, pools, seconds if estimates is None else estimates, run_order, gibs)
     runs, events, now = {}, [], 0
     while dispatcher.unfinished:
         for number, stage, _ in dispatcher.starts(now):

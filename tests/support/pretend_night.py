@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dispatching import STEP
 
-from npuflow.records.events import Ending, StageEnded
+from npuflow.records.events import Ending, StageEnded, StepResult
 from npuflow.runner.retries.policy import Final, RetryPolicy
 from npuflow.runner.retries.triage import Probe, Quarantined
 from npuflow.scheduling.dispatcher import Dispatcher
@@ -31,8 +31,9 @@ def finds(*cards):
 
 
 def ended(ending, stage=RUN, attempt=1, **fields):
+    steps = (StepResult("run", "", 0, 0, fields.pop("seconds", SECONDS.get(ending, 0))),)
     return StageEnded(
-        at_s=0, case="", stage=STAGES[stage], attempt=attempt, ending=ending, steps=(), **fields
+        at_s=0, case="", stage=STAGES[stage], attempt=attempt, ending=ending, steps=steps, **fields
     )
 
 
@@ -47,7 +48,8 @@ class Night:
         self.impatient = options.pop("impatient", False)
         self.seconds = options.pop("seconds", SECONDS.get)
         workload, plan = Workload.of(cases, {}), Plan(range(len(cases)))
-        self.dispatcher = Dispatcher(workload, Pools(2, cards, slots), plan, rooted)
+        pools = Pools(2, cards, slots, card_free_bytes=(options.pop("free_bytes", 0),) * cards)
+        self.dispatcher = Dispatcher(workload, pools, plan, rooted)
         self.policy = RetryPolicy(
             cases, self.dispatcher, can_probe=bool(probe), rooted_groups=rooted or (), **options
         )

@@ -1,0 +1,26 @@
+"""How runtimes and libraries say that memory ran out."""
+
+import re
+
+_FAILURE = re.compile(
+    r"out[ _-]?of[ _-]?(\w+ )?memory"
+    r"|\b(?-i:OOM)\b"
+    r"|\bMemoryError\b|std::bad_alloc"
+    r"|_STATUS_\w*ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN, cuSOLVER and their HIP twins
+    r"|(cuda|hip)ErrorMemoryAllocation"
+    r"|ACL_ERROR_(RT_MEMORY_ALLOCATION|BAD_ALLOC)|\bEL0004\b"  # Ascend
+    r"|RESOURCE_EXHAUSTED"  # XLA
+    r"|(failed|unable) to allocate|cannot allocate memory"
+    r"|(not enough|insufficient) (\w+ ){0,2}memory",
+    re.IGNORECASE,
+)
+_SKIP = re.compile(r"(?<!shared )\bmem(ory)?\b|\b(VRAM|HBM|OOM)\b|\d ?Gi?B\b", re.IGNORECASE)
+
+
+def says_out_of_memory(text: str) -> bool:
+    return bool(_FAILURE.search(text))
+
+
+def skips_for_memory(reason: str) -> bool:
+    """Many suites look at the free memory, and skip a large test."""
+    return bool(_SKIP.search(reason)) or says_out_of_memory(reason)
