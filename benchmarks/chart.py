@@ -63,4 +63,6 @@ def _walls_s(laps: Laps) -> dict[str, float]:
 
 def _best_peer(laps: Laps) -> str:
     walls_s = _walls_s(laps)
-    return min(walls_s.keys() - _COLOURS.keys(), key=walls_s.__getitem__)
+    return min(
+        (name for name in walls_s if not name.startswith("npuflow")), key=walls_s.__getitem__
+    )

@@ -21,6 +21,7 @@ import chart
 import cmake_race
 import pytest_race
 import runners
+import sharing_race
 import stage_race
 import workloads
 
@@ -48,7 +49,7 @@ def races(scale: float) -> dict[str, Race]:
         f"CMake, {name}": partial(cmake_race.race, workload)
         for name, workload in cmake_race.WORKLOADS.items()
     }
-    return staged | tests | builds
+    return staged | tests | {"pytest, shared cards": sharing_race.race} | builds
 
 
 def rows(workload: str, laps: Mapping[str, list[dict[str, float]]]) -> Iterator[str]:

@@ -127,6 +127,17 @@ def timed(command: list[str], folder: Path, environ: Mapping[str, str]) -> Timed
     return Timed(time.monotonic() - started_s, peak_bytes / 1e6)
 
 
+def laps(
+    commands: Mapping[str, list[str]], rounds: int, folder: Path, environ: Mapping[str, str]
+) -> dict[str, list[Timed]]:
+    """The runners take turns."""
+    times: dict[str, list[Timed]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            times[name].append(timed(command, folder, environ))
+    return times
+
+
 def scratch_home(scratch: Path) -> dict[str, str]:
     """The environment for runs that touch neither the user's data nor the user's server."""
     os.environ.update(NPUFLOW_HOME=str(scratch / "home"), NPUFLOW_LOCK_DIR=str(scratch / "locks"))
