@@ -3,11 +3,11 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, NamedTuple, TextIO
 
 from cyclopts import Parameter, validators
 from rich.console import Console
@@ -22,8 +22,10 @@ from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.store import History, recorded_suites
 from npuflow.history.suite_history import SuiteHistory, import_timings
+from npuflow.history.table import Table as StoredTable
+from npuflow.history.trends import BranchRuns, Course, Trend
 from npuflow.reports.history_page import history_page
-from npuflow.reports.text import size
+from npuflow.reports.text import figure, size
 from npuflow.runner.git.state import GitState
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.selection.suite_lookup import recorded_suite
@@ -142,16 +144,18 @@ def _show(
         others = quoted_list(overview.branches)
         print(one_line(f"{known.name} has no results {known.scope}. Try --branch: {others}."))
     elif case is None:
-        _show_troubles(overview.cases, top)
+        _show_troubles(known, overview.cases, top)
         _show_slowest(f"{known.name} {known.scope}", overview.cases, top)
     else:
+        _show_troubles(known, overview.cases, top)
         for own in overview.cases:
             _show_case(known, own)
 
 
 def _write_page(known: SuiteHistory, overview: Overview, path: Path) -> None:
     title = one_line(f"{known.name} {known.scope}")
-    page = known.store.read(lambda table: history_page(table, overview, known.viewpoint, title))
+    names = {case.name for case in overview.cases}
+    page = known.store.read(lambda table: history_page(table, names, known.viewpoint, title))
     if page is None:
         raise InputError(f"{one_line(known.name)} has no history yet, so there is no page.")
     try:
@@ -172,7 +176,6 @@ def _show_case(known: SuiteHistory, case: CaseHistory) -> None:
     rows.append(("Estimate", "", "", *map(_time, _usual_s(past)), ""))
     rows.append(("timeout: auto", "", "", *(_time(past.timeout_s(s)) for s in STAGES), ""))
     header = ("When", "Tested", "Outcome", "Build", "Run", "Verify", "Memory")
-    _show_troubles([case], top=1)
     _print_table(f"{case.name} on {known.card_kind}", header, rows)
     for name, value in past.usual_metrics.items():
         print(one_line(f"{name} is usually {value:g}"))
@@ -189,24 +192,59 @@ def _show_suites() -> None:
         print("No run has been recorded yet.")
 
 
-def _show_troubles(cases: Sequence[CaseHistory], top: int) -> None:
-    failing = [case for case in cases if case.past.last_status == "FAIL"]
-    flaky = [case for case in cases if case.past.flaky_rate and case.past.last_status != "FAIL"]
-    failing.sort(key=lambda case: case.counts.failures)
-    flaky.sort(key=lambda case: -(case.past.flaky_rate or 0))
-    header = ("Case", "Failing since", "Last good", "Runs", "Failures", "Flaky rate")
-    for title, chosen in (("Failing", failing), ("Flaky", flaky)):
-        rows = [
-            (
-                *(name, _commit(past.failing_since), _commit(past.last_good)),
-                *(f"{counts.runs:,}", f"{counts.failures:,}", f"{past.flaky_rate or 0:.0%}"),
-            )
-            for name, past, counts in chosen[:top]
-        ]
-        if rows:
-            some = f"{len(rows):,} of " if len(rows) < len(chosen) else ""
-            _print_table(f"{title}: {some}{counted(len(chosen), 'case')}", header, rows)
-            print()
+class _Lately(NamedTuple):
+    runs: list[Run]
+    courses: dict[str, Course]
+    trends: list[tuple[str, Trend]]
+
+
+def _lately(known: SuiteHistory, names: Collection[str]) -> _Lately:
+    def read(table: StoredTable) -> _Lately:
+        branch = BranchRuns(table, known.viewpoint)
+        lately = _Lately([row.run for row in branch.rows], {}, [])
+        for name, number, course in branch.cases():
+            if name in names:
+                lately.courses[name] = course
+                lately.trends.extend((name, trend) for trend in branch.trends(number, course))
+        return lately
+
+    return known.store.read(read) or _Lately([], {}, [])
+
+
+def _show_troubles(known: SuiteHistory, cases: Sequence[CaseHistory], top: int) -> None:
+    runs, courses, trends = _lately(known, {case.name for case in cases})
+
+    def since(run: int | None) -> str:
+        return "-" if run is None else (runs[run].commit or "")[:12] or _date(runs[run].at_epoch_s)
+
+    failing, flaky = [], []
+    for name, past, counts in sorted(cases, key=lambda case: case.counts.failures):
+        course = courses.get(name)
+        figures = f"{counts.runs:,}", f"{counts.failures:,}", f"{past.flaky_rate or 0:.0%}"
+        if course and course.now == "removed":
+            continue
+        if past.last_status == "FAIL":
+            commits = _commit(past.failing_since), _commit(past.last_good)
+            failing.append((name, *commits, *figures, course.now if course else "failing"))
+        elif past.flaky_rate:
+            began = since(course.flaky_since if course else None)
+            flaky.append((-past.flaky_rate, name, began, *figures))
+    counted_in = "Runs", "Failures", "Flaky rate"
+    _print_some("Failing", ("Case", "Failing since", "Last good", *counted_in, "Now"), failing, top)
+    by_rate = [row[1:] for row in sorted(flaky)]
+    _print_some("Flaky", ("Case", "Flaky since", *counted_in), by_rate, top)
+    changed = []
+    for name, (metric, run, before, now) in sorted(trends, key=lambda own: -own[1].since):
+        shown = duration if metric is None else figure
+        changed.append((name, metric or "time", shown(before), shown(now), since(run)))
+    _print_some("Slower or changed", ("Case", "What", "Before", "Now", "Since"), changed, top)
+
+
+def _print_some(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], top: int) -> None:
+    if rows:
+        some = f"{top:,} of " if top < len(rows) else ""
+        _print_table(f"{title}: {some}{counted(len(rows), 'case')}", header, rows[:top])
+        print()
 
 
 def _show_slowest(title: str, cases: Sequence[CaseHistory], top: int) -> None:

@@ -1,6 +1,5 @@
 """The result of one case, in npuflow's own words. It is what report.json stores."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, TypedDict
 
@@ -10,9 +9,6 @@ from npuflow.reports import results
 from npuflow.reports.commands import repeat_command
 from npuflow.reports.text import rounded
 from npuflow.suites.case import Stage
-
-Waits = Mapping[int, float]
-"""How long each run stage waited for its card, by the `id` of its record."""
 
 
 class StepReport(TypedDict):
@@ -73,7 +69,9 @@ class CaseResult(AttemptReport, OptionalFields):
     earlier_attempts: list[EarlierAttempt]
 
 
-def case_result(record: Record, case: CaseRecord, waits_s: Waits) -> CaseResult:
+def case_result(record: Record, case: CaseRecord) -> CaseResult:
+    if results.is_quiet(case):
+        return _quiet_result(record, case)
     last = case.last_attempt
     earlier = [attempt for attempt in case.attempts if attempt != last]
     return {
@@ -85,10 +83,35 @@ def case_result(record: Record, case: CaseRecord, waits_s: Waits) -> CaseResult:
         "rc": results.case_rc(case),
         "tags": list(case.case.tags),
         "cards": case.case.cards,
-        **_attempt(record, last, waits_s),
-        "earlier_attempts": [_earlier(record, case, stages, waits_s) for stages in earlier],
+        **_attempt(record, case, last),
+        "earlier_attempts": [_earlier(record, case, stages) for stages in earlier],
         **_optional_fields(record, case),
     }
+
+
+def _quiet_result(record: Record, case: CaseRecord) -> CaseResult:
+    """The same as any other result, in a fifth of the time."""
+    planned, (stage,) = case.case, case.stages
+    result: CaseResult = {
+        "id": planned.name,
+        "status": "PASS",
+        "outcome": Outcome.PASSED,
+        "reason": "",
+        "detail": "",
+        "rc": 0,
+        "tags": list(planned.tags),
+        "cards": planned.cards,
+        "failing_step": None,
+        "duration_s": rounded(stage.end_s - stage.start_s),
+        "card": stage.card,
+        "log_file": "",
+        "stage_log_files": [],
+        "steps": _steps(record, case, stage),
+        "earlier_attempts": [],
+    }
+    if planned.chosen_because:
+        result["chosen_because"] = planned.chosen_because
+    return result
 
 
 def _optional_fields(record: Record, case: CaseRecord) -> OptionalFields:
@@ -111,9 +134,7 @@ def _optional_fields(record: Record, case: CaseRecord) -> OptionalFields:
     return result
 
 
-def _earlier(
-    record: Record, case: CaseRecord, stages: list[StageRecord], waits_s: Waits
-) -> EarlierAttempt:
+def _earlier(record: Record, case: CaseRecord, stages: list[StageRecord]) -> EarlierAttempt:
     last = stages[-1]
     blamed = (card for stage in stages for card in stage.cards if card in case.blamed_cards)
     return {
@@ -124,11 +145,11 @@ def _earlier(
         "rc": results.stage_rc(last),
         "inconclusive": last.inconclusive,
         "blamed_card": next(blamed, None),
-        **_attempt(record, stages, waits_s),
+        **_attempt(record, case, stages),
     }
 
 
-def _attempt(record: Record, stages: list[StageRecord], waits_s: Waits) -> AttemptReport:
+def _attempt(record: Record, case: CaseRecord, stages: list[StageRecord]) -> AttemptReport:
     logs = results.log_paths(record, stages)
     failing = results.failing_step(stages[-1] if stages else None)
     return {
@@ -137,7 +158,15 @@ def _attempt(record: Record, stages: list[StageRecord], waits_s: Waits) -> Attem
         "card": next((stage.card for stage in stages if stage.card is not None), None),
         "log_file": logs[-1] if logs and stages[-1].logged else "",
         "stage_log_files": logs,
-        "steps": [
+        "steps": [step for stage in stages for step in _steps(record, case, stage)],
+    }
+
+
+def _steps(record: Record, case: CaseRecord, stage: StageRecord) -> list[StepReport]:
+    steps: list[StepReport] = []
+    for step in stage.steps:
+        waited = stage.stage == "run" and not steps
+        steps.append(
             {
                 "command": step.command,
                 "kind": step.kind,
@@ -145,12 +174,24 @@ def _attempt(record: Record, stages: list[StageRecord], waits_s: Waits) -> Attem
                 "rc": step.rc,
                 "start_s": rounded(step.start_s),
                 "duration_s": rounded(step.duration_s),
-                "wait_s": 0.0 if index else rounded(waits_s.get(id(stage), 0.0)),
+                "wait_s": rounded(_wait_s(record, case, stage)) if waited else 0.0,
                 "card": stage.card,
                 "timeout": step.timed_out,
                 "peak_bytes": step.peak_bytes,
             }
-            for stage in stages
-            for index, step in enumerate(stage.steps)
-        ],
-    }
+        )
+    return steps
+
+
+def _wait_s(record: Record, case: CaseRecord, stage: StageRecord) -> float:
+    """For its card, once its earlier stages and its prerequisites had ended."""
+    start_s, ready_s = stage.steps[0].start_s, 0.0
+    for earlier in case.stages:
+        if earlier is stage:
+            break
+        ready_s = results.command_times(earlier)[1]
+    for name in case.case.needs + case.case.after:
+        ended = record.cases[name].ended if name in record.cases else None
+        if ended and ready_s < ended.at_s <= start_s:
+            ready_s = ended.at_s
+    return max(0.0, start_s - ready_s)

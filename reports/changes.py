@@ -4,16 +4,12 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+from npuflow.history.trends import DRIFT_SHARE, SLOWER_BY_S, SLOWER_SHARE
 from npuflow.records.events import Ending
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
-from npuflow.reports.observation import command_times
 from npuflow.reports.text import rounded
 from npuflow.suites.case import STAGES, Stage
-
-SLOWER_FACTOR = 1.5
-SLOWER_BY_S = 1.0
-DRIFT_SHARE = 0.1
 
 
 class Slowdown(NamedTuple):
@@ -45,7 +41,7 @@ class Changes(NamedTuple):
 
 
 def changes_against_history(record: Record) -> Changes:
-    cases = record.cases.values()
+    cases = list(filter(_may_have_changed, record.cases.values()))
     slower = (slowdown for case in cases for slowdown in _slowdowns(case))
     drifts = (drift for case in cases for drift in _drifts(case))
     return Changes(
@@ -56,13 +52,23 @@ def changes_against_history(record: Record) -> Changes:
     )
 
 
+def _may_have_changed(case: CaseRecord) -> bool:
+    """A quick look, which spares the many short passes a longer one."""
+    planned = case.case
+    if not case.ended or case.ended.outcome != "passed":
+        return bool(planned.last_status or planned.usual)
+    if planned.last_status == "FAIL" or planned.usual_metrics:
+        return True
+    return bool(planned.usual) and results.wall_s(case.stages) >= SLOWER_BY_S
+
+
 def _slowdowns(case: CaseRecord) -> Iterator[Slowdown]:
     if not (usual := case.case.usual):
         return
     for stage in case.last_attempt:
         usual_s = (usual.build_s, usual.run_s, usual.verify_s)[STAGES.index(stage.stage)]
-        start_s, end_s = command_times(stage)
-        limit_s = max(usual_s * SLOWER_FACTOR, usual_s + SLOWER_BY_S)
+        start_s, end_s = results.command_times(stage)
+        limit_s = max(usual_s * (1 + SLOWER_SHARE), usual_s + SLOWER_BY_S)
         if stage.ending is Ending.PASSED and usual_s and end_s - start_s >= limit_s:
             yield Slowdown(case.case.id, stage.stage, rounded(usual_s), rounded(end_s - start_s))
 

@@ -48,10 +48,12 @@ def next_steps(record: Record, case: CaseRecord) -> dict[str, str]:
 
 def rerun_command(record: Record) -> str:
     """Empty unless it would run more than one case, which `repeat_command` does as well."""
+    if not record.failures:
+        return ""
     start = record.start
     red = (Outcome.BLOCKED, Outcome.NOT_RUN)
     count = sum(case.status == "FAIL" or case.outcome in red for case in record.cases.values())
-    if count < 2 or not record.failures or start.merged_from or start.kind == "repeat":
+    if count < 2 or start.merged_from or start.kind == "repeat":
         return ""
     is_default = record.folder.parent.name == _DEFAULT_RESULTS
     where = [] if is_default else ["--results", str(record.folder)]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from npuflow.records.record import Record
@@ -10,9 +11,9 @@ from npuflow.reports import presmoke_fields, results
 from npuflow.reports.case_result import case_result
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document
+from npuflow.reports.problems import Problem
 from npuflow.reports.repeats import Rate
-from npuflow.reports.text import rounded
-from npuflow.suites.case import Stage
+from npuflow.reports.text import compact_json, rounded
 
 Document = dict[str, Any]
 
@@ -20,26 +21,23 @@ Document = dict[str, Any]
 def report_json(record: Record, explanation: Explanation) -> Iterator[str]:
     """In pieces, with a line for each field of the top and for each result."""
     yield "{\n"
-    top = json.dumps(_run(record, explanation) | presmoke_fields.run_fields(explanation))
-    for key, value in json.loads(top, parse_float=lambda text: rounded(float(text))).items():
-        yield f'  "{key}": {json.dumps(value)},\n'
+    for key, value in (_run(record, explanation) | presmoke_fields.run_fields(explanation)).items():
+        yield f'  "{key}": {_with_rounding(value)},\n'
     yield '  "results": ['
-    for number, result in enumerate(_results(record, explanation)):
-        yield f"{',' if number else ''}\n    {json.dumps(result)}"
-    yield "\n  ]\n}\n"
+    cases = sorted(record.cases.values(), key=attrgetter("case.name"))
+    if any(case.variant for case in record.start.cases):
+        cases.sort(key=lambda own: (own.case.name, presmoke_fields.mode_of(own.case)))
+    separator = "\n    "
+    for case in cases:
+        row = presmoke_fields.with_case_fields(case_result(record, case), case.case, record.start)
+        yield separator + compact_json(row)
+        separator = ",\n    "
+    # The health comes last, so that its total includes the time for the results.
+    yield f'\n  ],\n  "health": {_with_rounding(health_document(record, explanation))}\n}}\n'
 
 
-def _results(record: Record, explanation: Explanation) -> Iterator[Document]:
-    run, ready_s = explanation.run, explanation.health.indexed.ready_s
-    waits_s = {
-        id(stage): span.start_s - own_s
-        for stage, span, own_s in zip(run.stages, run.timeline.spans, ready_s, strict=True)
-        if stage.stage is Stage.RUN
-    }
-    cases = record.cases.values()
-    for case in sorted(cases, key=lambda own: (own.case.name, presmoke_fields.mode_of(own.case))):
-        result = case_result(record, case, waits_s)
-        yield presmoke_fields.with_case_fields(result, case.case, record.start)
+def _with_rounding(value: object) -> str:
+    return json.dumps(json.loads(json.dumps(value), parse_float=lambda text: rounded(float(text))))
 
 
 def _run(record: Record, explanation: Explanation) -> Document:
@@ -62,7 +60,7 @@ def _run(record: Record, explanation: Explanation) -> Document:
         "exit_code": record.exit_code,
         "stop_reason": record.stop.reason if record.stop else None,
         "summary": record.summary,
-        "outcomes": results.outcome_counts(record),
+        "outcomes": explanation.counts,
         "started_at": start.started_at.isoformat(timespec="seconds"),
         "finished_at": record.finished_at.isoformat(timespec="seconds"),
         "resumed_at": [item.resumed_at.isoformat(timespec="seconds") for item in record.resumes],
@@ -76,14 +74,7 @@ def _run(record: Record, explanation: Explanation) -> Document:
             for card, event in record.quarantined.items()
         ],
         "notices": [notice.message for notice in record.notices],
-        "problems": [
-            {
-                "error": problem.error,
-                "cases": [case.case.id for case in problem.cases],
-                "blocked": [case.case.id for case in problem.blocked],
-            }
-            for problem in explanation.problems
-        ],
+        "problems": list(map(_problem, explanation.problems)),
         "repeats": [
             {
                 "case": repeat.case,
@@ -92,7 +83,20 @@ def _run(record: Record, explanation: Explanation) -> Document:
             }
             for repeat in explanation.repeats
         ],
-        "health": health_document(record, explanation),
+    }
+
+
+def _problem(problem: Problem) -> Document:
+    traits = problem.traits
+    return {
+        "error": problem.error,
+        "type": problem.errors[0].type,
+        "place": problem.errors[0].place or None,
+        "functions": [function._asdict() for function in traits.functions],
+        "only_with": traits.only_with or None,
+        "only_on_card": traits.card,
+        "cases": [case.case.id for case in problem.cases],
+        "blocked": [case.case.id for case in problem.blocked],
     }
 
 

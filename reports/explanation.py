@@ -1,5 +1,6 @@
 """Why a run took as long as it did, and what to change."""
 
+import time
 from functools import cached_property
 from math import isfinite
 
@@ -9,6 +10,7 @@ from npuflow.reports.lanes import lanes_of
 from npuflow.reports.observation import observe
 from npuflow.reports.problems import Problem, problems_of
 from npuflow.reports.repeats import repeats_of
+from npuflow.reports.results import is_quiet, outcome_counts
 from npuflow.reports.text import figure, size
 from npuflow.scheduling.analysis.advice import Advice, Change, advise
 from npuflow.scheduling.analysis.critical_path import Wait
@@ -27,6 +29,8 @@ CAUSE_WORDS = {
     Cause.LOCK: "waiting for a lock",
     Cause.SEQUENCE: "waiting for tests that run in order",
     Cause.UNUSED_SHARE: "shares not in use",
+    Cause.WORKER_START: "starting a worker",
+    Cause.CHECKING: "checking a failure",
     Cause.HAND_OFF: "hand-off",
     Cause.SUSPENDED: "under suspicion",
     Cause.QUARANTINED: "quarantined",
@@ -79,15 +83,17 @@ _ADVICE = {
 class Explanation:
     """What the reports share, worked out once."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, has_just_ended: bool = False) -> None:
         self._record = record
+        self._has_just_ended = has_just_ended
+        self.notable = [case for case in record.cases.values() if not is_quiet(case)]
+        self.counts = outcome_counts(self.notable, len(record.cases) - len(self.notable))
+        self.measured = [case for case in self.notable if case.metrics]
         self.start = record.start
         run = self.run = observe(record)
         self.health = assess(
             run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches
         )
-        self.total_s = record.start.setup_s + self.health.makespan_s
-        """How long the user waited for the last stage to end."""
         self.lanes = lanes_of(run, self.health)
         self.changes = changes_against_history(record)
         self.repeats = repeats_of(record)
@@ -96,6 +102,14 @@ class Explanation:
         """The changes that save time, the largest first."""
         self.spare_cards = sum(a.old - a.new for a in advice if a.change is Change.FEWER_CARDS)
         """The run would have taken about as long without this many."""
+
+    @cached_property
+    def total_s(self) -> float:
+        """How long the user waited. If the run has just ended, that is until this is first read."""
+        total_s = self.start.setup_s + max(self._record.now_s, self.health.makespan_s)
+        if self._has_just_ended:
+            total_s += max(0.0, time.time() - self._record.finished_at.timestamp())
+        return total_s
 
     @cached_property
     def problems(self) -> list[Problem]:
@@ -170,11 +184,15 @@ def figure_lines(explanation: Explanation) -> list[str]:
 
 def parts_text(explanation: Explanation) -> str:
     """What the total is made of; empty if the cases took nearly all of it."""
-    start = explanation.start
-    parts = {"to start": start.setup_s - start.prepare_s, "for prepare": start.prepare_s}
-    shown = [f"{duration(s)} {what}" for what, s in parts.items() if s > 0.01 * explanation.total_s]
-    cases = f"{duration(explanation.health.makespan_s)} for the cases"
-    return ", ".join([*shown, cases]) if shown else ""
+    start, total_s, cases_s = explanation.start, explanation.total_s, explanation.health.makespan_s
+    parts = {
+        "to start": start.setup_s - start.prepare_s,
+        "for prepare": start.prepare_s,
+        "for the cases": cases_s,
+        "to finish": total_s - start.setup_s - cases_s,
+    }
+    shown = [f"{duration(s)} {what}" for what, s in parts.items() if s > 0.01 * total_s]
+    return ", ".join(shown) if cases_s < 0.99 * total_s else ""
 
 
 def spare_text(explanation: Explanation) -> str:

@@ -35,6 +35,7 @@ def _described(record: Record, problem: Problem) -> tuple[str, str]:
     lines = [
         f"{listed(ids, 10)}: {results.why(case)}",
         *(tests or [problem.error]),
+        *(f"{label.capitalize()}: {text}" for label, text in problem.facts.items()),
         results.history_text(record.start, case.case),
         repeat and f"Repeat it with: {repeat}",
     ]

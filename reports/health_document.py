@@ -18,6 +18,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
     def fan(widest: Fan) -> dict[str, Any]:
         return {"size": widest.size, "cases": run.names(widest.cases)}
 
+    graph = asdict(shape) | {"fan_in": fan(shape.fan_in), "fan_out": fan(shape.fan_out)}
     return {
         "makespan_s": health.makespan_s,
         "setup_s": start.setup_s,
@@ -35,6 +36,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
         "critical_path": [
             {
                 "case": ids[span.case],
+                "cases": run.size(span.case),
                 "stage": STAGES[span.stage],
                 "start_s": span.start_s,
                 "end_s": span.end_s,
@@ -44,7 +46,7 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             for span in [run.timeline.spans[link.span]]
         ],
         "memory": _memory(record, explanation),
-        "graph": asdict(shape) | {"fan_in": fan(shape.fan_in), "fan_out": fan(shape.fan_out)},
+        "graph": graph if run.bundles is None else None,
         "advice": [
             {"change": item.change, "saves_s": item.saves_s, "text": advice_text(explanation, item)}
             for item in explanation.advice

@@ -42,6 +42,8 @@ class Lane(NamedTuple):
     tracks: list[list[Bar]]
     """Those that fill the lane, and then those that share it. No bars of one track overlap."""
     idle: Sequence[Stretch] = ()
+    card: str | None = None
+    slot: int = 0
 
     @property
     def bars(self) -> list[Bar]:
@@ -73,9 +75,9 @@ def lanes_of(run: Observation, health: ScheduleHealth) -> list[Lane]:
     lanes: dict[PoolKind, list[Lane]] = {pool: [] for pool in PoolKind}
     if uses_cards(run):
         for slot, idle in enumerate(health.idle):
-            card = f"card {run.cards[slot // slots]}"
-            label = card if slots == 1 else f"{card} slot {slot % slots}"
-            lanes[PoolKind.CARDS].append(Lane(label, PoolKind.CARDS, [[]], idle))
+            card, own = run.cards[slot // slots], slot % slots
+            label = f"card {card}" if slots == 1 else f"card {card} slot {own}"
+            lanes[PoolKind.CARDS].append(Lane(label, PoolKind.CARDS, [[]], idle, card, own))
     critical = {link.span for link in health.critical_path}
     is_real = indexed.timeline is run.timeline
     for index, span in enumerate(indexed.timeline.spans):

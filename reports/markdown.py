@@ -9,12 +9,12 @@ from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps, repeat_command
 from npuflow.reports.explanation import Explanation, advice_text, change_lines, figure_lines
-from npuflow.reports.problems import Problem
+from npuflow.reports.problems import Problem, by_history, problems_of, tally
 from npuflow.reports.text import choice_lines, commit_text, metrics_text
 from npuflow.suites.text import duration, listed, one_line
 
 _ROWS = 30
-_ARTIFACT_ROWS = 500
+_ARTIFACT_ROWS = 100
 _IN_FULL = 5
 """Problems, with their logs and commands."""
 _LOG_BYTES = 2000
@@ -31,14 +31,14 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
     facts = [start.host, start.card_kind, f"{start.started_at:%Y-%m-%d %H:%M %Z}".strip()]
     blocks = [
         f"## {escaped(start.suite)}: {results.verdict(record)}",
-        f"**{escaped(results.headline(record), 600)}**",
+        f"**{escaped(results.headline(record, explanation.counts), 600)}**",
         escaped(" · ".join(filter(None, [*facts, commit_text(start)]))),
         *_failures(record, explanation.problems),
         *_failure_rates(explanation),
         *_section("Quarantined cards", _quarantined(record)),
-        *_section("Flaky and leaky", _remarks(record, Outcome.FLAKY, Outcome.LEAKY)),
-        *_section("Passed with a remark", _remarks(record, Outcome.PASSED)),
-        *_metrics(record),
+        *_section("Flaky and leaky", _remarks(explanation, Outcome.FLAKY, Outcome.LEAKY)),
+        *_section("Passed with a remark", _remarks(explanation, Outcome.PASSED)),
+        *_metrics(explanation),
         *_section("Time", figure_lines(explanation)),
         *_section("Advice", [advice_text(explanation, item) for item in explanation.advice]),
         *_section("Against history", change_lines(explanation.changes)),
@@ -51,23 +51,19 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
 
 
 def failure_rows(record: Record) -> list[dict[str, str | list[str]]]:
-    """A row for each failed case, for a table artifact of Prefect's. It reads no file."""
-    failures, rows = record.failures, []
-    for case in failures[:_ARTIFACT_ROWS]:
-        rows.append(
-            {
-                "case": one_line(case.case.id),
-                "outcome": results.OUTCOME_WORDS[case.outcome],
-                "why": results.why(case),
-                "history": results.history_text(record.start, case.case),
-                "attempts": str(len(case.attempts)),
-                "took": duration(results.wall_s(case.last_attempt)),
-                "log": "".join(results.log_paths(record, case.last_attempt[-1:])),
-                "repeat": repeat_command(record, case),
-            }
-        )
-    if rest := failures[_ARTIFACT_ROWS:]:
-        rows.append(dict.fromkeys(rows[0], "") | {"case": f"{len(rest):,} more are in report.html"})
+    """A row for each problem, for a table artifact of Prefect's."""
+    problems = problems_of(record)
+    rows = [
+        {
+            "problem": problem.title,
+            "shared": "; ".join(f"{label} {text}" for label, text in problem.facts.items()),
+            "repeat": repeat_command(record, problem.cases[0]),
+        }
+        for problem in problems[:_ARTIFACT_ROWS]
+    ]
+    if rest := problems[_ARTIFACT_ROWS:]:
+        more = f"{len(rest):,} more are in report.html"
+        rows.append({"problem": more, "shared": "", "repeat": ""})
     return [{column: _cell(text) for column, text in row.items()} for row in rows]
 
 
@@ -108,26 +104,28 @@ def _table_section(title: str, header: Sequence[str], rows: Sequence[Sequence[st
 
 
 def _failures(record: Record, problems: list[Problem]) -> Iterator[str]:
-    rows = []
-    for problem in problems:
-        for history, ids in problem.by_history(record).items():
-            case = record.cases[ids[0]]
-            took = duration(results.wall_s(case.last_attempt))
-            rows.append([listed(ids), results.why(case), took, history])
-    columns = 4 if any(row[3] for row in rows) else 3
-    header = ["Case", "Why", "Took", "History"][:columns]
-    yield from _table_section("Failures", header, [row[:columns] for row in rows])
-    for problem in problems[:_IN_FULL]:
+    """First a line for each problem, and then the first problems in full."""
+    if problems:
+        yield f"### {tally(problems)}"
+        numbered = enumerate(problems[:_ROWS], 1)
+        yield "\n".join(f"{n}. {escaped(_in_short(problem), 500)}" for n, problem in numbered)
+        yield from _more(len(problems))
+    for number, problem in enumerate(problems[:_IN_FULL], 1):
+        yield f"#### Problem {number}: {escaped(listed([c.case.id for c in problem.cases], 1))}"
         yield from _evidence(record, problem)
+
+
+def _in_short(problem: Problem) -> str:
+    values = problem.facts.get("only with")
+    return f"{problem.title} (only with {values})" if values else problem.title
 
 
 def _evidence(record: Record, problem: Problem) -> Iterator[str]:
     case, *others = problem.cases
-    if others:
-        yield f"#### {escaped(problem.title)}"
-        yield f"The first of them is {escaped(case.case.id)}."
-    else:
-        yield f"#### {escaped(case.case.id)}"
+    facts = [results.why(case), *(f"{label}: {text}" for label, text in problem.facts.items())]
+    for history, ids in list(by_history(record, problem.cases).items())[:_IN_FULL]:
+        facts.append(": ".join(filter(None, [listed(ids) if others else "", history])))
+    yield "\n".join(f"- {escaped(fact, 500)}" for fact in facts if fact)
     if tests := [[test.name, test.message] for test in results.failed_tests(case)]:
         yield table(["Failed test", "Message"], tests[:10])
         yield from _more(len(tests), shown=10)
@@ -151,8 +149,8 @@ def _failure_rates(explanation: Explanation) -> list[str]:
     return _table_section("Failure rates", ["Case", "Card", "Failed"], rows)
 
 
-def _metrics(record: Record) -> list[str]:
-    rows = [[case.case.id, metrics_text(case.metrics)] for case in results.measured(record)]
+def _metrics(explanation: Explanation) -> list[str]:
+    rows = [[case.case.id, metrics_text(case.metrics)] for case in explanation.measured]
     return _table_section("Metrics", ["Case", "Metrics"], rows)
 
 
@@ -165,9 +163,9 @@ def _quarantined(record: Record) -> list[str]:
     return lines
 
 
-def _remarks(record: Record, *outcomes: Outcome) -> list[str]:
+def _remarks(explanation: Explanation, *outcomes: Outcome) -> list[str]:
     return [
-        f"{id}: {why}"
-        for id, case in record.cases.items()
+        f"{case.case.id}: {why}"
+        for case in explanation.notable
         if case.outcome in outcomes and (why := results.why(case))
     ]

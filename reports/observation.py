@@ -7,6 +7,8 @@ from typing import NamedTuple
 from npuflow.records.events import Ending, SlotState
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
+from npuflow.reports.bundles import MOST_APART, bundled
+from npuflow.reports.results import command_times
 from npuflow.scheduling.analysis.run_conditions import Cause, Circumstances, Loss, Stretch
 from npuflow.scheduling.analysis.timeline_index import PoolKind, assign_lanes, pool_of
 from npuflow.scheduling.timeline import Span, Spill, Timeline
@@ -34,6 +36,15 @@ class Observation(NamedTuple):
     stages: Sequence[StageRecord]
     """One for each span."""
     circumstances: Circumstances
+    bundles: Mapping[str, int] | None
+    """In a very large run, the cases that stand for several, with how many."""
+
+    def size(self, case: int) -> int:
+        return self.bundles.get(self.workload.ids[case], 1) if self.bundles else 1
+
+    def label(self, case: int) -> str:
+        name, others = self.workload.ids[case], self.size(case) - 1
+        return f"{name} and {others:,} more" if others else name
 
     def names(self, cases: Iterable[int]) -> list[str]:
         return [self.workload.ids[case] for case in cases]
@@ -41,10 +52,12 @@ class Observation(NamedTuple):
 
 def observe(record: Record) -> Observation:
     start = record.start
-    dispatched = set(start.order)
-    kept = {id: case for id, case in record.cases.items() if case.stages or id in dispatched}
-    number = {id: index for index, id in enumerate(kept)}
-    cases = list(kept.values())
+    if len(record.cases) > MOST_APART:
+        cases, bundles = bundled(record)
+    else:
+        dispatched, bundles = set(start.order), None
+        cases = [case for id, case in record.cases.items() if case.stages or id in dispatched]
+    number = {case.case.id: index for index, case in enumerate(cases)}
 
     # A resumed run can have other cards and wider pools than those that it began with.
     on_cards = [stage for case in cases for stage in case.stages if stage.card is not None]
@@ -81,7 +94,7 @@ def observe(record: Record) -> Observation:
         timeline=timeline,
         stages=[stage for _, stage in pairs],
         circumstances=Circumstances(
-            outages=list(_outages(record, first_slot, slots)),
+            outages=[*_outages(record, first_slot, slots), *_waits_for_workers(pairs)],
             losses={
                 span: loss for span, stage in pairs if (loss := _loss(cases[span.case], stage))
             },
@@ -91,16 +104,8 @@ def observe(record: Record) -> Observation:
             },
             peak_bytes={span: stage.peak_bytes for span, stage in pairs},
         ),
+        bundles=bundles,
     )
-
-
-def command_times(stage: StageRecord) -> tuple[float, float]:
-    """When the stage's commands began and ended. What surrounds them is our own cost."""
-    if not stage.steps:
-        return stage.start_s, stage.end_s
-    first, last = stage.steps[0], stage.steps[-1]
-    start_s = min(max(stage.start_s, first.start_s), stage.end_s)
-    return start_s, max(start_s, min(stage.end_s, last.start_s + last.duration_s))
 
 
 def _span(case: int, stage: StageRecord, slots: Sequence[int]) -> Span:
@@ -130,7 +135,7 @@ def _widened(pools: Pools, timeline: Timeline) -> Pools:
 
 def _plan(record: Record, number: Mapping[str, int]) -> Plan:
     def whole(order: Sequence[str]) -> tuple[int, ...]:
-        return numbered([*order, *number], number)
+        return numbered([*filter(number.__contains__, order), *number], number)
 
     start = record.start
     return Plan(
@@ -140,6 +145,7 @@ def _plan(record: Record, number: Mapping[str, int]) -> Plan:
         batches=[
             Batch(numbered(batch.cases, number), batch.by_stage, batch.mode)
             for batch in start.batches
+            if len(record.cases) <= MOST_APART
         ],
     )
 
@@ -161,3 +167,15 @@ def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Itera
         if quarantined := record.quarantined.get(card):
             for slot in range(first, first + slots):
                 yield Stretch(slot, Cause.QUARANTINED, quarantined.at_s, lapses_s(quarantined.at_s))
+
+
+def _waits_for_workers(pairs: Iterable[tuple[Span, StageRecord]]) -> Iterator[Stretch]:
+    """The parts of a stage before its first command, and after one that failed."""
+    for span, stage in pairs:
+        for slot in span.slots:
+            if stage.worker_start_s:
+                cause = Cause.WORKER_START if stage.attempt == 1 else Cause.CHECKING
+                start_s = max(stage.start_s, span.start_s - stage.worker_start_s)
+                yield Stretch(slot, cause, start_s, span.start_s)
+            if stage.failed:
+                yield Stretch(slot, Cause.CHECKING, span.end_s, stage.end_s)

@@ -7,7 +7,7 @@ from npuflow.records.layout import LOGS
 from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import explanation as words
-from npuflow.reports import plan_comparison, results, text, timeline_svg
+from npuflow.reports import plan_comparison, problems, results, text, timeline_svg
 from npuflow.reports.commands import next_steps
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.page_data import log_href, page_json
@@ -30,11 +30,13 @@ def report_html(record: Record, explanation: Explanation, files: Iterable[str]) 
         health=explanation.health,
         planned=planned,
         views=list(drawn),
-        other_logs=_other_logs(record),
+        other_logs=_other_logs(record, explanation),
         data=as_script_data(page_json(record, explanation, drawn)),
         excerpt=partial(log_excerpt, lines=30, limit_bytes=8 * 1024),
         log_href=partial(log_href, record),
         next_steps=partial(next_steps, record),
+        by_history=partial(problems.by_history, record),
+        problems=problems,
         results=results,
         words=words,
         text=text,
@@ -45,8 +47,8 @@ def report_html(record: Record, explanation: Explanation, files: Iterable[str]) 
     )
 
 
-def _other_logs(record: Record) -> list[str]:
+def _other_logs(record: Record, explanation: Explanation) -> list[str]:
     """Those of `prepare`, of the probes, and of whatever else is no stage of a case."""
-    of_stages = {stage.log for case in record.cases.values() for stage in case.stages}
+    of_stages = {stage.log for case in explanation.notable for stage in case.stages}
     logs = (str(log.relative_to(record.folder)) for log in (record.folder / LOGS).rglob("*.log"))
     return sorted(set(logs) - of_stages)

@@ -25,6 +25,8 @@ class Miss(NamedTuple):
 def planned_health(explanation: Explanation) -> ScheduleHealth | None:
     """The plan, played again from its estimates. None if it knew no timing, or is too large."""
     run = explanation.run
+    if run.bundles is not None:
+        return None
     if len(run.cases) > max(_ALWAYS_PLAYED, _CASES_PER_S * explanation.health.makespan_s):
         return None
     if explanation.start.predicted_s is None or (uses_cards(run) and not run.cards):

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from npuflow.records.events import InnerTest, Outcome, PlannedCase, RunStarted, StepResult
@@ -48,17 +49,18 @@ def red_without_failure(record: Record) -> str | None:
     return None
 
 
-def outcome_counts(record: Record) -> dict[Outcome, int]:
-    counts = Counter(case.outcome for case in record.cases.values())
+def outcome_counts(cases: Iterable[CaseRecord], more_passes: int = 0) -> dict[Outcome, int]:
+    counts = Counter(case.outcome for case in cases)
+    counts[Outcome.PASSED] += more_passes
     return {outcome: counts[outcome] for outcome in OUTCOME_WORDS if counts[outcome]}
 
 
-def headline(record: Record) -> str:
+def headline(record: Record, counts: Mapping[Outcome, int] | None = None) -> str:
     if reason := nothing_to_run(record):
         return f"{verdict(record)}. {one_line(reason)}"
     cause = f" ({one_line(red)})" if (red := red_without_failure(record)) else ""
-    counts = outcome_counts(record).items()
-    tally = ", ".join(f"{count:,} {OUTCOME_WORDS[outcome]}" for outcome, count in counts)
+    counts = counts or outcome_counts(record.cases.values())
+    tally = ", ".join(f"{count:,} {OUTCOME_WORDS[outcome]}" for outcome, count in counts.items())
     return f"{verdict(record)}{cause}: {tally or 'no cases'}."
 
 
@@ -78,16 +80,26 @@ def failed_prepare_log(record: Record) -> Path | None:
     return log if log.is_file() else None
 
 
-def measured(record: Record) -> list[CaseRecord]:
-    """The cases that have metrics."""
-    return [case for case in record.cases.values() if case.stages and case.metrics]
+def is_quiet(case: CaseRecord) -> bool:
+    """Whether it is one run that passed with nothing to tell.
+
+    Most tests of a large suite are, so the reports have a short way for them.
+    """
+    ended, planned = case.ended, case.case
+    if not ended or ended.outcome != "passed" or ended.reason or len(case.stages) != 1:
+        return False
+    stage = case.stages[0]
+    if stage.logged or stage.leaked or stage.tests or stage.metrics or len(stage.steps) > 1:
+        return False
+    is_plain = not (planned.variant or planned.repeat_of or planned.repeat)
+    return is_plain and planned.stages == ("run",) and planned.name.isprintable()
 
 
-def metric_rows(record: Record) -> list[tuple[str, str, float, float | None]]:
-    """The case, the name, the value and the usual value of each metric."""
+def metric_rows(cases: Iterable[CaseRecord]) -> list[tuple[str, str, float, float | None]]:
+    """For the page: the case, the name, the value and the usual value of each metric."""
     return [
         (case.case.id, name, value, case.case.usual_metrics.get(name))
-        for case in measured(record)
+        for case in cases
         for name, value in case.metrics.items()
     ]
 
@@ -140,7 +152,7 @@ def log_path(record: Record, stage: StageRecord) -> Path:
 
 def log_paths(record: Record, stages: list[StageRecord]) -> list[str]:
     """Of those that made a log. They are text, since `Path` is slow for 50,000 cases."""
-    folder = str(record.folder.absolute())
+    folder = os.path.abspath(record.folder)  # noqa: PTH100
     return [os.path.join(folder, stage.log) for stage in stages if stage.logged]  # noqa: PTH118
 
 
@@ -162,6 +174,15 @@ def case_rc(case: CaseRecord) -> int | None:
     if stage is None and case.status == "SKIP":
         return 0 if case.outcome is Outcome.BLOCKED else None
     return (stage_rc(stage) if stage else 0) or int(case.status == "FAIL")
+
+
+def command_times(stage: StageRecord) -> tuple[float, float]:
+    """When the stage's commands began and ended. What surrounds them is our own cost."""
+    if not stage.steps:
+        return min(stage.start_s + stage.worker_start_s, stage.end_s), stage.end_s
+    first, last = stage.steps[0], stage.steps[-1]
+    start_s = min(max(stage.start_s, first.start_s), stage.end_s)
+    return start_s, max(start_s, min(stage.end_s, last.start_s + last.duration_s))
 
 
 def wall_s(attempt: list[StageRecord]) -> float:

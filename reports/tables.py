@@ -2,11 +2,11 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from npuflow.records.events import Ending
 from npuflow.records.record import CaseRecord, Record
-from npuflow.reports.observation import command_times
+from npuflow.reports.results import command_times, is_quiet
 from npuflow.suites.case import STAGES
 from npuflow.suites.text import printable
 
@@ -23,9 +23,16 @@ def _inert(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def timings_tsv(record: Record) -> str:
-    header = ["example", "build_s", "run_s", "verify_s", "status", "outcome", "arch", "mode"]
-    return tsv([header, *map(_timings, record.cases.values())])
+def timings_tsv(record: Record) -> Iterator[str]:
+    """In pieces."""
+    yield tsv([["example", "build_s", "run_s", "verify_s", "status", "outcome", "arch", "mode"]])
+    for case in record.cases.values():
+        name = case.case.name
+        if is_quiet(case) and name[0].isalnum() and '"' not in name:
+            start_s, end_s = command_times(case.stages[0])
+            yield f"{name}\t0.000\t{end_s - start_s:.3f}\t0.000\tPASS\tpassed\t\t\n"
+        else:
+            yield tsv([_timings(case)])
 
 
 def _timings(case: CaseRecord) -> list[str]:

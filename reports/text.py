@@ -1,8 +1,11 @@
 """The words and figures that several reports share."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from pydantic_core import PydanticSerializationError, to_json
 
 from npuflow.records.events import PlannedCase, RunStarted
 from npuflow.suites.text import counted, duration, listed, one_line
@@ -29,6 +32,14 @@ def size(size_bytes: float) -> str:
 def rounded(value: float) -> float:
     """For JSON."""
     return round(value, 6)
+
+
+def compact_json(value: object) -> str:
+    """pydantic's encoder takes a third of the time, but refuses a name that is not UTF-8."""
+    try:
+        return to_json(value).decode()
+    except PydanticSerializationError:
+        return json.dumps(value)
 
 
 def percent(share: float) -> str:

@@ -32,11 +32,14 @@ IDLE_COLOURS = {
     Cause.LOCK: "#9678dd",
     Cause.SEQUENCE: "#a58d6a",
     Cause.UNUSED_SHARE: "#1f9e7a",
+    Cause.WORKER_START: "#6f7fe0",
+    Cause.CHECKING: "#c9548a",
     Cause.HAND_OFF: "#ee7f42",
     Cause.SUSPENDED: "#b0705a",
     Cause.QUARANTINED: "#e5484d",
     Cause.NOTHING_LEFT: "#8b949e",
 }
+MEMORY_COLOUR = "#b79be8"
 _INK = "#7a838f"
 
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26

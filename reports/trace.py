@@ -41,7 +41,7 @@ def _events(record: Record, explanation: Explanation) -> Iterator[dict[str, Any]
             }
             if stage.card:
                 facts |= {"card": stage.card, "cards": bar.cards}
-            name = run.workload.ids[bar.case]
+            name = run.label(bar.case)
             yield _slice(name, stage.stage, bar.start_s, bar.end_s) | track | {"args": facts}
         for _, cause, start_s, end_s in () if share else lane.idle:
             yield _slice(f"idle: {CAUSE_WORDS[cause]}", "idle", start_s, end_s) | track

@@ -22,8 +22,13 @@ REPORT_FILES = (
 )
 
 
-def write_reports(record: Record, explanation: "Explanation | None" = None) -> "Explanation":
-    """The files that hold the verdict come first, in case the disk fills on the way."""
+def write_reports(
+    record: Record, explanation: "Explanation | None" = None, *, has_just_ended: bool = False
+) -> "Explanation":
+    """The files that hold the verdict come first, in case the disk fills on the way.
+
+    If the run `has_just_ended`, its user is still waiting, and its time includes the reports.
+    """
 
     def write(name: str, text: str | Iterable[str]) -> None:
         if (record.folder / name).is_dir():  # A case left it. Anything else is simply replaced.
@@ -33,11 +38,11 @@ def write_reports(record: Record, explanation: "Explanation | None" = None) -> "
     with collector_paused():
         # Not at the top: a run imports this module before its first case.
         from npuflow.reports import document, junit, markdown, tables, timeline_svg, trace
-        from npuflow.reports.explanation import explain
+        from npuflow.reports.explanation import Explanation
         from npuflow.reports.page import report_html
 
         write("junit.xml", junit.junit_xml(record))
-        explanation = explanation or explain(record)
+        explanation = explanation or Explanation(record, has_just_ended)
         write("report.json", document.report_json(record, explanation))
         write("timings.tsv", tables.timings_tsv(record))
         write("summary.md", markdown.summary_markdown(record, explanation))

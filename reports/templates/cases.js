@@ -4,20 +4,18 @@ const table = (() => {
   const PAGE = 50;
   const urgency = [...outcomeWords.keys()];
   const collator = new Intl.Collator("en", { numeric: true });
-  const byName = new Map(cases.map((item) => [item.name, item]));
+  const byName = (name) => (name ? cases.find((item) => item.name === name) : undefined);
 
-  for (const item of cases) {
-    const last = item.stages.filter(({ attempt }) => attempt === item.stages.at(-1).attempt);
-    item.took = Object.fromEntries(last.map(({ stage, start, end }) => [stage, end - start]));
-    item.total = last.length ? Object.values(item.took).reduce((sum, own) => sum + own) : null;
-    item.card = last.find(({ card }) => card !== null)?.card;
-    item.peak = Math.max(0, ...last.map(({ peak }) => peak)) || null;
-    const { name, why, outcome, tags } = item;
-    item.words = [name, why, outcome, outcomeWords.get(outcome), tags].join(" ").toLowerCase();
+  function wordsOf({ name, why, outcome, group, extras: { error, excerpt, tests = [] } }) {
+    const messages = tests.map(([test, , message]) => `${test} ${message}`);
+    const words = [name, why, outcome, outcomeWords.get(outcome), group.tags, error, excerpt, ...messages];
+    return words.join(" ").toLowerCase();
   }
 
   const badge = ({ outcome }) => element("span", { className: `badge ${outcome}` }, outcomeWords.get(outcome));
-  const named = ({ name, why }) => element("span", { title: name }, name, element("small", {}, why));
+  const named = ({ name, why, extras: { error } }) => (
+    element("span", { title: name }, name, element("small", {}, error?.slice(0, 140) ?? why))
+  );
   const figure = (title, value, show = duration) => (
     { title, value, className: title === "Total" ? "figure" : "figure minor", cell: (item) => show(value(item)) }
   );
@@ -25,20 +23,22 @@ const table = (() => {
     { title: "Result", value: (item) => urgency.indexOf(item.outcome), cell: badge, className: "" },
     { title: "Case", value: (item) => item.name, cell: named, className: "name" },
     { title: "Card", value: (item) => item.card, cell: (item) => item.card, className: "minor" },
-    figure("Build", (item) => item.took.build),
-    figure("Run", (item) => item.took.run),
-    figure("Verify", (item) => item.took.verify),
+    figure("Build", (item) => item.build),
+    figure("Run", (item) => item.run),
+    figure("Verify", (item) => item.verify),
     figure("Total", (item) => item.total),
     figure("Planned", (item) => item.planned),
     figure("Memory", (item) => item.peak, size),
+    figure("Card memory", (item) => item.devicePeak, size),
   ].filter((column) => cases.some((item) => column.value(item) != null));
 
   // The state is kept in the URL, so that Back and a link that was passed on both bring it back.
-  const DEFAULTS = { q: "", outcome: "", problem: "", case: "", sort: "Result", open: "", rows: `${PAGE}` };
+  const NO_FILTER = { q: "", outcome: "", problem: "", under: "", case: "" };
+  const DEFAULTS = { ...NO_FILTER, sort: "Result", open: "", rows: `${PAGE}` };
   const query = new URLSearchParams(location.search);
   const state = Object.fromEntries(Object.entries(DEFAULTS).map(([key, value]) => [key, query.get(key) ?? value]));
   const opened = new Set(state.open ? state.open.split(".").map(Number) : []);
-  if (byName.has(state.case)) opened.add(byName.get(state.case).index);
+  if (byName(state.case)) opened.add(byName(state.case).index);
   let sorted = [];
 
   function save() {
@@ -54,28 +54,50 @@ const table = (() => {
   function sort() {
     const direction = state.sort.startsWith("-") ? -1 : 1;
     const chosen = columns.find(({ title }) => title === state.sort.replace("-", "")) ?? columns[0];
+    const values = cases.map(chosen.value);
     sorted = [...cases].sort((first, second) => {
-      const [a, b] = [chosen.value(first), chosen.value(second)];
+      const a = values[first.index];
+      const b = values[second.index];
       if (a == null || b == null) return (a == null) - (b == null); // Blanks go last either way.
-      return direction * (typeof a === "string" ? collator.compare(a, b) : a - b);
+      return a === b ? 0 : direction * (typeof a === "string" ? collator.compare(a, b) : a - b);
     });
     for (const { header } of columns) {
       header.ariaSort = header === chosen.header ? (direction > 0 ? "ascending" : "descending") : null;
     }
   }
 
+  const isUnder = (path, top) => path.startsWith(top) && /^($|\/|::)/.test(path.slice(top.length));
+
   function matches() {
-    if (byName.has(state.case)) return [byName.get(state.case)];
     const wanted = state.q.trim().toLowerCase();
     const terms = wanted.split(/\s+/);
     const problem = data.problems[state.problem] && new Set(data.problems[state.problem]);
     const found = sorted.filter((item) => (
-      (!state.outcome || item.outcome === state.outcome)
+      (!state.case || item.name === state.case)
+      && (!state.outcome || item.outcome === state.outcome || (state.outcome === "failures" && item.isFailure))
       && (!problem || problem.has(item.index))
-      && terms.every((term) => item.words.includes(term))
+      && (!state.under || isUnder(item.path, state.under))
+      && (!wanted || terms.every((term) => (item.words ??= wordsOf(item)).includes(term)))
     ));
-    const isExact = ({ name }) => name.toLowerCase() === wanted;
-    return wanted ? [...found.filter(isExact), ...found.filter((item) => !isExact(item))] : found;
+    const isExact = ({ name }) => name.length === wanted.length && name.toLowerCase() === wanted;
+    return wanted ? found.filter(isExact).concat(found.filter((item) => !isExact(item))) : found;
+  }
+
+  function chips() {
+    const labels = {
+      q: `with “${state.q.trim()}”`,
+      outcome: outcomeWords.get(state.outcome) ?? state.outcome,
+      problem: `problem ${+state.problem + 1}`,
+      under: `in ${state.under}`,
+      case: state.case,
+    };
+    const remove = (key) => {
+      update({ [key]: "" });
+      ($("#filters button") ?? $("#search")).focus();
+    };
+    return Object.entries(labels).filter(([key]) => state[key]).map(([key, label]) => (
+      element("button", { type: "button", ariaLabel: `Remove the filter: ${label}`, onclick: () => remove(key) }, `${label} ✕`)
+    ));
   }
 
   const fact = (label, ...content) => element("p", {}, element("span", { className: "soft" }, `${label}: `), ...content);
@@ -104,14 +126,13 @@ const table = (() => {
     ];
   }
 
-  function repeatCommand({ selection, repeat: [before, after] = data.repeat }) {
-    return before && element("p", { className: "command" },
-      element("span", { className: "soft" }, "Repeat"),
-      element("code", {}, `${before} ${selection} ${after}`.trimEnd()),
-      element("button", { type: "button" }, "Copy"));
+  function repeatCommand({ name, extras: { selection, repeat: [before, after] = data.repeat } }) {
+    const quoted = /^[\w@%+=:,./-]+$/.test(name) ? name : `'${name.replaceAll("'", `'"'"'`)}'`;
+    return before && copyable("Repeat", `${before} ${selection ?? `--exact-filter ${quoted}`} ${after}`.trimEnd());
   }
 
   function detail(item) {
+    const { extras, group } = item;
     const stages = item.stages.map((own) => [
       `attempt ${own.attempt}`,
       own.card === null ? own.stage : `${own.stage} on card${item.cards > 1 ? "s" : ""} ${own.card}`,
@@ -123,15 +144,16 @@ const table = (() => {
     const locate = element("button", { type: "button", onclick: () => timeline.locate(item) }, "Show in the timeline");
     const content = [
       element("p", {}, item.why ? `${item.name}: ${item.why}` : item.name),
-      "cause" in item && fact("Blocked by", caseLink(cases[item.cause]), ` (${cases[item.cause].why})`),
-      item.history && fact("History", item.history),
-      item.chosen && fact("Chosen because", item.chosen),
-      item.tags && fact("Tags", item.tags),
+      "cause" in extras && fact("Blocked by", caseLink(cases[extras.cause]), ` (${cases[extras.cause].why})`),
+      extras.error && fact("Error", extras.error),
+      extras.history && fact("History", extras.history),
+      group.chosen && fact("Chosen because", group.chosen),
+      group.tags && fact("Tags", group.tags),
       item.cards > 0 && item.cards < 1 && fact("Share of a card", `${item.cards}`),
-      item.metrics && fact("Metrics", item.metrics),
+      extras.metrics && fact("Metrics", extras.metrics),
       stages.length && grid(stages),
-      ...(item.tests ? innerTests(item.tests) : []),
-      item.excerpt && element("pre", { tabIndex: 0 }, item.excerpt),
+      ...(extras.tests ? innerTests(extras.tests) : []),
+      extras.excerpt && element("pre", { tabIndex: 0 }, extras.excerpt),
       repeatCommand(item),
       stages.length && data.timelines.actual && locate,
     ];
@@ -161,14 +183,13 @@ const table = (() => {
     const found = matches();
     const shown = found.slice(0, Math.max(PAGE, +state.rows || 0));
     $("#cases tbody").replaceChildren(...shown.flatMap(row));
-    const which = state.problem ? ", all with one cause" : "";
-    $("#shown").textContent = found.length
-      ? `${shown.length.toLocaleString("en")} of ${found.length.toLocaleString("en")} shown${which}.`
-      : "No case matches.";
+    $("#filters").replaceChildren(...chips());
+    const none = $("#filters button") ? "No case matches the filters above." : "There are no cases.";
+    $("#shown").textContent = found.length ? `${grouped(shown.length)} of ${grouped(found.length)} shown.` : none;
     $("#more").hidden = shown.length === found.length;
-    $("#search").value = state.case || state.q;
+    $("#search").value = state.q;
     for (const button of $$("button[data-outcome]")) {
-      button.ariaPressed = button.dataset.outcome === state.outcome && !state.problem;
+      button.ariaPressed = button.dataset.outcome === state.outcome;
     }
   }
 
@@ -180,7 +201,7 @@ const table = (() => {
   }
 
   function jumpTo(changes) {
-    update({ q: "", outcome: "", problem: "", case: "", ...changes });
+    update({ ...NO_FILTER, ...changes });
     $("#cases").scrollIntoView();
     $("tr.row")?.focus({ preventScroll: true });
   }
@@ -197,18 +218,19 @@ const table = (() => {
     column.header = element("th", { className }, element("button", { type: "button", onclick }, title));
     $("#cases thead tr").append(column.header);
   }
-  $("#search").oninput = ({ target }) => update({ q: target.value, case: "" });
+  // Whoever types a search has left the case or the problem that a link showed.
+  $("#search").oninput = ({ target }) => update({ q: target.value, case: "", problem: "" });
   $("#more").onclick = () => {
     const shown = $$("tr.row").length;
     update({ rows: `${shown + 4 * PAGE}` });
     $$("tr.row")[shown].focus();
   };
-  onClick("button[data-outcome]", ({ dataset }) => update({ outcome: dataset.outcome, problem: "", case: "" }));
+  onClick("button[data-outcome]", ({ dataset }) => update({ outcome: dataset.outcome, case: "" }));
   onClick("a[data-case], a[data-outcome], a[data-problem], a[data-search]", ({ dataset }, event) => {
     event.preventDefault();
-    const { search: q = "", outcome = "", problem = "" } = dataset;
-    if ("case" in dataset) reveal(byName.get(dataset.case));
-    else jumpTo({ q, outcome, problem });
+    const { search: q = "", outcome = "", problem = "", under = "" } = dataset;
+    if ("case" in dataset) reveal(byName(dataset.case));
+    else jumpTo({ q, outcome, problem, under });
   });
   document.addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === $("#search")) return;

@@ -1,4 +1,8 @@
-const { outcomes, runs, cases } = JSON.parse(document.getElementById("data").textContent);
+const { outcomes, runs, courses, cases: caseRows } = JSON.parse($("#data").textContent);
+const cases = caseRows.map(([name, course, ms, metrics, trends]) => ({
+  name, course: courses[course], ms, metrics,
+  trends: trends.map(([metric, since, before, now]) => ({ metric, since, before, now })),
+}));
 const PAGE = 100;
 const LOOKS = { passed: "passed", leaky: "passed", flaky: "flaky", failed: "failed", timed_out: "failed", xpassed: "failed" };
 
@@ -9,17 +13,29 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const short = (commit) => commit.slice(0, 10);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const number = (value) => String(Number(value.toPrecision(4)));
 const when = (run) => new Date(1000 * run.at_epoch_s).toLocaleString("sv").slice(0, 16);
-const outcomeOf = (item, index) => outcomes[item.outcomes.charCodeAt(index) - 97];
+const outcomeOf = (course, index) => outcomes[course.outcomes[index]];
+const mark = (run) => (run.commit ? short(run.commit) : when(run));
 
-function describe(run) {
+function describe(run, withCommit = true) {
   const kind = run.kind !== "full" && `${run.kind} run`;
-  const facts = [when(run), run.commit && short(run.commit), run.dirty && "dirty tree", kind];
+  const facts = [when(run), withCommit && run.commit && short(run.commit), run.dirty && "dirty tree", kind];
   return facts.filter(Boolean).join(", ");
+}
+
+// The keyboard's way to what the plots and the strips show under the mouse.
+function runPicker(wordsOf) {
+  const options = runs.map((run, index) => element("option", { value: index }, `${describe(run)}: ${wordsOf(run, index)}`));
+  const [select, commit] = [element("select", {}, ...options.reverse()), element("div", {})];
+  select.onchange = () => {
+    const run = runs[select.value];
+    commit.replaceChildren(run?.commit ? copyable("Commit", run.commit) : "");
+  };
+  select.onchange();
+  return element("div", { className: "picker" }, element("label", {}, "Run ", select), commit);
 }
 
 // `values` belong to the latest runs, one each. Null is a run without one.
@@ -55,7 +71,7 @@ function strip(item) {
   const canvas = element("canvas", { width: cell * runs.length, height: 16, ariaHidden: "true" });
   const pen = canvas.getContext("2d");
   runs.forEach((_, index) => {
-    const outcome = outcomeOf(item, index);
+    const outcome = outcomeOf(item.course, index);
     if (!outcome) return;
     const look = LOOKS[outcome] ?? "skipped";
     const height = look === "failed" || look === "flaky" ? 16 : 10; // not by colour alone
@@ -64,31 +80,37 @@ function strip(item) {
   });
   canvas.onmousemove = ({ offsetX }) => {
     const index = Math.min(runs.length - 1, Math.floor((runs.length * offsetX) / canvas.clientWidth));
-    canvas.title = `${outcomeOf(item, index) ?? "not selected"}: ${describe(runs[index])}`;
+    canvas.title = `${outcomeOf(item.course, index) ?? "not selected"}: ${describe(runs[index])}`;
   };
   return canvas;
 }
 
-function now(item) {
-  if (item.status === "FAIL") {
-    return element("span", { className: "red" }, item.since ? `failing since ${short(item.since)}` : "failing");
-  }
-  const words = item.flaky ? `flaky in ${Math.max(1, Math.round(100 * item.flaky))}% of runs`
-    : item.status === "PASS" ? "passing" : "skipped";
-  return element("span", { className: item.flaky ? "" : "soft" }, words);
+function now({ course, trends }) {
+  const since = (index) => (index === null ? "" : ` since ${mark(runs[index])}`);
+  const words = (className, text) => element("div", { className }, text);
+  const rate = `in ${Math.max(1, Math.round(100 * course.flaky_rate))}% of runs`;
+  const isFlaky = course.flaky_rate && course.now !== "removed";
+  const state = course.now === "xfailed" ? "failing as expected" : course.now;
+  return element("span", {},
+    isFlaky && state === "passing" ? "" : words(state === "failing" ? "red" : "soft", state + since(course.failing_since)),
+    isFlaky ? words("amber", `flaky${since(course.flaky_since)}, ${rate}`) : "",
+    ...trends.slice(0, 3).map((trend) => words("amber", `${trendWords(trend)}${since(trend.since)}`)));
 }
 
+const trendWords = ({ metric, before, now }) => (metric === null ? "slower" : `${metric} ${now > before ? "up" : "down"}`);
+
 function details(item) {
-  const failed = runs.filter((_, index) => LOOKS[outcomeOf(item, index)] === "failed");
-  const facts = [
-    item.since && `Failing since ${item.since}.`,
-    item.good && `Last good commit: ${item.good}.`,
-    failed.length ? `It failed in ${counted(failed.length, "run")}, last on ${describe(failed.at(-1))}.`
-      : "It failed in none of these runs.",
-  ];
+  const { course } = item;
+  const failed = runs.filter((_, index) => LOOKS[outcomeOf(course, index)] === "failed");
+  const ends = { "Failing since": course.failing_since, "Last good": course.now === "failing" ? course.last_good : null, "Flaky since": course.flaky_since };
+  const commits = Object.entries(ends).filter(([, index]) => runs[index]?.commit);
+  const failures = failed.length ? `It failed in ${counted(failed.length, "run")}, last on ${describe(failed.at(-1))}.`
+    : "It failed in none of these runs.";
   const seconds = item.ms.map((ms) => (ms ? ms / 1000 : null));
   return [
-    element("p", {}, facts.filter(Boolean).join(" ")),
+    element("p", {}, failures),
+    ...commits.map(([label, index]) => copyable(label, runs[index].commit)),
+    runPicker((_, index) => outcomeOf(course, index) ?? "not selected"),
     element("div", { className: "plots" },
       plot("Duration", seconds, duration),
       ...item.metrics.map(([name, values]) => plot(name, values, number))),
@@ -102,24 +124,52 @@ function row(item) {
   return node;
 }
 
+let chosen = null;
+
+function showOnly(label, items) {
+  const remove = element("button", { type: "button", ariaLabel: `Remove the filter: ${label}` }, `${label} ✕`);
+  remove.onclick = () => {
+    chosen = null;
+    remove.remove();
+    show(PAGE);
+    $("#search").focus();
+  };
+  [chosen, $("#search").value, $("#troubled").checked] = [items, "", false];
+  $("#filters").replaceChildren(remove);
+  show(PAGE);
+  $("#list details").open = items.length === 1;
+  $("#list summary").focus();
+}
+
 function show(count) {
   const term = $("#search").value.trim().toLowerCase();
-  const matching = cases.filter((item) =>
-    item.name.toLowerCase().includes(term) && (!$("#troubled").checked || trouble(item)));
+  const matching = (chosen ?? cases).filter((item) =>
+    (!term || item.name.toLowerCase().includes(term)) && (!$("#troubled").checked || trouble(item) > 0));
   const list = $("#list");
   if (count === PAGE) list.replaceChildren();
   list.append(...matching.slice(list.children.length, count).map(row));
   $("#shown").textContent = `${list.children.length} of ${counted(matching.length, "case")}`;
   $("#more").hidden = count >= matching.length;
-  $("#more").onclick = () => show(count + PAGE);
+  $("#more").onclick = () => {
+    show(count + PAGE);
+    list.children[count].firstChild.focus();
+  };
 }
 
-const trouble = (item) => (item.status === "FAIL" ? 2 : item.flaky ?? 0);
+function trouble({ course, trends }) {
+  if (course.now === "removed") return -1;
+  if (course.now === "failing") return 4 + (course.failing_since ?? 0);
+  return course.flaky_rate ? 2 + course.flaky_rate : +(trends.length > 0 || course.now === "blocked");
+}
+
 const colourOf = (look) => getComputedStyle($(`i.${look}`)).backgroundColor;
 
 cases.sort((a, b) => trouble(b) - trouble(a));
-const failing = cases.filter((item) => item.status === "FAIL").length;
-const flaky = cases.filter((item) => item.flaky).length;
+for (const course of courses) course.cases = 0;
+for (const { course } of cases) course.cases += 1;
+const total = (isCounted) => courses.reduce((sum, course) => sum + (isCounted(course) ? course.cases : 0), 0);
+const failing = grouped(total((course) => course.now === "failing"));
+const flaky = grouped(total((course) => course.flaky_rate && course.now !== "removed"));
 $("#totals").textContent =
   `${counted(runs.length, "run")} of ${counted(cases.length, "case")}: ${failing} failing, ${flaky} flaky.`;
 if (runs.length) [$("#first").textContent, $("#last").textContent] = [when(runs[0]), when(runs.at(-1))];
@@ -127,8 +177,9 @@ if (runs.length) [$("#first").textContent, $("#last").textContent] = [when(runs[
 // A partial run is not comparable with a full one, so it is plotted only if there is no other.
 const anyFull = runs.some((run) => run.kind === "full");
 const ofRuns = (figure) => runs.map((run, index) => (anyFull && run.kind !== "full" ? null : figure(run, index)));
-const failures = (_, index) => cases.reduce((sum, item) => sum + (LOOKS[outcomeOf(item, index)] === "failed"), 0);
-$("#suite").append(
+const failures = (_, index) => total((course) => LOOKS[outcomeOf(course, index)] === "failed");
+$("#suite").append(runPicker((run, index) => `${grouped(failures(run, index))} failed${run.wall_s ? `, ${duration(run.wall_s)}` : ""}`));
+$("#suite .plots").append(
   plot("Duration of the run", ofRuns((run) => run.wall_s), duration),
   plot("Card use", ofRuns((run) => run.card_use), percent, 1),
   plot("Failed cases", ofRuns(failures), number, 2));

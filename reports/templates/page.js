@@ -9,6 +9,30 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+const grouped = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+function onClick(selector, act) {
+  document.addEventListener("click", (event) => {
+    const node = event.target.closest(selector);
+    if (node && !event.ctrlKey && !event.metaKey && !event.shiftKey) act(node, event);
+  });
+}
+
+onClick(".command button", async (button) => {
+  const code = button.previousElementSibling;
+  getSelection().selectAllChildren(code);
+  // A page served over plain HTTP has no clipboard; the selection is then left for Ctrl-C.
+  if (!navigator.clipboard) return;
+  await navigator.clipboard.writeText(code.textContent);
+  button.textContent = "Copied";
+});
+
+const copyable = (label, text) => element("p", { className: "command" },
+  element("span", { className: "soft" }, label),
+  element("code", {}, text),
+  element("button", { type: "button" }, "Copy"));
+
 function duration(seconds) {
   if (seconds < 0.9995) return seconds ? `${Math.round(seconds * 1000)} ms` : "0 s";
   if (seconds < 59.95) return `${seconds.toFixed(1)} s`;

@@ -1,34 +1,51 @@
 // What the parts of report.html share.
 
-const { general: data, cases: caseRows } = JSON.parse(document.getElementById("data").textContent);
+const { cases: caseRows, groups, general: data } = JSON.parse($("#data").textContent);
+$("#data").remove();
+
 function size(bytes) {
   const mib = bytes / 2 ** 20;
   return mib < 1000 ? `${Math.round(mib)} MiB` : `${(mib / 1024).toFixed(1)} GiB`;
 }
 
 const outcomeWords = new Map(data.outcomes);
-const cases = caseRows.map(([name, outcome, why, planned, cards, selection, rows, extras], index) => {
-  const stages = rows.map(([stage, attempt, card, start, end, detail, peak, log]) => (
-    { stage: data.stages[stage], attempt, card, start, end, detail, peak, log }
-  ));
-  return { index, name, outcome, why, planned, cards, selection, stages, ...extras };
-});
 
-function onClick(selector, act) {
-  document.addEventListener("click", (event) => {
-    const node = event.target.closest(selector);
-    if (node && !event.ctrlKey && !event.metaKey && !event.shiftKey) act(node, event);
-  });
+// A row is made in page_data.py. That of a quiet pass holds its one run in place of a list.
+class Case {
+  constructor(row, index) {
+    [this.row, this.index, this.name, this.planned] = [row, index, row[0], row[2]];
+    const isQuiet = typeof row[3] !== "string";
+    [this.outcome, this.why] = isQuiet ? ["passed", ""] : [row[3], row[4]];
+    this.extras = isQuiet ? Case.NO_EXTRAS : row[6];
+    if (isQuiet) {
+      [this.card, this.peak, this.devicePeak] = [row[5], row[7] || null, row[8] || null];
+      this.total = this.run = row[4] - row[3];
+      return;
+    }
+    const stages = this.stages.filter(({ attempt }) => attempt === this.extras.attempt);
+    for (const { stage, start, end } of stages) this[stage] = end - start;
+    this.total = stages.length ? stages.reduce((sum, { start, end }) => sum + end - start, 0) : null;
+    this.card = stages.find(({ card }) => card !== null)?.card;
+    this.peak = Math.max(0, ...stages.map(({ peak }) => peak)) || null;
+    this.devicePeak = Math.max(0, ...stages.map(({ devicePeak }) => devicePeak)) || null;
+  }
+
+  static NO_EXTRAS = { attempt: 1 };
+
+  get stages() {
+    const rows = this.extras === Case.NO_EXTRAS ? [[...this.row.slice(3), 1, 1, "", ""]] : this.row[5];
+    return rows.map(([start, end, card, slot, peak, devicePeak, stage, attempt, detail, log]) => (
+      { stage: data.stages[stage], attempt, card, slot, start, end, detail, peak, devicePeak, log }
+    ));
+  }
+
+  get group() { return groups[this.row[1]]; }
+  get cards() { return this.group.cards; }
+  get path() { return this.group.path || this.name; }
+  get isFailure() { return data.failing.includes(this.outcome); }
 }
 
-onClick(".command button", async (button) => {
-  const code = button.previousElementSibling;
-  getSelection().selectAllChildren(code);
-  // A page served over plain HTTP has no clipboard; the selection is then left for Ctrl-C.
-  if (!navigator.clipboard) return;
-  await navigator.clipboard.writeText(code.textContent);
-  button.textContent = "Copied";
-});
+const cases = caseRows.map((row, index) => new Case(row, index));
 
 // Web servers offer a log as a download, so it is fetched and shown here. A page that was opened
 // as a file may fetch nothing, and there the browser shows the log itself.

@@ -1,7 +1,7 @@
 // The timeline. It is a canvas, since 5,000 cases make 15,000 bars.
 
 const timeline = $("#timeline") && (() => {
-  const [AXIS, RIGHT, POOL_GAP, SHORTEST_S] = [24, 44, 12, 0.005];
+  const [AXIS, RIGHT, POOL_GAP, SHORTEST_S, THIN_FROM] = [24, 58, 12, 0.005, 4];
   const [canvas, tooltip] = [$("canvas"), $("#tooltip")];
   const pen = canvas.getContext("2d");
   const style = getComputedStyle(document.body);
@@ -21,22 +21,37 @@ const timeline = $("#timeline") && (() => {
 
   const barsOf = ({ strips }) => strips.flatMap(({ bars }) => bars).sort((a, b) => a[0] - b[0]);
 
+  // Many slots of one card are drawn as one block of thin lanes, with the card's memory below.
   function layOut() {
     const { lanes } = views[state.view];
-    const counts = {};
-    for (const { pool } of lanes) counts[pool] = (counts[pool] ?? 0) + 1;
+    const count = (isCounted) => lanes.filter(isCounted).length;
     let y = AXIS + 4;
-    rows = lanes.map((lane, index) => {
-      if (index && lane.pool !== lanes[index - 1].pool) y += POOL_GAP;
-      const few = counts[lane.pool] <= 8;
+    const placed = (lane, height, gap) => {
+      y += height;
+      return { strips: [], idle: [], ...lane, y: y - height, height: height - gap };
+    };
+    rows = lanes.flatMap((lane, index) => {
+      const [before, next] = [lanes[index - 1], lanes[index + 1]];
+      const block = lanes.filter(({ card }) => card !== null && card === lane.card);
+      const isThin = block.length >= THIN_FROM;
+      const samples = state.view === "actual" && data.samples[lane.card];
+      if (before && (lane.pool !== before.pool || (lane.card !== before.card && (isThin || samples)))) y += POOL_GAP;
+      const inPool = count(({ pool }) => pool === lane.pool);
+      const few = inPool <= 8;
       const usual = lane.pool === "cards" ? (few ? 26 : 18) : few ? 21 : 13;
       const height = Math.max(usual, Math.min(3 * usual, (few ? 16 : 6) * (lane.strips.length - 1) + 3));
-      y += height;
-      return { ...lane, y: y - height, height: height - (height > 13 ? 3 : 2) };
+      const own = isThin
+        ? placed({ ...lane, block }, Math.max(4, Math.min(17, Math.floor(480 / inPool))), 1)
+        : placed(lane, height, height > 13 ? 3 : 2);
+      if (!samples || next?.card === lane.card) return [own];
+      y += 2;
+      return [own, placed({ label: "memory", card: lane.card, samples }, 32, 2)];
     });
     pen.font = font(11.5);
     width = canvas.clientWidth;
-    left = Math.min(width / 3, 14 + Math.max(...lanes.map(({ label }) => pen.measureText(label).width)));
+    left = Math.min(width / 3, 14 + Math.max(...rows.map(({ label, card, block }) => (
+      pen.measureText(block ? `card ${card}  ` : label).width
+    ))));
     canvas.style.height = `${y + 4}px`;
     canvas.width = width * devicePixelRatio;
     canvas.height = (y + 4) * devicePixelRatio;
@@ -79,7 +94,7 @@ const timeline = $("#timeline") && (() => {
 
   function drawBar(row, { top, share }, bar) {
     const [y, height] = [row.y + top * row.height, share * row.height - (share < 1 && share * row.height > 3)];
-    const [, , look, index, , critical] = bar;
+    const [, , look, index, , critical, runs] = bar;
     const [from, span] = extent(bar);
     const chosen = state.focus ? state.focus.index === index : state.critical && critical;
     pen.globalAlpha = (state.focus || state.critical) && !chosen ? 0.18 : 1;
@@ -89,10 +104,11 @@ const timeline = $("#timeline") && (() => {
       return;
     }
     pen.beginPath();
-    pen.roundRect(from, y, span - 1, height, 3);
+    pen.roundRect(from, y, span - 1, height, Math.min(3, height / 4));
     pen.fill();
     if (span < 40 || height < 14) return;
     let { name, cards } = cases[index];
+    if (runs > 1) name += ` and ${grouped(runs - 1)} more`;
     if (cards > 1 && row.pool === "cards") name += ` (${cards} cards)`;
     if (pen.measureText(name).width > span - 10) name = name.split("/").pop() || name;
     const fits = Math.floor((name.length * (span - 10)) / pen.measureText(name).width);
@@ -100,20 +116,51 @@ const timeline = $("#timeline") && (() => {
     pen.fillText(fits < name.length ? `${name.slice(0, Math.max(0, fits - 2))}…` : name, from + 5, y + height / 2 + 0.5, span - 8);
   }
 
-  function drawRow(row) {
-    const middle = row.y + row.height / 2;
-    pen.globalAlpha = 1;
-    pen.font = font(row.height > 11 ? 11.5 : 10);
-    pen.textAlign = "right";
-    pen.fillStyle = colour(row.pool === "cards" ? "ink" : "soft");
-    pen.fillText(row.label, left - 10, middle + 0.5, left - 10);
-    pen.fillText(`${Math.round(100 * row.busy)}%`, width - 2, middle + 0.5);
+  function drawLabels(label, figure, y, isMain) {
+    Object.assign(pen, { globalAlpha: 1, textAlign: "right", fillStyle: colour(isMain ? "ink" : "soft") });
+    pen.fillText(label, left - 10, y + 0.5, left - 10);
+    pen.fillText(figure, width - 2, y + 0.5);
     pen.textAlign = "left";
+  }
+
+  // The whole height is the card's size. A line shows how much of the time the card worked.
+  function drawSamples({ samples, y, height }) {
+    pen.font = font(10.5);
+    drawLabels("memory", size(samples[0][3]), y + height / 2, false);
+    pen.fillStyle = colour("well");
+    pen.fillRect(left, y, width - left - RIGHT, height);
+    const line = new Path2D();
+    let reached = null;
+    pen.fillStyle = colour("memory");
+    for (const sample of between(samples, state.from, state.to)) {
+      const [[from, span], [start, end, used, total, busy]] = [extent(sample), sample];
+      const share = Math.min(1, used / (total || 1));
+      pen.fillRect(Math.floor(from), y + height * (1 - share), Math.ceil(span + (from % 1)), height * share);
+      if (busy === null) continue;
+      line[start === reached ? "lineTo" : "moveTo"](from, y + height * (1 - busy));
+      line.lineTo(from + span, y + height * (1 - busy));
+      reached = end;
+    }
+    pen.strokeStyle = colour("ink");
+    pen.stroke(line);
+  }
+
+  function drawRow(row) {
+    if (row.samples) return drawSamples(row);
+    const middle = row.y + row.height / 2;
+    const percent = (lanes) => `${Math.round((100 * lanes.reduce((sum, { busy }) => sum + busy, 0)) / lanes.length)}%`;
+    pen.font = font(row.height > 11 || row.block ? 11.5 : 10);
+    if (!row.block) drawLabels(row.label, percent([row]), middle, row.pool === "cards");
+    else if (row.slot === row.block[0].slot) {
+      drawLabels(`card ${row.card}`, percent(row.block), row.y + 6, true);
+      if (row.block.length * row.height > 22) drawLabels(`${row.block.length} slots`, "", row.y + 20, false);
+    }
     pen.globalAlpha = state.focus || state.critical ? 0.2 : 0.65;
+    const thickness = row.height < 10 ? 1 : 3;
     for (const stretch of between(row.idle, state.from, state.to)) {
       const [from, span] = extent(stretch);
       pen.fillStyle = colour(`idle-${stretch[2]}`);
-      pen.fillRect(from, middle - 1.5, span, 3);
+      pen.fillRect(from, middle - thickness / 2, span, thickness);
     }
     for (const strip of row.strips) {
       const bars = [...between(strip.bars, state.from, state.to)];
@@ -183,6 +230,9 @@ const timeline = $("#timeline") && (() => {
       ...[...data.stages, "repeated", "interrupted", "failed"].filter((look) => looks.has(look)).map((look) => entry(look, "", look)),
       ...Object.entries(data.causes).filter(([cause]) => causes.has(cause))
         .map(([cause, words]) => entry(`idle-${cause}`, "thin", `idle: ${words}`)),
+      ...(view === "actual" && Object.keys(data.samples).length
+        ? [entry("memory", "", "card memory in use"), entry("ink", "thin", "share of the time in which the card worked")]
+        : []),
     );
     layOut();
   }
@@ -194,22 +244,40 @@ const timeline = $("#timeline") && (() => {
     const depth = Math.min(1, (offsetY - row.y) / row.height);
     const strips = row.strips.filter(({ top, share }) => top <= depth && depth <= top + share + 1e-9);
     const barNear = (px) => strips.map(({ bars }) => near(bars, px)).find(Boolean);
-    return { row, bar: barNear(0) ?? barNear(1.5), stretch: near(row.idle, 0) };
+    return { row, bar: barNear(0) ?? barNear(1.5), stretch: near(row.idle, 0), sample: near(row.samples ?? [], 0) };
   }
 
-  function explain({ row, bar, stretch }, { clientX, clientY }) {
-    tooltip.hidden = !bar && !stretch;
-    if (tooltip.hidden) return;
-    const [start, end, kind, index, stage, critical] = bar ?? stretch;
-    const lines = [`${bar ? data.stages[stage] : row.label} · ${duration(end - start)} · at ${duration(start)}`];
-    if (bar && state.view === "actual") {
-      const own = cases[index].stages.find((own) => own.start === start && own.stage === data.stages[stage]);
-      lines.push(own.card?.includes(",") && `on cards ${own.card}`, own.detail, own.attempt > 1 && `attempt ${own.attempt}`, own.peak && `peak ${size(own.peak)}`);
+  function barLines(row, [start, end, , index, stage, critical, runs]) {
+    const item = cases[index];
+    const lines = [
+      runs > 1 ? `${item.name} and ${grouped(runs - 1)} more` : item.name,
+      `${data.stages[stage]} · ${duration(end - start)} · at ${duration(start)}`,
+      row.block && row.label,
+    ];
+    if (state.view === "actual" && runs === 1) {
+      const own = item.stages.find((own) => own.start === start && own.stage === data.stages[stage]);
+      lines.push(own.card?.includes(",") && `on cards ${own.card}`, own.detail, own.attempt > 1 && `attempt ${own.attempt}`);
+      lines.push(own.peak && `peak ${size(own.peak)}`, own.devicePeak && `${size(own.devicePeak)} of the card's memory`);
     }
-    if (bar && row.pool === "cards" && cases[index].cards < 1) lines.push(`${cases[index].cards} of the card`);
-    lines.push(critical && "on the critical path");
+    if (row.pool === "cards" && item.cards < 1) lines.push(`${item.cards} of the card`);
+    return [...lines, critical && "on the critical path"];
+  }
+
+  const idleLines = (row, [start, end, cause]) => (
+    [`Idle: ${data.causes[cause]}`, `${row.label} · ${duration(end - start)} · at ${duration(start)}`]
+  );
+  const sampleLines = (row, [start, , used, total, busy]) => [
+    `${size(used)} of ${size(total)} in use`,
+    `card ${row.card} · at ${duration(start)}`,
+    busy !== null && `It worked ${Math.round(100 * busy)}% of the time.`,
+  ];
+
+  function explain({ row, bar, stretch, sample }, { clientX, clientY }) {
+    tooltip.hidden = !bar && !stretch && !sample;
+    if (tooltip.hidden) return;
+    const [title, ...lines] = bar ? barLines(row, bar) : stretch ? idleLines(row, stretch) : sampleLines(row, sample);
     tooltip.replaceChildren(
-      element("b", {}, bar ? cases[index].name : `Idle: ${data.causes[kind]}`),
+      element("b", {}, title),
       ...lines.filter(Boolean).map((line) => element("div", { className: "soft" }, line)),
     );
     tooltip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - tooltip.offsetWidth - 20))}px`;
@@ -258,14 +326,21 @@ const timeline = $("#timeline") && (() => {
   // A case is known by the stage at which it failed, or else by its run.
   function locate(item) {
     switchTo("actual");
-    const last = item.stages.at(-1);
-    const known = (!last.detail && item.stages.findLast(({ stage }) => stage === "run")) || last;
+    const stages = item.stages.filter(({ attempt }) => attempt === item.extras.attempt);
+    const last = stages.at(-1);
+    const known = (!last.detail && stages.findLast(({ stage }) => stage === "run")) || last;
     const isKnown = ([start, , , index, stage]) => (
       index === item.index && start === known.start && data.stages[stage] === known.stage
     );
-    const lane = rows.findIndex((row) => barsOf(row).some(isKnown));
-    const [from, to] = [item.stages[0].start, last.end];
-    select({ lane, bar: barsOf(rows[lane]).find(isKnown) });
+    let lane = rows.findIndex((row) => barsOf(row).some(isKnown));
+    let bar = rows[lane] && barsOf(rows[lane]).find(isKnown);
+    let [from, to] = [item.stages[0].start, item.stages.at(-1).end];
+    if (!bar) { // It is in a bundle of short runs.
+      lane = rows.findIndex(({ card, slot }) => card === known.card && slot === known.slot);
+      bar = barsOf(rows[lane]).find(([, end]) => end >= known.end) ?? barsOf(rows[lane]).at(-1);
+      [from, to] = bar;
+    }
+    select({ lane, bar });
     show(from - (to - from) / 4, to + (to - from) / 4);
     $("#timeline").scrollIntoView();
     scrollToCursor();

@@ -27,6 +27,7 @@ LEAST_SHARE = 0.03
 LEAST_S = 0.5
 
 _LEAST_WORK = 4_000
+_OWN_COSTS = (Cause.HAND_OFF, Cause.WORKER_START, Cause.CHECKING)
 _LONG_SETUP_S = 2.0
 _LONG_SETUP_SHARE = 0.1
 
@@ -133,7 +134,7 @@ class _WhatIf:
 def _waits_for_cards(trials: _WhatIf, health: ScheduleHealth) -> Iterator[Advice]:
     """A wait costs no more than its length, nor more than the run lost to its simulation."""
     if cards := health.pools.get(PoolKind.CARDS):
-        lost_s = health.makespan_s - trials.base_s - cards.idle_s[Cause.HAND_OFF]
+        lost_s = health.makespan_s - trials.base_s - sum(cards.idle_s[c] for c in _OWN_COSTS)
         for change, cause in (
             (Change.STARTING, Cause.STARTING),
             (Change.OTHER_FLOW, Cause.OTHER_FLOW),

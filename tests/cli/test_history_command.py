@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from commands import npuflow
@@ -156,8 +157,8 @@ def test_the_page_shows_troubles_first_plots_a_case_and_keeps_names_as_text(suit
         )
         page.goto((suite / "history.html").as_uri())
         assert page.inner_text("#totals") == "3 runs of 2 cases: 1 failing, 0 flaky."
-        first = page.locator("summary span").all_inner_texts()[:2]
-        assert first == [hostile, "failing since 2000000000"]
+        name, now = page.locator("summary span").all_inner_texts()[:2]
+        assert (name, now.splitlines()[0]) == (hostile, "failing since 2000000000")
         page.fill("#search", "QUICK")
         page.press("summary", "Enter")
         page.wait_for_selector("details figure")
@@ -166,3 +167,70 @@ def test_the_page_shows_troubles_first_plots_a_case_and_keeps_names_as_text(suit
             *("Duration · last 3.0 s", "<b>us · last 30"),
         ]
         assert not trouble and page.title() != "run"
+
+
+def commit(night):
+    return f"{night:02}" * 20
+
+
+def twenty_nights(store):
+    noise = random.Random(1)
+    for night in range(1, 21):
+        outcomes = dict.fromkeys(["steady", "slows", "drifts"], "passed") | {
+            "breaks": "failed" if night >= 19 else "passed",
+            "broke long ago": "failed" if night >= 3 else "passed",
+            "turns flaky": "flaky" if night in (15, 18) else "passed",
+            "is blocked": "blocked" if night == 20 else "passed",
+            "is skipped": "skipped" if night == 20 else "failed",
+        }
+        if night < 20:
+            outcomes["is removed"] = "failed"
+        samples = {}
+        for name, outcome in outcomes.items():
+            is_slow = (name == "slows" and night >= 17) or (name == "steady" and night == 12)
+            run_s = noise.uniform(4.8, 5.2) * (2 if is_slow else 1)
+            latency = noise.uniform(99, 101) + (8 * max(0, night - 13) if name == "drifts" else 0)
+            seconds = (None, run_s if outcome == "passed" else None, None)
+            metrics = {"latency_us": latency} if outcome == "passed" else None
+            samples[name] = Sample(str(night), 0, outcome, seconds, metrics=metrics)
+        run = Run(str(night), 86_400 * night, commit(night), "main", wall_s=60, card_use=0.5)
+        store.add_run(run, samples, "host")
+
+
+@pytest.mark.slow
+def test_the_page_leads_with_what_changed_and_gives_each_commit_to_the_keyboard(suite, capsys):
+    twenty_nights(stored(suite))
+    history(suite)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [(row[0], row[-1]) for row in rows if row[1:2] in (["time"], ["latency_us"])] == [
+        ("slows", commit(17)[:12]),
+        ("drifts", commit(14)[:12]),
+    ]
+    assert ["turns", "flaky", commit(15)[:12]] in [row[:3] for row in rows]
+    assert [row[1] for row in rows[:6] if row[:1] == ["is"]] == ["skipped"]
+    history(suite, html=suite / "history.html")
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((suite / "history.html").as_uri())
+        parts = (page.locator(f"#changes {part}") for part in (".badge", "a", "code"))
+        assert list(zip(*(part.all_inner_texts() for part in parts), strict=True)) == [
+            ("Newly failing", "breaks", commit(19)),
+            ("Newly flaky", "turns flaky", commit(15)),
+            ("Slower", "slows", commit(17)),
+            ("Metric changed", "drifts", commit(14)),
+        ]
+        lines = map(str.splitlines, page.locator("#list summary").all_inner_texts())
+        now = {name: last for name, *_, last in lines}
+        for state in ("blocked", "skipped", "removed"):
+            assert now[f"is {state}"] == state
+        assert now["turns flaky"] == f"flaky since {commit(15)[:10]}, in 10% of runs"
+        assert now["drifts"] == f"latency_us up since {commit(14)[:10]}"
+
+        page.press("#changes a", "Enter")
+        page.press("#list select", "End")
+        assert page.input_value("#list select") == "0"
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        assert page.evaluate("getSelection().toString()") == commit(1)
+        page.press("#filters button", "Enter")
+        assert page.locator("#list summary").count() == 9

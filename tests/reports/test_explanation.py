@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from staged_runs import STARTED_AT, StagedRun, bad_night, planned, play, random_cases
+from staged_runs import STARTED_AT, StagedRun, bad_night, planned, play, random_cases, tiny_tests
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, SlotState
 from npuflow.reports.explanation import explain, summary_lines
 from npuflow.reports.plan_comparison import planned_health
+from npuflow.reports.writer import write_reports
 from npuflow.scheduling.analysis.run_conditions import Cause, Loss
 from npuflow.scheduling.workload import Estimate
 
@@ -36,7 +37,8 @@ def test_waiting_for_another_flow_is_told_apart_from_builds_and_hand_offs(tmp_pa
         (Cause.NOTHING_LEFT, 9, 10),
     ]
     assert summary_lines(explanation)[:2] == [
-        "Took 10.0 s. The minimum for this work is 4.0 s, set by the longest case, a.",
+        "Took 12.0 s: 10.0 s for the cases, 2.0 s to finish. "
+        "The minimum for this work is 4.0 s, set by the longest case, a.",
         "Busy: cards 10%, build workers 20%, verify workers 10%. Cards idle: 50% held by another "
         "flow, 20% waiting for a build, 10% nothing left, 5% waiting for Prefect or a health "
         "query, 5% hand-off.",
@@ -186,3 +188,45 @@ def test_a_run_without_cards_is_explained_by_its_cpu_pools(tmp_path):
     explanation = explain(play(StagedRun(tmp_path, cases, cards=()), seed=1).record())
     assert "CPU run slots" in summary_lines(explanation)[1]
     assert "card" not in " ".join(summary_lines(explanation)).lower()
+
+
+def test_starting_a_worker_and_checking_a_failure_are_not_hand_offs(tmp_path):
+    def facts(start_s, worker_start_s):
+        step = ev.StepResult("pytest", "a", 1, start_s, duration_s=1)
+        return {"card": "0", "steps": (step,), "worker_start_s": worker_start_s}
+
+    run = StagedRun(tmp_path, [planned("a", "r")])
+    run.stage("a", "run", 0, 5, Ending.FAILED, inconclusive=True, **facts(3, 2))
+    run.stage("a", "run", 6, 9, attempt=2, **facts(8, 2)).ended("a", 9)
+    assert idle(explain(run.finish().record()), 0) == [
+        (Cause.HAND_OFF, 0, 1),
+        (Cause.WORKER_START, 1, 3),
+        (Cause.CHECKING, 4, 5),
+        (Cause.HAND_OFF, 5, 6),
+        (Cause.CHECKING, 6, 8),
+    ]
+
+
+def test_the_total_of_a_run_that_has_just_ended_runs_until_its_reports(tmp_path, monkeypatch):
+    record = StagedRun(tmp_path, [planned("a", "r")], setup_s=1.0).ran("a", 0, 4).finish().record()
+    monkeypatch.setattr("time.time", lambda: STARTED_AT.timestamp() + 7)
+    assert write_reports(record).total_s == 5
+    took = "Took 8.0 s: 1.0 s to start, 4.0 s for the cases, 3.0 s to finish."
+    assert summary_lines(write_reports(record, has_just_ended=True))[0].startswith(took)
+    assert took in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.parametrize("cards", [("0", "1"), ()])
+def test_bundles_of_short_runs_keep_every_sum_and_every_failure_in_sight(monkeypatch, cards):
+    record = tiny_tests(None, 2000, failing_every=701, cards=cards, slots=2)
+    apart = explain(record)
+    monkeypatch.setattr("npuflow.reports.observation.MOST_APART", 100)
+    monkeypatch.setattr("npuflow.reports.bundles._LEAST_IN_A_LANE", 1)
+    monkeypatch.setattr("npuflow.reports.bundles._BUNDLES", 40)
+    joined = explain(record)
+    run, (use,), (whole,) = joined.run, joined.health.pools.values(), apart.health.pools.values()
+    assert len(run.cases) < 100 and sum(map(run.size, range(len(run.cases)))) == 2000
+    assert (use.width, use.busy_s) == (whole.width, pytest.approx(whole.busy_s))
+    assert use.idle_s == pytest.approx(whole.idle_s, abs=1e-4)
+    failed = [bar.case for lane in joined.lanes for bar in lane.bars if bar.look == "failed"]
+    assert sorted(run.names(failed)) == sorted(case.case.id for case in record.failures)

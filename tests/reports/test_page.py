@@ -6,7 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from real_browser import chromium
-from staged_runs import StagedRun, bad_night, planned, play, random_cases
+from staged_runs import StagedRun, bad_night, planned, play, random_cases, red_night, tiny_tests
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
@@ -35,7 +35,7 @@ def open_report(browser):
     page.on("request", lambda r: r.url.startswith(OURS) or problems.append(r.url))
 
     def open_report(run):
-        write_reports(run.record())
+        write_reports(run.record() if isinstance(run, StagedRun) else run)
         page.goto((run.folder / "report.html").as_uri())
         return page
 
@@ -209,7 +209,7 @@ def test_every_case_has_its_command_and_a_blocked_one_links_to_the_cause(night):
 
 def test_failures_are_grouped_and_come_with_their_history_and_inner_tests(night):
     shared, gtest = night.locator(".failure").all_inner_texts()
-    assert "and 2 more in the same way" in shared and "This blocked fused, model." in shared
+    assert shared.startswith("3 failed") and "This blocked fused, model." in shared
     assert "Failing since commit bbbbbbbbbbbb; last good commit aaaaaaaaaaaa" in gtest
     assert "Add.Large\texpected 4, got 5" in gtest
     night.click("text=Show them in the table")
@@ -226,7 +226,7 @@ def test_the_total_is_what_the_user_waited_and_every_log_has_a_live_link(night, 
 
 
 def test_the_search_and_the_order_survive_a_visit_to_a_log(night):
-    night.fill("#search", "small")
+    night.fill("#search", "small passed")
     night.click("#cases th >> text=Case")
     night.click("#cases th >> text=Case")
     night.click("tr.row")
@@ -234,7 +234,8 @@ def test_the_search_and_the_order_survive_a_visit_to_a_log(night):
     night.go_back()
     night.reload()
     assert names(night) == ["small2", "small1", "small0"]
-    assert night.input_value("#search") == "small" and night.locator("tr.detail").count() == 1
+    assert night.input_value("#search") == "small passed"
+    assert night.locator("tr.detail").count() == 1
 
 
 def test_search_matches_outcomes_and_tags_and_puts_an_exact_name_first(night):
@@ -284,3 +285,53 @@ def test_a_served_log_is_read_in_the_page_and_back_closes_it(night, tmp_path):
             assert names(night) == ["gtest"]
         finally:
             server.shutdown()
+
+
+def test_a_red_night_is_read_by_keyboard_from_its_problems_to_their_cases(open_report, tmp_path):
+    page = open_report(red_night(tmp_path, shapes=1))
+    assert page.inner_text("#failures h2") == "Failures 3 problems in 60 failed cases"
+    last = page.locator(".failure").last
+    assert "only with dtype=bf16 and n > 1024" in last.inner_text()
+    last.locator("summary").press("Enter")
+    rows = [row.split() for row in last.locator(".grid tr").all_inner_texts()]
+    assert rows[1] == ["n", "bf16", "fp16", "fp32"]
+    assert rows[6:8] == [["1024", "✓", "✓", "✓"], ["2048", "✗", "✓", "✓"]]
+
+    last.locator("text=Show them in the table").press("Enter")
+    assert len(names(page)) == 3 and page.inner_text("#filters") == "problem 3 ✕"
+    page.fill("#search", "kernel image")  # words of another problem's message
+    assert page.inner_text("#shown") == "48 of 48 shown."
+    page.press("button[data-outcome=passed]", "Enter")
+    assert page.locator("#filters button").all_inner_texts() == [
+        "with “kernel image” ✕",
+        "passed ✕",
+    ]
+    page.press("#filters button", "Enter")
+    page.keyboard.press("Enter")
+    assert page.inner_text("#shown") == "50 of 168 shown."
+
+    def branches():
+        return [row.split()[:3] for row in page.locator("#branches .branch").all_inner_texts()]
+
+    assert branches()[:2] == [["tests", "60", "168"], ["vision", "48", "96"]]
+    assert branches()[2][0] == "test_layout.py"
+    page.press("[data-order=time]", "Enter")
+    page.press("#branches summary:has-text('attention')", "Enter")
+    page.wait_for_selector("#branches >> text=test_backward")
+    assert ["test_forward", "3", "24"] in branches() and branches()[2][0] == "attention"
+    page.press(".branch:has-text('test_forward') a.red", "Enter")
+    assert len(names(page)) == 3 and "test_forward" in page.inner_text("#filters")
+
+
+def test_a_test_inside_a_bundle_has_its_row_and_its_place(open_report, tmp_path, monkeypatch):
+    monkeypatch.setattr("npuflow.reports.observation.MOST_APART", 100)
+    monkeypatch.setattr("npuflow.reports.bundles._BUNDLES", 1)
+    page = open_report(tiny_tests(tmp_path, 2000, slots=8))
+    name = "tests/ops0/test_op3.py::test_shape4[bf16-49]"
+    page.fill("#search", name)
+    page.click("tr.row")
+    assert page.inner_text("tr.detail code").endswith(f"--exact-filter '{name}'")
+    page.click("text=Show in the timeline")
+    page.keyboard.press("p")
+    assert page.inner_text("#tooltip b").startswith("tests/ops0/test_op3.py::test_shape4")
+    assert "1 more" in page.inner_text("#tooltip b") and "slot 3" in page.inner_text("#tooltip")

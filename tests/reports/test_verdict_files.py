@@ -23,7 +23,7 @@ def document(run):
 
 
 def junit(run):
-    return ElementTree.fromstring(junit_xml(run.record()))
+    return ElementTree.fromstring("".join(junit_xml(run.record())))
 
 
 def counts(root):
@@ -136,7 +136,7 @@ def test_cases_that_a_killed_or_stopped_run_did_not_finish_are_errors(tmp_path, 
     if stop:
         run.finish(stop, at_s=2)
     assert counts(junit(run)) == (3, 0, 2, 0)
-    assert "halfway" in junit_xml(run.record())
+    assert "halfway" in "".join(junit_xml(run.record()))
     report = document(run)
     assert report["exit_code"] == (143 if stop else 137)
     assert report["stop_reason"]
@@ -163,7 +163,7 @@ def test_junit_parses_and_stays_small_whatever_a_case_prints(tmp_path):
     with (tmp_path / run.events[0].log).open("wb") as log:
         log.seek(50 * 2**20)
         log.write(b"\n\x1b[31m\x00\xff" + "\uffff]]> the cause\n".encode())
-    text = junit_xml(run.ended(name, 1, Outcome.FAILED).finish().record())
+    text = "".join(junit_xml(run.ended(name, 1, Outcome.FAILED).finish().record()))
     (case,) = ElementTree.fromstring(text).iter("testcase")
     assert case.get("name") == 'a <b> "&" '
     assert case.findtext("system-out").endswith("\ufffd]]> the cause")
@@ -177,4 +177,4 @@ def test_the_logs_of_many_failures_share_one_allowance(tmp_path):
     for at_s, name in enumerate(names):
         run.stage(name, "build", at_s, at_s + 1, Ending.FAILED, output=(b"x" * 99 + b"\n") * 200)
         run.ended(name, at_s + 1, Outcome.FAILED)
-    assert len(junit_xml(run.finish().record())) < LOGS_BYTES + 600 * 1000
+    assert sum(map(len, junit_xml(run.finish().record()))) < LOGS_BYTES + 600 * 1000

@@ -173,7 +173,7 @@ def test_names_and_logs_stay_text_in_markdown(tmp_path):
     page = ElementTree.fromstring(
         f"<p>{parser.render(summary_markdown(record, explain(record)))}</p>"
     )
-    assert [cell.text for cell in page.iter("td")] == [name, "run on card 0: exit 1", "30.0 s"]
+    assert page.findtext(".//ol/li") == f"{name} failed: ````"
     assert page.findtext(".//pre/code") == "```\n# <script>\n````\n"
     assert not {element.tag for element in page.iter()} & {"img", "a", "em", "s", "script", "h1"}
 
@@ -181,7 +181,7 @@ def test_names_and_logs_stay_text_in_markdown(tmp_path):
 def test_a_failure_row_says_how_to_repeat_the_case(tmp_path):
     (row,) = failure_rows(failing(tmp_path, "-mm[n=1 2]").record())
     assert row["repeat"] == "npuflow run /suites/kernels '--exact-filter=-mm[n=1 2]'"
-    assert Path(row["log"]).read_text() == "boom\n"
+    assert row["problem"] == ["-mm[n=1 2] failed: boom"]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_a_failure_row_says_how_to_repeat_the_case(tmp_path):
 )
 def test_a_cell_that_markdown_would_change_is_not_a_string(tmp_path, name):
     (row,) = failure_rows(failing(tmp_path, name).record())
-    assert row["case"] == [name]
+    assert row["problem"] == [f"{name} failed: boom"]
 
 
 def test_the_cells_of_an_ordinary_failure_are_strings(tmp_path):
@@ -234,3 +234,23 @@ def test_the_trace_fills_each_card_track_without_gap_or_overlap(tmp_path):
         own = sorted((e["ts"], e["dur"]) for e in slices if e["tid"] == tracks[card])
         assert own[0][0] == 0
         assert all(ts + dur == next_ts for (ts, dur), (next_ts, _) in pairwise(own))
+
+
+def test_the_short_way_for_quiet_passes_gives_what_the_long_way_does(tmp_path, monkeypatch):
+    names = ["plain", 'it\'s <a> & "b"', "-1", "矩阵", "tab\there", "bad\udcff"]
+    cases = [planned(name, "r", tags=("x",), chosen_because="new") for name in names]
+    run = StagedRun(tmp_path, [*cases, planned("last", "r", needs=("plain",))])
+    for at_s, case in enumerate(run.start.cases):
+        run.ran(case.id, at_s, at_s + 0.5, logged=False)
+
+    def written():
+        write_reports(run.finish().record())
+        junit = [test.attrib for test in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")]
+        report = json.loads((tmp_path / "report.json").read_text())
+        return junit, report, (tmp_path / "timings.tsv").read_text()
+
+    short = written()
+    assert (tmp_path / "junit.xml").read_text().count("<system-out>") == 2
+    monkeypatch.setattr("npuflow.reports.results.is_quiet", lambda _: False)
+    monkeypatch.setattr("npuflow.reports.tables.is_quiet", lambda _: False)
+    assert written() == short

@@ -3,7 +3,7 @@
 import random
 from datetime import UTC, datetime, timedelta
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, product
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
@@ -13,7 +13,7 @@ from npuflow.records.record import Record
 from npuflow.reports.observation import observe
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.workload import NO_SLOT, Estimate, Pools
-from npuflow.suites.case import STAGES, Stage
+from npuflow.suites.case import STAGES, Definition, Stage
 
 STARTED_AT = datetime(2026, 3, 1, 2, tzinfo=UTC)
 GOOD, BAD, HEAD = (letter * 40 for letter in "abc")
@@ -204,3 +204,87 @@ def play(run, seed, failing=0.1, hand_off_s=0.02, output=None):
         for skipped, cause in dispatcher.case_ended(case, passed):
             run.ended(ids[skipped], now_s, Outcome.BLOCKED, f"prerequisite failed: {ids[cause]}")
     return run.finish()
+
+
+def tiny_tests(folder, size, failing_every=0, cards=("0", "1"), slots=1):
+    """The record of a pytest run of quiet tests, 500 to a file, with no list of events kept."""
+    cases = []
+    for number in range(size):
+        file = f"tests/ops{number // 20_000}/test_op{number // 500}.py"
+        params = {"dtype": ("fp16", "bf16")[number % 2], "n": str(number // 2 % 50)}
+        function = f"test_shape{number // 100 % 5}"
+        name = f"{file}::{function}[{'-'.join(params.values())}]"
+        definition = Definition(file, function, params)
+        cases.append(
+            planned(name, "r", definition=definition, sequence=file, cards=min(1, len(cards)))
+        )
+    start = StagedRun(folder, cases, cards=cards, slots=slots).start
+    record, free_s = Record(folder, start), [0.0] * (len(cards) * slots or 2)
+    for number, case in enumerate(cases):
+        lane, which = number // 500 % len(free_s), {"case": case.id, "stage": Stage.RUN}
+        at_s, free_s[lane] = free_s[lane], free_s[lane] + 0.001
+        fails = failing_every and number % failing_every == 0
+        ending = Ending.FAILED if fails else Ending.PASSED
+        step = ev.StepResult("pytest", case.id, int(fails), at_s + 0.0002, 0.0006)
+        error = ev.Raised("ValueError", "ops.py:7", f"bad size {number}") if fails else None
+        place = {"card": cards[lane // slots], "slot": lane % slots} if cards else {}
+        facts = {"ending": ending, "steps": (step,), "logged": False, "error": error}
+        record.apply(ev.StageStarted(at_s=at_s, attempt=1, log="", **which, **place))
+        record.apply(ev.StageEnded(at_s=at_s + 0.0009, attempt=1, **which, **facts))
+        record.apply(ev.CaseEnded(at_s=at_s + 0.0009, case=case.id, outcome=Outcome(ending)))
+    record.apply(ev.RunEnded(at_s=record.now_s, finished_at=STARTED_AT))
+    return record
+
+
+def grid_test(name, **params):
+    """A case for each combination of the parameters, as pytest names them."""
+    file, _, function = name.partition("::")
+    for values in product(*params.values()):
+        own = dict(zip(params, map(str, values), strict=True))
+        case = f"{name}[{'-'.join(own.values())}]"
+        yield planned(case, "r", definition=Definition(file, function, own))
+
+
+def grid_run(folder, cases, error_of, cards=("0", "1"), **fields):
+    """`error_of` gets a case's function, card and parameters. The cases take the cards in turn."""
+    run = StagedRun(folder, list(cases), cards=cards, **fields)
+    for number, case in enumerate(run.start.cases):
+        at_s, card = number // len(cards) / 10, cards[number % len(cards)]
+        error = error_of(case.definition.function, card=card, **case.definition.params)
+        ending = Ending.FAILED if error else Ending.PASSED
+        run.ran(case.id, at_s, at_s + 0.09, ending, card=card, error=error, logged=False)
+    return run.finish()
+
+
+def red_night(folder, shapes=3):
+    """A kernel suite that fails for three causes. The messages of two are NumPy's own."""
+    import numpy
+
+    def unequal(place, actual, wanted):
+        try:
+            numpy.testing.assert_allclose(actual, wanted)
+        except AssertionError as error:
+            return ev.Raised("AssertionError", place, str(error))
+
+    def error_of(function, dtype, n, layout="", **_):
+        size, kind = int(n), "float32" if dtype == "fp32" else "float16"
+        if function == "test_forward" and dtype == "bf16" and size > 1024:
+            wrong = numpy.arange(size, dtype=kind) < {2048: 1, 4096: 3}.get(size, size)
+            return unequal("tests/check.py:9", wrong / size, numpy.zeros(size))
+        if function == "test_transpose" and size % 16:
+            return unequal("tests/check.py:9", numpy.ones((2, size), kind), numpy.ones((size, 2)))
+        if function in ("test_conv", "test_pool") and layout == "nhwc":
+            words = f"no kernel image for {dtype} and layout {layout}\nat 0x7f{size:010x}"
+            return ev.Raised("RuntimeError", "ops/launch.py:40", words)
+        return None
+
+    both = {"dtype": ["fp16", "bf16", "fp32"], "n": [7, 64, 100, 1000, 1024, 2048, 4096, 8192]}
+    both["batch"] = range(1, shapes + 1)
+    cases = [
+        *grid_test("tests/attention/test_softmax.py::test_forward", **both),
+        *grid_test("tests/attention/test_softmax.py::test_backward", **both),
+        *grid_test("tests/test_layout.py::test_transpose", **both),
+        *grid_test("tests/vision/test_conv.py::test_conv", **both, layout=["nchw", "nhwc"]),
+        *grid_test("tests/vision/test_pool.py::test_pool", **both, layout=["nchw", "nhwc"]),
+    ]
+    return grid_run(folder, cases, error_of, commit=HEAD, branch="main")

@@ -1,0 +1,108 @@
+"""Join the short runs of a very large suite, so that its timeline is quick to analyse and draw.
+
+A bundle is one case that stands for runs which followed each other on one slot. It ends when the
+last of them did, and it is as long as all of them together. So every sum stays exact.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
+
+from npuflow.records.events import Ending, StepResult
+from npuflow.records.record import CaseRecord, Record, StageRecord
+from npuflow.reports.results import command_times
+from npuflow.suites.case import Stage
+
+MOST_APART = 10_000
+"""The cases of a larger run are bundled."""
+
+_BUNDLES = 4000
+_LEAST_IN_A_LANE = 200
+_LONG_CHECK_S = 0.05
+_constraints = attrgetter(
+    "needs", "after", "group", "cards", "needs_whole_cards", "locks", "serial", "cpu_slots"
+)
+
+
+@dataclass(slots=True, eq=False)
+class _Bundle:
+    case: CaseRecord
+    """The first that failed, or else the first."""
+    constraints: object
+    start_s: float
+    end_s: float
+    busy_s: float = 0.0
+    peak_bytes: int = 0
+    size: int = 0
+
+    def add(self, case: CaseRecord, start_s: float, end_s: float) -> None:
+        stage = case.stages[0]
+        if stage.ending is Ending.FAILED and not self.case.stages[0].failed:
+            self.case = case
+        self.end_s = end_s
+        self.busy_s += end_s - start_s
+        self.size += 1
+        for step in stage.steps:
+            self.peak_bytes = max(self.peak_bytes, step.peak_bytes)
+
+    def as_case(self) -> CaseRecord:
+        if self.size == 1:
+            return self.case
+        start_s = max(self.start_s, self.end_s - self.busy_s)
+        step = StepResult(Stage.RUN, "", 0, start_s, self.busy_s, peak_bytes=self.peak_bytes)
+        stage = replace(self.case.stages[0], start_s=start_s, end_s=self.end_s, steps=(step,))
+        ended = self.case.ended and replace(self.case.ended, at_s=self.end_s)
+        return CaseRecord(self.case.case, [stage], ended=ended)
+
+
+def bundled(record: Record) -> tuple[list[CaseRecord], dict[str, int]]:
+    """The cases that started, and by id how many runs each bundle among them stands for."""
+    edges = {case.needs + case.after for case in record.start.cases}
+    waited_for = {name for names in edges for name in names}
+    apart, runs = [], list[tuple[float, float, StageRecord, CaseRecord | None]]()
+    for name, case in record.cases.items():
+        if len(case.stages) == 1 and name not in waited_for and _is_ordinary(case.stages[0]):
+            runs.append((*command_times(case.stages[0]), case.stages[0], case))
+        elif case.stages:
+            apart.append(case)
+            runs += ((s.start_s, s.end_s, s, None) for s in case.stages if s.stage is Stage.RUN)
+    runs.sort(key=itemgetter(0))
+    pools = record.start.pools
+    in_a_lane = max(_LEAST_IN_A_LANE, _BUNDLES // (pools.cards * pools.slots or pools.cpu_slots))
+    bundles = list(_joined(runs, longest_s=record.now_s / in_a_lane))
+    sizes = {bundle.case.case.id: bundle.size for bundle in bundles if bundle.size > 1}
+    return apart + [bundle.as_case() for bundle in bundles], sizes
+
+
+def _is_ordinary(stage: StageRecord) -> bool:
+    """All the idle time within a bundle counts as hand-offs."""
+    if stage.stage != "run" or stage.worker_start_s or "," in (stage.card or ""):
+        return False
+    if stage.ending == "failed":
+        return stage.end_s - command_times(stage)[1] < _LONG_CHECK_S
+    return stage.ending in ("passed", "skipped")
+
+
+def _joined(
+    runs: Sequence[tuple[float, float, StageRecord, CaseRecord | None]], longest_s: float
+) -> Iterator[_Bundle]:
+    """`runs` are in order of start. One with no case ends the bundles of its cards."""
+    growing: dict[str, dict[int, list[_Bundle]]] = defaultdict(lambda: defaultdict(list))
+    for start_s, end_s, stage, case in runs:
+        if case is None:
+            for card in stage.cards or [""]:
+                growing.pop(card, None)
+            continue
+        # Runs on the CPU, and shares of a card, overlap in one slot.
+        lane, constraints = growing[stage.card or ""][stage.slot], _constraints(case.case)
+        for bundle in tuple(lane):
+            if bundle.end_s <= start_s:
+                if bundle.constraints == constraints and end_s - bundle.start_s <= longest_s:
+                    bundle.add(case, start_s, end_s)
+                    break
+                lane.remove(bundle)
+        else:
+            lane.append(bundle := _Bundle(case, constraints, start_s, end_s))
+            bundle.add(case, start_s, end_s)
+            yield bundle
