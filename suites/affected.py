@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 from npuflow.suites.blocking import blocked, dependents_in
@@ -31,13 +32,11 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
             return dict.fromkeys((case.id for case in suite.cases), f"{shown(path)} {why}")
 
     reasons = {}
-    by_name: dict[str, list[Path]] = {}
-    for path in changed:
-        by_name.setdefault(path.name, []).append(path)
+    own_file = _OwnFiles(suite.folder, changed).first_of
     for case in suite.cases:
         if path_hit := next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None):
             reasons[case.id] = f"{shown(path_hit)} changed"
-        elif own := next(_own_files(case, suite.folder, by_name), None):
+        elif own := own_file(case):
             reasons[case.id] = f"{shown(own)} changed"
     # An override may give paths to tests that are not listed yet.
     varied = {e.name for e in suite.entries if any("paths" in o.changes for o in e.overrides)}
@@ -53,23 +52,44 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
     return always | reasons
 
 
-def _own_files(case: Case, folder: Path, changed: Mapping[str, Sequence[Path]]) -> Iterator[Path]:
-    """Of the changed files, by name, those that the case is written in, or that its commands name.
+class _OwnFiles:
+    """The changed files that a case is written in, or that its commands name.
 
     They affect it whatever its `paths` say.
     """
-    steps = (*case.build, *case.run, *case.verify)
-    for word in {word for step in steps for word in _WORD.findall(step.command)}:
-        # The command may change its folder, so any file whose path ends in this way counts.
-        end = [part for part in word.split("/") if part not in ("", ".", "..")][-2:]
-        files = changed.get(end[-1], ()) if end else ()
-        yield from (file for file in files if list(file.parts[-len(end) :]) == end)
-    if case.definition and case.definition.file:
-        own = Path(os.path.normpath(folder / case.definition.file))
-        yield from (file for file in changed.get(own.name, ()) if file == own)
-        if own.suffix == ".py":
-            loaded = (file for name in _LOADED_WITH_A_TEST for file in changed.get(name, ()))
-            yield from (file for file in loaded if file.parent in own.parents)
+
+    def __init__(self, folder: Path, changed: Iterable[Path]) -> None:
+        self._folder = folder
+        self._by_name: dict[str, list[Path]] = {}
+        for path in changed:
+            self._by_name.setdefault(path.name, []).append(path)
+        self._of_file, self._of_command = cache(self._defining), cache(self._named)
+
+    def first_of(self, case: Case) -> Path | None:
+        file = case.definition.file if case.definition else ""
+        found = self._of_file(file) if file else None
+        # The command of a listed Python test holds its tool's arguments, which name other files.
+        if found or (case.entry and file.endswith(".py")):
+            return found
+        commands = (step.command for step in (*case.build, *case.run, *case.verify))
+        return next(filter(None, map(self._of_command, commands)), None)
+
+    def _defining(self, file: str) -> Path | None:
+        own = Path(os.path.normpath(self._folder / file))
+        names = _LOADED_WITH_A_TEST if own.suffix == ".py" else ()
+        changed = (path for name in (own.name, *names) for path in self._by_name.get(name, ()))
+        return next(
+            (p for p in changed if p == own or (p.name in names and p.parent in own.parents)), None
+        )
+
+    def _named(self, command: str) -> Path | None:
+        for word in _WORD.findall(command):
+            # The command may change its folder, so any file whose path ends in this way counts.
+            end = tuple(part for part in word.split("/") if part not in ("", ".", ".."))[-2:]
+            for path in self._by_name.get(end[-1], ()) if end else ():
+                if path.parts[-len(end) :] == end:
+                    return path
+        return None
 
 
 def _matching(folder: Path, pattern: str, changed: Iterable[Path]) -> list[Path]:
