@@ -4,6 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def edits_in(top: Path, tracked: list[str]) -> dict[str, Edit]:
             inner = edits_in(top / name, changed_tracked_files(top / name))
             edits |= {f"{as_text(name)}/{path}": edit for path, edit in inner.items()}
     return edits
+
+
+def is_source(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _SOURCES)
 
 
 def changed_epoch_s(path: Path) -> float:

@@ -12,7 +12,13 @@ from typing import NamedTuple
 from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Viewpoint
 from npuflow.records.events import Edit, RunKind
 from npuflow.runner.git.commands import as_text, commit_named, git, split_remote, try_git
-from npuflow.runner.git.edits import changed_epoch_s, changed_tracked_files, edits_in, top_of
+from npuflow.runner.git.edits import (
+    changed_epoch_s,
+    changed_tracked_files,
+    edits_in,
+    is_source,
+    top_of,
+)
 from npuflow.runner.git.isolation import WorktreeIsolation, isolation_of
 from npuflow.runner.options import PlanOptions
 from npuflow.suites.errors import MachineError
@@ -95,6 +101,10 @@ class GitState:
         except TimeoutError:
             return None
 
+    def mark_dirty(self) -> None:
+        self._dirty = Future()
+        self._dirty.set_result(True)
+
     def follow_head(self, notify: Notify) -> None:
         """`prepare` may have checked out the commit that is to be tested."""
         if self.head.commit and commit_named(self._folder, "HEAD") != self.head.commit:
@@ -111,6 +121,14 @@ class GitState:
             as_text(name)
             for name in names.split("\0")
             if name and changed_epoch_s(self.top / name) > self.since_epoch_s
+        ]
+
+    def sources_changed_meanwhile(self) -> list[str]:
+        """Tracked files that now differ from the commit. Runs write data, and rarely code."""
+        return [
+            as_text(name)
+            for name in (changed_tracked_files(self._folder) if self._dirty else ())
+            if is_source(name) and changed_epoch_s(self.top / name) > self.since_epoch_s
         ]
 
     def viewpoint(self, suite: Suite, options: PlanOptions) -> Viewpoint:

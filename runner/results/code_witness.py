@@ -4,7 +4,7 @@ import asyncio
 import time
 from concurrent.futures import wait
 
-from npuflow.records.events import EditsFound, Stop
+from npuflow.records.events import EditsFound, RunFailed, Stop
 from npuflow.runner.git.state import GitState
 from npuflow.runner.results.recorder import Recorder
 from npuflow.suites.errors import InputError, MachineError
@@ -32,18 +32,29 @@ class CodeWitness:
         self._is_awaited = False
         if stop and stop.exit_code != 1:
             return stop
-        if self._git.isolation and (refusal := self._git.isolation.refusal()):
-            return Stop(refusal, InputError.exit_code)
         try:
-            switched = self._git.switched_files()
+            other_code = self._other_code()
         except MachineError as error:
             return Stop(str(error), error.exit_code)
-        if switched and not stop:
-            reason = (
-                f"another commit was checked out meanwhile, and changed {quoted_list(switched)}"
+        if not other_code:
+            return stop
+        self._git.mark_dirty()
+        # Without this, a resume would give these results their verdict after all.
+        self._recorder.add(RunFailed(at_s=self._recorder.now_s(), reason=other_code))
+        return Stop(other_code, InputError.exit_code)
+
+    def _other_code(self) -> str | None:
+        if self._git.isolation and (refusal := self._git.isolation.refusal()):
+            return refusal
+        if switched := self._git.switched_files():
+            return f"another commit was checked out meanwhile, and changed {quoted_list(switched)}"
+        if edited := self._git.sources_changed_meanwhile():
+            self._git.mark_dirty()
+            self._recorder.notify(
+                f"{quoted_list(edited)} changed while the run was going, so its results are not "
+                "those of a clean commit."
             )
-            return Stop(reason, InputError.exit_code)
-        return stop
+        return None
 
     def _record_edits(self, error: BaseException | None) -> None:
         if not self._is_awaited:

@@ -12,6 +12,7 @@ from staged_runs import StagedRun, planned
 
 from npuflow.records.edits import differing_files, edits_digest
 from npuflow.records.events import EditsFound
+from npuflow.records.journal import read_record
 from npuflow.runner.git.state import GitState
 from npuflow.runner.selection.same_code import outdated_passes
 from npuflow.sources.pytest.source import PytestEntry
@@ -125,8 +126,18 @@ def test_a_run_during_which_another_commit_is_checked_out_has_no_verdict(top):
     git(top, "checkout", "-qb", "other")
     (top / "kernel.c").write_text("two")
     git(top, "commit", "-qam", "Another")
-    done = finish(*arguments(top, [case("a", "git checkout -q main")]), exit_code=2)
+    args = arguments(top, [case("a", "git checkout -q main")])
+    done = finish(*args, exit_code=2)
     assert "another commit was checked out" in done.stdout
+    git(top, "checkout", "-q", "other")
+    finish(*args, "--resume", exit_code=1)
+
+
+@pytest.mark.slow
+def test_results_are_not_a_clean_commit_s_if_its_code_changes_during_the_run(top):
+    done = finish(*arguments(top, [case("a", "echo | tee kernel.c golden.bin")]), exit_code=0)
+    assert '"kernel.c" changed while' in done.stdout + done.stderr
+    assert read_record(top / "out").start.dirty
 
 
 LEAKS = """
