@@ -11,8 +11,10 @@ from typing import cast
 
 from npuflow.devices.card import card_env
 from npuflow.devices.named_locks import LOCKS_VARIABLE
+from npuflow.files.removal import remove
 from npuflow.processes.commands import Supervisor
 from npuflow.records.events import StageStarted
+from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.layout import log_name
 from npuflow.records.record import Record
 from npuflow.runner.cards.gathering import locked_for
@@ -85,8 +87,8 @@ def prepare_case(
     except NoSuchCaseError as error:
         raise NoSuchCaseError(str(error).replace("--exact-filter ", "")) from None
     finally:
-        if not options.results and not results.exists():
-            results.parent.rmdir()
+        if not options.results and not (results / JOURNAL_NAME).exists():
+            remove(results.parent)
     if not found and not run.record.stop and not run.record.failures:
         raise NoSuchCaseError(f'"{name}" names no case. `npuflow list` shows the names.')
     return Prepared(found[0] if found else None, setups[0], run.record)
