@@ -216,7 +216,7 @@ class _HostRun:
             self._runner.prepare(setup.suite, self._folder, log)
             if not self._resumed:
                 setup.git.follow_head(self._notify)
-        if setup.git.isolation:  # only now, since `prepare` may make an environment of its own
+        if setup.git.isolation:  # those that `prepare` has not made
             setup.git.isolation.borrow_environments(setup.suite.folder)
 
     def _notify(self, message: str) -> None:

@@ -57,6 +57,9 @@ def set_up(
     """With `count_only`, cards that are named need not exist on this machine."""
     opened = _open(target, options, will_run=not count_only)
     suite, environ = opened.suite, opened.environ
+    git = GitState(suite.source_folder or suite.folder, options.branch)
+    if git.isolation:  # before `env_script`, which may activate one
+        git.isolation.borrow_environments(suite.folder, suite.prepare)
     if environ is None and count_only and not suite.entries:
         environ = dict(os.environ)
     elif environ is None:
@@ -105,7 +108,7 @@ def set_up(
     return RunSetup(
         suite=suite,
         cases=cases,
-        git=GitState(suite.source_folder or suite.folder, options.branch),
+        git=git,
         asked=selection.asked,
         environ=environ,
         device=found.device if found else device,

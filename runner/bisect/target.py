@@ -40,8 +40,7 @@ class BisectTarget:
         suite = self._moved_suite(self.tool_suite, tree) if self.tool_suite else load_suite(path)
         if suite.prepare:
             return suite if suite.entries else path
-        # With no `prepare` to make them, virtual environments and CMake trees are the user's own.
-        isolation.borrow_environments(suite.folder)
+        # With no `prepare` to make them, CMake trees are configured as the user's own.
         builds = [
             self.path if self.tool_suite else self._original(e.template.cwd, tree) / e.settings.dir
             for e in suite.entries

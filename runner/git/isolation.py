@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from npuflow.runner.git.build_inputs import changed_build_input
 from npuflow.runner.git.commands import as_text, git
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
@@ -28,7 +29,7 @@ _SHARED_CACHES = (
     *("bazel", "bazelisk", "ms-playwright"),
 )
 _NOT_MOVED = re.compile(r"HOME|PWD|OLDPWD|NPUFLOW_.*")
-_NEEDS_NO_BUILD = (".py", ".pyi", ".md", ".rst", ".sh", ".yaml", ".yml", ".json", ".ini", ".png")
+_INSTALLS = re.compile(r"\b(pip\d*|uv|poetry|virtualenv)\b|-m\s*venv")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +44,7 @@ class WorktreeIsolation:
     def create(self) -> None:
         """Write what `import_hook` reads."""
         self._private.mkdir()
-        commit = git(self.tree, "rev-parse", "HEAD")
-        changed = git(self.checkout, "diff", "--name-only", "-z", "--no-renames", commit, "--")
-        rebuilt_for = next(filter(_needs_a_build, changed.split("\0")), "")
+        rebuilt_for = changed_build_input(self.checkout, self.tree)
         packages = (str(self.tree / path) for path in _packages(_python_files(self.tree)))
         places = (str(self.checkout), str(self.tree), rebuilt_for, *packages)
         for name, words in (("places", places), ("tracked", _python_files(self.checkout))):
@@ -71,11 +70,17 @@ class WorktreeIsolation:
             twin.parent.mkdir(parents=True, exist_ok=True)
             twin.symlink_to(path)
 
-    def borrow_environments(self, folder: Path) -> None:
-        """The virtual environments at the top, and in the twin of this folder of the worktree."""
+    def borrow_environments(self, folder: Path, prepare: Sequence[str] = ()) -> None:
+        """The virtual environments at the top, and in the twin of this folder of the worktree.
+
+        If `prepare` is still to come, it gets only those that it uses and would not change.
+        """
+        commands = "\n".join(prepare)
         for own in {self.checkout, self.checkout / os.path.relpath(folder, self.tree)}:
-            for marker in own.glob("*/pyvenv.cfg"):
-                self.borrow(marker.parent)
+            for environment in (marker.parent for marker in own.glob("*/pyvenv.cfg")):
+                is_used = f"{environment.name}/bin/" in commands and not _INSTALLS.search(commands)
+                if is_used or not prepare:
+                    self.borrow(environment)
 
     def refusal(self) -> str | None:
         """Why a command of the run could not be given this commit's code."""
@@ -160,10 +165,6 @@ def isolation_of(folder: Path) -> WorktreeIsolation | None:
             checkout, tree, *_ = (parent / _PRIVATE / "places").read_bytes().split(b"\0")
             return WorktreeIsolation(Path(os.fsdecode(checkout)), Path(os.fsdecode(tree)))
     return None
-
-
-def _needs_a_build(name: str) -> bool:
-    return bool(name) and (name.endswith("setup.py") or not name.endswith(_NEEDS_NO_BUILD))
 
 
 def _python_files(top: Path) -> list[str]:

@@ -69,7 +69,14 @@ def test_an_installed_package_gives_way_to_the_commit_s_own(tmp_path, how):
     assert project.python("import ops.later").startswith("ModuleNotFoundError")
 
 
-@pytest.mark.parametrize(("changed", "is_refused"), [({}, False), ({"add.cu": "new"}, True)])
+@pytest.mark.parametrize(
+    ("changed", "is_refused"),
+    [
+        ({"pyproject.toml": "[tool.npuflow]", "CHANGES.txt": "", ".github/ci.json": ""}, False),
+        ({"add.cu": "new"}, True),
+        ({"pyproject.toml": "[tool.scikit-build]\ncmake.args = ['-DFAST=1']"}, True),
+    ],
+)
 def test_a_built_module_is_borrowed_only_if_its_sources_are_the_same(tmp_path, changed, is_refused):
     project = Project(tmp_path, **changed).install("path")
     (project.top / "src/ops/built.py").touch()
@@ -77,7 +84,18 @@ def test_a_built_module_is_borrowed_only_if_its_sources_are_the_same(tmp_path, c
         "try: import ops.built\nexcept ImportError: print('no')\nelse: print('yes')"
     )
     assert said == ("no" if is_refused else "yes")
-    assert ("add.cu" in (project.isolation.refusal() or "")) == is_refused
+    assert (min(changed) in (project.isolation.refusal() or "")) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("prepare", "is_lent"),
+    [(".venv/bin/python setup.py build_ext -i", True), (".venv/bin/pip install -e .", False)],
+)
+def test_prepare_may_use_the_checkout_s_environment_but_not_change_it(tmp_path, prepare, is_lent):
+    project = Project(tmp_path).install("path")
+    (project.tree / ".venv").unlink()
+    project.isolation.borrow_environments(project.tree, [prepare])
+    assert (project.tree / ".venv").exists() == is_lent
 
 
 def test_a_python_s_own_sitecustomize_still_runs(tmp_path):
