@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -130,7 +130,7 @@ class RunProgress:
         }
         self._origin = time.monotonic() - record.now_s
         self._predicted_s = start.predicted_s
-        self._card_s = {case.case.id: _card_s(case.case) for case in cases if not case.ended}
+        self._card_s = _card_seconds(case.case for case in cases if not case.ended)
         self._card_left_s = sum(self._card_s.values())
 
     def apply(self, event: Event) -> None:
@@ -153,7 +153,7 @@ class RunProgress:
                 self.total += len(event.cases) - 1
                 self.active.pop(event.placeholder, None)
                 self._card_s.pop(event.placeholder, None)
-                self._card_s |= {case.id: _card_s(case) for case in event.cases}
+                self._card_s |= _card_seconds(event.cases)
                 self._card_left_s = sum(self._card_s.values())
 
     def status(self) -> list[Line]:
@@ -193,8 +193,8 @@ class RunProgress:
         return text
 
 
-def _card_s(case: PlannedCase) -> float:
-    return case.estimate.run_s * case.cards if case.estimate else 0.0
+def _card_seconds(cases: Iterable[PlannedCase]) -> dict[str, float]:
+    return {case.id: case.estimate.run_s * case.cards for case in cases if case.estimate}
 
 
 class LiveView(Listener):
@@ -249,6 +249,8 @@ class LiveView(Listener):
                     yield Line(f"  !  {what}{excused}", "red")
             case CaseEnded():
                 yield from self._results(event)
+            case BatchPassed():
+                yield from self._totals(newly_ended=len(event.cases))
             case RunStarted():
                 yield Line(_heading(event), "bold")
                 yield from map(Line, choice_lines(event.cases, limit=10))
@@ -274,8 +276,13 @@ class LiveView(Listener):
         if named:
             note = one_line(event.reason) or duration(spent_s)
             yield Line(f"{status} {one_line(event.case)} ({note})", _STYLES[status])
+        yield from self._totals(newly_ended=1)
+
+    def _totals(self, newly_ended: int) -> Iterator[Line]:
+        """Twenty times in a large run that has no status lines."""
+        progress = self._progress
         is_counted = progress.total > _LARGE_RUN and not self._terminal.is_interactive
-        if is_counted and progress.counts.total() % (progress.total // 20) == 0:
+        if is_counted and progress.counts.total() % (progress.total // 20) < newly_ended:
             yield Line(progress.totals())
 
 

@@ -34,6 +34,7 @@ class _Bundle:
     end_s: float
     busy_s: float = 0.0
     peak_bytes: int = 0
+    device_bytes: int = 0
     size: int = 0
 
     def add(self, case: CaseRecord, start_s: float, end_s: float) -> None:
@@ -43,8 +44,11 @@ class _Bundle:
         self.end_s = end_s
         self.busy_s += end_s - start_s
         self.size += 1
+        if stage.device_memory_bytes > self.device_bytes:
+            self.device_bytes = stage.device_memory_bytes
         for step in stage.steps:
-            self.peak_bytes = max(self.peak_bytes, step.peak_bytes)
+            if step.peak_bytes > self.peak_bytes:
+                self.peak_bytes = step.peak_bytes
 
     def as_case(self) -> CaseRecord:
         if self.size == 1:
@@ -52,6 +56,7 @@ class _Bundle:
         start_s = max(self.start_s, self.end_s - self.busy_s)
         step = StepResult(Stage.RUN, "", 0, start_s, self.busy_s, peak_bytes=self.peak_bytes)
         stage = replace(self.case.stages[0], start_s=start_s, end_s=self.end_s, steps=(step,))
+        stage.device_memory_bytes = self.device_bytes
         ended = self.case.ended and replace(self.case.ended, at_s=self.end_s)
         return CaseRecord(self.case.case, [stage], ended=ended)
 

@@ -7,6 +7,7 @@ from npuflow.records.events import Ending, Outcome, Status
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
 from npuflow.reports.commands import repeat_command
+from npuflow.reports.device_use import peak_bytes
 from npuflow.reports.text import rounded
 from npuflow.suites.case import Stage
 
@@ -46,6 +47,7 @@ class EarlierAttempt(AttemptReport):
 class OptionalFields(TypedDict, total=False):
     tests: list[dict[str, Any]]
     metrics: dict[str, float]
+    device_memory_bytes: int
     blocked_by: str
     repeat_of: str
     chosen_because: str
@@ -109,6 +111,8 @@ def _quiet_result(record: Record, case: CaseRecord) -> CaseResult:
         "steps": _steps(record, case, stage),
         "earlier_attempts": [],
     }
+    if stage.device_memory_bytes:
+        result["device_memory_bytes"] = stage.device_memory_bytes
     if planned.chosen_because:
         result["chosen_because"] = planned.chosen_because
     return result
@@ -120,6 +124,8 @@ def _optional_fields(record: Record, case: CaseRecord) -> OptionalFields:
         result["tests"] = list(map(asdict, tests))
     if metrics := case.metrics:
         result["metrics"] = metrics
+    if size := peak_bytes(case):
+        result["device_memory_bytes"] = size
     if case.ended and case.ended.blocked_by:
         result["blocked_by"] = case.ended.blocked_by
     if planned.repeat_of:

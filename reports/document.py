@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+from npuflow.records.edits import edits_digest
 from npuflow.records.record import Record
 from npuflow.records.report_version import REPORT_VERSION
 from npuflow.reports import presmoke_fields, results
@@ -51,6 +52,7 @@ def _run(record: Record, explanation: Explanation) -> Document:
         "commit_problem": start.commit_problem,
         "branch": start.branch,
         "dirty": start.dirty,
+        "edits": edits_digest(record),
         "kind": start.kind,
         "changed_since": start.changed_since,
         "device": start.device,

@@ -6,6 +6,7 @@ from math import isfinite
 
 from npuflow.records.record import Record
 from npuflow.reports.changes import Changes, Drift, changes_against_history
+from npuflow.reports.device_use import DeviceUse, device_load, device_use
 from npuflow.reports.lanes import lanes_of
 from npuflow.reports.observation import observe
 from npuflow.reports.problems import Problem, problems_of
@@ -68,6 +69,10 @@ _ADVICE = {
     Change.FIX_CARDS: "Fixing the {quarantined} {saves}.",
     Change.JOBS: "--jobs {new} instead of {old} {saves}, if there are CPUs to spare.",
     Change.CARDS: "{new} cards instead of {old} {saves}.",
+    Change.SHARE_CARDS: (
+        "The cards were mostly idle. {new} cases on each instead of {old} {saves}, if there are "
+        "CPUs to spare: try --npu-slots auto."
+    ),
     Change.CPU_SLOTS: "{new} CPU run slots instead of {old} {saves}, if there are CPUs to spare.",
     Change.MEMORY: "Lifting the memory budget of {budget} {saves}.",
     Change.GROUPS: "Letting the runs of each group use any card {saves}.",
@@ -95,6 +100,7 @@ class Explanation:
             run.workload, run.pools, run.timeline, run.circumstances, run.plan.batches
         )
         self.lanes = lanes_of(run, self.health)
+        self.device = device_use(record, run)
         self.changes = changes_against_history(record)
         self.repeats = repeats_of(record)
         advice = self._advise()
@@ -129,6 +135,7 @@ class Explanation:
             may_reorder=start.schedule != "auto" or start.predicted_s is None,
             setup_s=start.setup_s,
             prepare_s=start.prepare_s,
+            device=device_load(self.device, run),
         )
 
 
@@ -166,6 +173,8 @@ def figure_lines(explanation: Explanation) -> list[str]:
         ]
         if idle:
             lines[-1] += f" Cards idle: {', '.join(idle)}."
+    if words := _device_text(explanation.device):
+        lines.append(words)
     for pool, use in health.pools.items():
         lost = [
             f"{duration(seconds * use.width)} to {LOSS_WORDS[loss]}"
@@ -180,6 +189,17 @@ def figure_lines(explanation: Explanation) -> list[str]:
     if explanation.spare_cards:
         lines.append(spare_text(explanation))
     return lines
+
+
+def _device_text(device: DeviceUse) -> str:
+    sentences = []
+    if device.held_s:
+        worked = f"{duration(device.worked_s)} of the {duration(device.held_s)} that they were held"
+        share = device.worked_s / device.held_s
+        sentences.append(f"The cards really worked for {worked} ({share:.0%}).")
+    for name, peak_bytes in device.hungriest[:1]:
+        sentences.append(f"{one_line(name, 100)} took the most of a card: {size(peak_bytes)}.")
+    return " ".join(sentences)
 
 
 def parts_text(explanation: Explanation) -> str:

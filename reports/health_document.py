@@ -46,6 +46,10 @@ def health_document(record: Record, explanation: Explanation) -> dict[str, Any]:
             for span in [run.timeline.spans[link.span]]
         ],
         "memory": _memory(record, explanation),
+        "hungriest": [
+            {"case": name, "device_memory_bytes": size}
+            for name, size in explanation.device.hungriest
+        ],
         "graph": graph if run.bundles is None else None,
         "advice": [
             {"change": item.change, "saves_s": item.saves_s, "text": advice_text(explanation, item)}
@@ -67,8 +71,14 @@ def _use(use: Use) -> dict[str, Any]:
 
 def _card(explanation: Explanation, card: int) -> dict[str, Any]:
     use, slots = explanation.health.cards[card], explanation.run.pools.slots
+    name = explanation.run.cards[card]
+    work = next((own for own in explanation.device.cards if own.card == name), None)
     return {
-        "card": explanation.run.cards[card],
+        "card": name,
+        "held_s": work and work.held_s,
+        "worked_s": work and work.worked_s,
+        "peak_bytes": work and work.peak_bytes,
+        "total_bytes": work and work.total_bytes,
         **_use(use),
         "idle_s": sum(use.idle_s.values()),
         "idle_by_cause_s": use.idle_s,

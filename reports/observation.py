@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from npuflow.records.events import Ending, SlotState
+from npuflow.records.events import Ending, SlotChanged, SlotState
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports.bundles import MOST_APART, bundled
@@ -62,7 +62,8 @@ def observe(record: Record) -> Observation:
     # A resumed run can have other cards and wider pools than those that it began with.
     on_cards = [stage for case in cases for stage in case.stages if stage.card is not None]
     cards = list(dict.fromkeys([*start.cards, *(card for s in on_cards for card in s.cards)]))
-    slots = max([start.pools.slots, *(stage.slot + 1 for stage in on_cards)])
+    least_slots = 1 if start.pools.slots_adapt else start.pools.slots
+    slots = max([least_slots, *(stage.slot + 1 for stage in on_cards)])
     first_slot = {card: index * slots for index, card in enumerate(cards)}
 
     def slots_of(case: CaseRecord, stage: StageRecord) -> list[int]:
@@ -150,23 +151,30 @@ def _plan(record: Record, number: Mapping[str, int]) -> Plan:
     )
 
 
-def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Iterator[Stretch]:
-    def lapses_s(at_s: float) -> float:
-        """No state of a slot outlives the runner."""
-        return next((resume.at_s for resume in record.resumes if resume.at_s >= at_s), record.now_s)
-
-    next_change_s: dict[int, float] = {}
+def slot_states(record: Record) -> Iterator[tuple[SlotChanged, float]]:
+    """Each change, with the time until which its state lasted."""
+    next_change_s: dict[tuple[str, int], float] = {}
     for change in reversed(record.slot_changes):
-        if change.card in first_slot:
-            slot = first_slot[change.card] + change.slot
-            end_s = min(next_change_s.get(slot, record.now_s), lapses_s(change.at_s))
-            next_change_s[slot] = change.at_s
-            if cause := _OUTAGES.get(change.state):
-                yield Stretch(slot, cause, change.at_s, end_s)
+        until_s = next_change_s.get((change.card, change.slot), record.now_s)
+        next_change_s[change.card, change.slot] = change.at_s
+        yield change, min(until_s, _lapses_s(record, change.at_s))
+
+
+def _lapses_s(record: Record, at_s: float) -> float:
+    """No state of a slot outlives the runner."""
+    return next((resume.at_s for resume in record.resumes if resume.at_s >= at_s), record.now_s)
+
+
+def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Iterator[Stretch]:
+    for change, end_s in slot_states(record):
+        cause = _OUTAGES.get(change.state)
+        if cause and change.card in first_slot and change.slot < slots:
+            yield Stretch(first_slot[change.card] + change.slot, cause, change.at_s, end_s)
     for card, first in first_slot.items():
         if quarantined := record.quarantined.get(card):
+            end_s = _lapses_s(record, quarantined.at_s)
             for slot in range(first, first + slots):
-                yield Stretch(slot, Cause.QUARANTINED, quarantined.at_s, lapses_s(quarantined.at_s))
+                yield Stretch(slot, Cause.QUARANTINED, quarantined.at_s, end_s)
 
 
 def _waits_for_workers(pairs: Iterable[tuple[Span, StageRecord]]) -> Iterator[Stretch]:

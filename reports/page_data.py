@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count, islice
+from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -26,6 +27,7 @@ _LOGS_BYTES = 4 * 2**20
 _LOG_BYTES = 8 * 1024
 _ROWS_AT_ONCE = 1000
 _NO_DEFINITION = Definition()
+_sample = attrgetter("start_s", "at_s", "used_bytes", "total_bytes", "busy")
 
 
 def page_json(
@@ -49,7 +51,7 @@ def page_json(
         "repeat": around_flags(record.start),
         "problems": [[rows.numbers[c.case.id] for c in own.cases] for own in explanation.problems],
         "timelines": {name: timeline(health) for name, health in timelines.items()},
-        "samples": {},
+        "samples": {own.card: list(map(_sample, own.samples)) for own in explanation.device.cards},
     }
     yield f'{{"general":{compact_json(general)},"cases":['
     remaining, separator = map(rows.row, record.cases.values()), ""
@@ -178,4 +180,5 @@ def _is_easily_quoted(planned: PlannedCase) -> bool:
 def _place(stage: StageRecord) -> tuple[Any, ...]:
     start_s, end_s = results.command_times(stage)
     peak_bytes = stage.steps[0].peak_bytes if len(stage.steps) == 1 else stage.peak_bytes
-    return round(start_s, 4), round(end_s, 4), stage.card, stage.slot, peak_bytes, 0
+    memory = peak_bytes, stage.device_memory_bytes
+    return round(start_s, 4), round(end_s, 4), stage.card, stage.slot, *memory

@@ -1,15 +1,16 @@
 """timeline.svg: one picture of a run, for pages that run no script."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from itertools import groupby
 from operator import attrgetter
 
+from npuflow.records.events import CardUsed
 from npuflow.records.record import Record
 from npuflow.reports.explanation import CAUSE_WORDS, Explanation
 from npuflow.reports.lanes import Bar, Lane, Look
-from npuflow.reports.text import clock, ticks
+from npuflow.reports.text import clock, size, ticks
 from npuflow.scheduling.analysis.run_conditions import Cause
 from npuflow.scheduling.analysis.timeline_index import PoolKind
 from npuflow.suites.text import one_line
@@ -44,11 +45,16 @@ _INK = "#7a838f"
 
 _WIDTH, _PLOT_RIGHT, _TOP = 1000, 950, 26
 _CHAR_PX = 5.8
-_LANES_PER_POOL = 64
+_WORKERS, _SLOTS = 64, 256
+"""The most lanes of one pool."""
+_THIN_FROM = 4
+"""So many slots of a card are drawn as one block."""
+_MEMORY_PX = 22
 _COLUMNS = 7000
 """For all tracks together. A run with too many bars to name is drawn as columns of shades."""
 
 _Mark = tuple[float, float, str, str]  # start, end, colour, name
+_Names = Callable[[int], str]
 
 
 def timeline_svg(record: Record, explanation: Explanation) -> str:
@@ -56,31 +62,44 @@ def timeline_svg(record: Record, explanation: Explanation) -> str:
     title = f"Timeline of {one_line(record.start.suite, 100)}"
     if not health.makespan_s:
         return _document(title, 40, [_text(8, 24, "No stage ran.")])
-    pools = [(pool, list(own)) for pool, own in groupby(explanation.lanes, attrgetter("pool"))]
-    shown = [lane for _, lanes in pools for lane in lanes[:_LANES_PER_POOL]]
-    plot = _Plot(shown, health.makespan_s, run.workload.ids)
+    plot = _Plot(explanation.lanes, health.makespan_s, run.label)
+    samples = {card.card: card.samples for card in explanation.device.cards}
     parts: list[str] = []
     y = float(_TOP)
-    for pool, lanes in pools:
-        height = 24 if pool is PoolKind.CARDS and len(lanes) <= 8 else 18 if len(lanes) <= 8 else 11
-        for lane in lanes[:_LANES_PER_POOL]:
-            own = max(height, min(3 * height, 6 * len(lane.tracks)))
-            parts += plot.lane(lane, y, own - 2)
-            y += own
-        if hidden := lanes[_LANES_PER_POOL:]:
+    for pool, group in groupby(explanation.lanes, attrgetter("pool")):
+        lanes = list(group)
+        on_cards = pool is PoolKind.CARDS
+        most = _SLOTS if on_cards else _WORKERS
+        for card, own in groupby(lanes[:most], attrgetter("card")):
+            block = list(own)
+            if on_cards and len(block) >= _THIN_FROM:
+                height = max(4, min(11, 480 // len(lanes)))
+                parts += plot.block(block, y, height)
+                y += height * len(block) + 2
+            else:
+                height = 11 if len(lanes) > 8 else 24 if on_cards else 18
+                for lane in block:
+                    grown = max(height, min(3 * height, 6 * len(lane.tracks)))
+                    parts += plot.labels(lane.label, [lane], y + grown / 2)
+                    parts += plot.lane(lane, y, grown - 2)
+                    y += grown
+            if card in samples:
+                parts += plot.memory(samples[card], y)
+                y += _MEMORY_PX + 6
+        if hidden := lanes[most:]:
             parts.append(_text(plot.left, y + 10, f"{len(hidden)} more lanes are in report.html"))
             y += 14
         y += 10
-    legend, bottom = _legend(shown, plot.left, y + 8)
+    legend, bottom = _legend(explanation.lanes, plot.left, y + 8)
     return _document(title, bottom, [*plot.axis(y - 8), *parts, *legend])
 
 
 class _Plot:
-    def __init__(self, lanes: Sequence[Lane], makespan_s: float, names: Sequence[str]) -> None:
+    def __init__(self, lanes: Sequence[Lane], makespan_s: float, name_of: _Names) -> None:
         longest = max((len(one_line(lane.label, 28)) for lane in lanes), default=0)
-        self.left = round(16 + 1.1 * _CHAR_PX * longest)
+        self.left = round(28 + 1.1 * _CHAR_PX * longest)
         self._makespan_s = makespan_s
-        self._names = names
+        self._name_of = name_of
         tracks = sum(len(lane.tracks) for lane in lanes)
         self._share = min(_PLOT_RIGHT, 1 + _COLUMNS // max(1, tracks))
         self._named = sum(len(lane.bars) for lane in lanes) <= 300
@@ -94,20 +113,45 @@ class _Plot:
             yield f'<path d="{line}" stroke="{_INK}" stroke-opacity=".22"/>'
             yield _text(self.x(at_s), _TOP - 11, clock(at_s), 'text-anchor="middle"')
 
+    def labels(self, name: str, lanes: Sequence[Lane], middle: float) -> Iterator[str]:
+        busy = sum(lane.busy_s for lane in lanes) / len(lanes) / self._makespan_s
+        yield _text(self.left - 8, middle + 2.5, one_line(name, 28), 'text-anchor="end"')
+        yield _text(_WIDTH - 10, middle + 2.5, f"{busy:.0%}", 'text-anchor="end"')
+
+    def block(self, slots: Sequence[Lane], y: float, height: float) -> Iterator[str]:
+        name = f"card {slots[0].card}, {len(slots)} slots"
+        yield from self.labels(name, slots, y + height * len(slots) / 2)
+        for number, lane in enumerate(slots):
+            yield from self.lane(lane, y + number * height, height - 1)
+
+    def memory(self, samples: Sequence[CardUsed], y: float) -> Iterator[str]:
+        """The whole height is the card's size."""
+        yield _text(self.left - 8, y + 15, "memory", 'text-anchor="end"')
+        yield _text(_WIDTH - 2, y + 15, size(samples[-1].total_bytes), 'text-anchor="end"')
+        box = f'x="{self.left}" y="{y:g}" width="{_PLOT_RIGHT - self.left}" height="{_MEMORY_PX}"'
+        yield f'<rect {box} fill="{_INK}" opacity=".12"/>'
+        heights = [0] * _PLOT_RIGHT
+        for sample in samples:
+            px = round(_MEMORY_PX * min(1, sample.used_bytes / (sample.total_bytes or 1)))
+            for x in range(
+                int(self.x(sample.start_s)), min(int(self.x(sample.at_s)) + 1, _PLOT_RIGHT)
+            ):
+                heights[x] = max(heights[x], px)
+        steps = (f"V{y + _MEMORY_PX - px:g}h{len(list(own))}" for px, own in groupby(heights))
+        path = f"M0 {y + _MEMORY_PX:g}{''.join(steps)}V{y + _MEMORY_PX:g}"
+        yield f'<path d="{path}" fill="{MEMORY_COLOUR}"><title>memory in use</title></path>'
+
     def lane(self, lane: Lane, y: float, height: float) -> Iterator[str]:
-        baseline = y + height / 2 + 3.5
-        busy = lane.busy_s / self._makespan_s
-        yield _text(self.left - 8, baseline, one_line(lane.label, 28), 'text-anchor="end"')
-        yield _text(_WIDTH - 10, baseline, f"{busy:.0%}", 'text-anchor="end"')
         idle = [(start, end, IDLE_COLOURS[cause], "") for _, cause, start, end in lane.idle]
-        yield from self._marks(idle, y + height / 2 - 1.5, 3)
+        thickness = 3 if height > 10 else 1
+        yield from self._marks(idle, y + (height - thickness) / 2, thickness)
         for top, share, bars in lane.strips():
             marks = [(bar.start_s, bar.end_s, COLOURS[bar.look], self._name(bar)) for bar in bars]
             own = height if share == 1 else 0.85 * share * height
             yield from self._marks(marks, round(y + top * height, 1), round(own, 1))
 
     def _name(self, bar: Bar) -> str:
-        return self._names[bar.case] + (f" ({bar.cards:g} cards)" if bar.cards > 1 else "")
+        return self._name_of(bar.case) + (f" ({bar.cards:g} cards)" if bar.cards > 1 else "")
 
     def _marks(self, marks: Sequence[_Mark], y: float, height: float) -> Iterator[str]:
         if self._named and height > 3:

@@ -45,6 +45,13 @@ def _events(record: Record, explanation: Explanation) -> Iterator[dict[str, Any]
             yield _slice(name, stage.stage, bar.start_s, bar.end_s) | track | {"args": facts}
         for _, cause, start_s, end_s in () if share else lane.idle:
             yield _slice(f"idle: {CAUSE_WORDS[cause]}", "idle", start_s, end_s) | track
+    for card in explanation.device.cards:
+        for sample in card.samples:
+            counter = {"ph": "C", "ts": round(sample.start_s * 1e6), "pid": 1}
+            yield counter | {
+                "name": f"card {card.card} memory",
+                "args": {"bytes": sample.used_bytes},
+            }
     moments = [
         *((notice.at_s, notice.message) for notice in record.notices),
         *(

@@ -4,7 +4,7 @@ A change is compared with a simulation of the run as it was, not with the run it
 costs which the simulator leaves out cannot pass for a saving.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import ceil, inf
@@ -27,6 +27,7 @@ LEAST_SHARE = 0.03
 LEAST_S = 0.5
 
 _LEAST_WORK = 4_000
+_MOST_SHARERS = 8
 _OWN_COSTS = (Cause.HAND_OFF, Cause.WORKER_START, Cause.CHECKING)
 _LONG_SETUP_S = 2.0
 _LONG_SETUP_SHARE = 0.1
@@ -38,6 +39,7 @@ class Change(StrEnum):
     FIX_CARDS = "mend_cards"
     JOBS = "jobs"
     CARDS = "cards"
+    SHARE_CARDS = "share_cards"
     CPU_SLOTS = "cpu_slots"
     MEMORY = "memory"
     GROUPS = "groups"
@@ -62,6 +64,19 @@ class Advice:
     """The stages that would be shorter."""
 
 
+@dataclass(frozen=True, slots=True)
+class DeviceLoad:
+    """What was measured on the cards."""
+
+    worked_s: float
+    """Summed over all cards."""
+    free_bytes: tuple[int, ...]
+    peak_bytes: Mapping[int, int]
+    """By case."""
+    alone: Set[int]
+    """The cases that measure speed."""
+
+
 def advise(
     health: ScheduleHealth,
     pools: Pools,
@@ -72,6 +87,7 @@ def advise(
     may_reorder: bool = True,
     setup_s: float = 0.0,
     prepare_s: float = 0.0,
+    device: DeviceLoad | None = None,
 ) -> list[Advice]:
     """The changes that are worth making, the largest saving first. Each is tried on its own.
 
@@ -85,12 +101,14 @@ def advise(
     trials = _WhatIf(spent, replace(pools, cards=pools.cards - quarantined), plan, health, setup_s)
     long_s = max(_LONG_SETUP_S, _LONG_SETUP_SHARE * (setup_s + health.makespan_s))
     before = (Advice(Change.PREPARE, prepare_s), Advice(Change.SETUP, setup_s - prepare_s))
+    sharing = list(_shared_cards(trials, health, device)) if device else []
     found = [
+        *sharing,
         *(item for item in before if item.saves_s >= long_s),
         *_waits_for_cards(trials, health),
         *_shorter_stages(trials, health, losses),
         *_split_files(trials, health),
-        *_wider_pools(trials, health, quarantined),
+        *_wider_pools(trials, health, quarantined, more_cards=not sharing),
         *_fewer_constraints(trials, health, may_reorder),
     ]
     advice = sorted(
@@ -204,7 +222,26 @@ def _adding(work: Workload, spans: Iterable[Span], factor: float) -> Workload:
     return work.with_seconds(seconds)
 
 
-def _wider_pools(trials: _WhatIf, health: ScheduleHealth, quarantined: int) -> Iterator[Advice]:
+def _shared_cards(trials: _WhatIf, health: ScheduleHealth, device: DeviceLoad) -> Iterator[Advice]:
+    """The simulator does not know that a card can be busy, so the measured work limits the gain."""
+    pools, cards = trials.pools, health.pools.get(PoolKind.CARDS)
+    if not cards or not pools.cards or pools.slots_adapt:
+        return
+    runs_s = cards.busy_s * cards.width
+    slots = min(_MOST_SHARERS, int(runs_s / device.worked_s) if device.worked_s else _MOST_SHARERS)
+    if slots < 2 * pools.slots:
+        return
+    work = trials.work
+    work = replace(work, device_bytes=device.peak_bytes, alone={*work.alone, *device.alone})
+    shared = replace(pools, slots=slots, workers=None, card_free_bytes=device.free_bytes)
+    saves_s = min(trials.saving_s(work, shared), trials.base_s - device.worked_s / pools.cards)
+    if saves_s >= trials.least_s:
+        yield Advice(Change.SHARE_CARDS, saves_s, pools.slots, slots)
+
+
+def _wider_pools(
+    trials: _WhatIf, health: ScheduleHealth, quarantined: int, more_cards: bool
+) -> Iterator[Advice]:
     pools = trials.pools
 
     def widened(change: Change, old: int, vary: Callable[[int], Pools]) -> Advice:
@@ -220,7 +257,7 @@ def _wider_pools(trials: _WhatIf, health: ScheduleHealth, quarantined: int) -> I
     if quarantined:
         fixed = replace(pools, cards=pools.cards + quarantined)
         yield Advice(Change.FIX_CARDS, trials.saving_s(pools=fixed), pools.cards, fixed.cards)
-    elif PoolKind.CARDS in health.pools:
+    elif more_cards and PoolKind.CARDS in health.pools:
         yield widened(Change.CARDS, pools.cards, lambda width: replace(pools, cards=width))
     if PoolKind.CPU in health.pools:
         yield widened(

@@ -6,7 +6,16 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from real_browser import chromium
-from staged_runs import StagedRun, bad_night, planned, play, random_cases, red_night, tiny_tests
+from staged_runs import (
+    StagedRun,
+    bad_night,
+    planned,
+    play,
+    random_cases,
+    red_night,
+    sampled_run,
+    tiny_tests,
+)
 
 from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome
@@ -335,3 +344,16 @@ def test_a_test_inside_a_bundle_has_its_row_and_its_place(open_report, tmp_path,
     page.keyboard.press("p")
     assert page.inner_text("#tooltip b").startswith("tests/ops0/test_op3.py::test_shape4")
     assert "1 more" in page.inner_text("#tooltip b") and "slot 3" in page.inner_text("#tooltip")
+
+
+def test_many_slots_are_one_block_with_the_memory_of_their_card_below(open_report, tmp_path):
+    page = open_report(sampled_run(tmp_path, slots=16, busy=0.05, size=64))
+    page.locator("canvas").scroll_into_view_if_needed()
+    box = page.locator("canvas").bounding_box()
+    assert box["height"] < 650
+    page.mouse.move(box["x"] + 0.49 * box["width"], box["y"] + 285)
+    assert page.inner_text("#tooltip b") == "32.0 GiB of 80.0 GiB in use"
+    assert "It worked 80% of the time." in page.inner_text("#tooltip")
+    page.click("#device a.case")
+    assert names(page) == ["tests/test_gemm.py::test_gemm[5]"]
+    assert "3.0 GiB" in page.inner_text("tr.row")

@@ -55,6 +55,15 @@ def test_a_large_run_of_added_cases_is_counted_rather_than_listed(tmp_path, caps
     assert lines[-1] == "4000/4000 done  2000 passed  2000 failed  0 skipped"
 
 
+def test_passes_that_come_in_batches_are_counted_too(tmp_path, capsys):
+    run = StagedRun(tmp_path, [planned(f"t{number}", "r") for number in range(2100)])
+    for first in range(0, 2100, 70):
+        ids, zeros = tuple(f"t{first + number}" for number in range(70)), (0.0,) * 70
+        times = {"at_s": 0, "starts_s": zeros, "durations_s": zeros}
+        run.add(ev.BatchPassed(card="0", slot=0, cases=ids, **times))
+    assert sum("/2100 done" in line for line in shown(run, capsys)) == 20
+
+
 @pytest.mark.slow
 def test_the_views_import_nothing_heavy_before_the_first_case():
     code = "import sys, npuflow.cli.summary, npuflow.reports.writer; print(*sys.modules)"

@@ -288,3 +288,18 @@ def red_night(folder, shapes=3):
         *grid_test("tests/vision/test_pool.py::test_pool", **both, layout=["nchw", "nhwc"]),
     ]
     return grid_run(folder, cases, error_of, commit=HEAD, branch="main")
+
+
+def sampled_run(folder, slots, busy, peak_gib=2, size=32, cards=("0", "1")):
+    """Runs of 10 s on cards of 80 GiB, each of which keeps its card `busy` for that share."""
+    cases = list(grid_test("tests/test_gemm.py::test_gemm", n=range(size)))
+    run, lanes = StagedRun(folder, cases, cards=cards, slots=slots), len(cards) * slots
+    for number, case in enumerate(cases):
+        (turn, lane), peak = divmod(number, lanes), (peak_gib + (number == 5)) * 2**30
+        place = {"card": cards[lane // slots], "slot": lane % slots, "logged": False}
+        run.ran(case.id, 10 * turn, 10 * turn + 10, device_memory_bytes=peak, **place)
+    for card, at_s in product(cards, range(0, 10 * size // lanes, 2)):
+        used = slots * peak_gib * 2**30 * (1 + at_s % 10) // 9
+        sample = {"used_bytes": used, "total_bytes": 80 * 2**30, "busy": busy and busy * slots}
+        run.add(ev.CardUsed(start_s=at_s, at_s=at_s + 2, card=card, **sample))
+    return run.finish()
