@@ -8,7 +8,13 @@ from pathlib import Path
 
 from npuflow.sources.suite_file.case_fields import fields_of, with_defaults
 from npuflow.sources.suite_file.document import Document, read_document
-from npuflow.sources.suite_file.matrix import case_name, combinations, exclusion_faults
+from npuflow.sources.suite_file.field_types import Globs
+from npuflow.sources.suite_file.matrix import (
+    case_name,
+    combinations,
+    exclusion_faults,
+    matching_files,
+)
 from npuflow.sources.suite_file.model import SOURCE_KEYS, SuiteFile, validate
 from npuflow.suites.case import STAGES, Case, Definition, Step
 from npuflow.suites.collector import collector_paused
@@ -61,7 +67,7 @@ class _Expansion:
         """The entries that stand for the tests of another tool."""
         self._document = document
         self._skip_exit_codes = file.skip_exit_codes
-        self._entries = with_defaults(file.cases, file.defaults)
+        self._entries = list(with_defaults(file.cases, file.defaults))
         self._env = file.defaults.env if file.defaults else {}
         self._may_create_folders = bool(file.prepare)
         self._folders: dict[str | None, Path] = {None: document.path.parent}
@@ -69,8 +75,11 @@ class _Expansion:
         """For the name of each entry and of each case."""
         self._members: dict[str, tuple[str, ...]] = {}
         """The cases of each matrix entry."""
+        self._file_axis: dict[int, str] = {}
+        """For each entry with a glob, the variable that names a case's own file."""
 
     def cases(self) -> tuple[Case, ...]:
+        self._find_files()
         self._check_size()
         self._claim_names()
         self._check_edges()
@@ -80,6 +89,17 @@ class _Expansion:
     def _error(self, index: int, place: tuple[str | int, ...], message: str) -> InputError:
         name = self._entries[index].name
         return self._document.error(("cases", index, *place), f'case "{name}" {message}')
+
+    def _find_files(self) -> None:
+        for index, entry in enumerate(self._entries):
+            for key in [key for key, axis in entry.matrix.items() if isinstance(axis, Globs)]:
+                try:
+                    files = matching_files(entry.matrix[key], self._folder(index))
+                except ValueError as error:
+                    raise self._error(index, ("matrix", key), f"has a glob: {error}") from None
+                entry = entry.model_copy(update={"matrix": entry.matrix | {key: files}})
+                self._entries[index] = entry
+                self._file_axis.setdefault(index, key)
 
     def _check_size(self) -> None:
         cases = values = chars = 0
@@ -199,12 +219,20 @@ class _Expansion:
             fields["env"] = self._env | entry.env | combination
             if combination:
                 fields["family"] = entry.name
-                fields["definition"] = Definition(function=entry.name, params=combination)
+                fields["definition"] = Definition(
+                    self._file(index, combination), entry.name, combination
+                )
             case = Case(case_name(entry, combination), self._folder(index), **fields)
             if source:
                 settings = getattr(entry, source)
                 self.listed.append(Entry(source, settings, case, given, overrides, f"{case.name}/"))
             yield case
+
+    def _file(self, index: int, combination: dict[str, str]) -> str:
+        if index not in self._file_axis:
+            return ""
+        path = self._folder(index) / combination[self._file_axis[index]]
+        return os.path.relpath(path, self._document.path.parent)
 
     def _source_of(self, index: int) -> str | None:
         """The tool whose tests the entry stands for, if any."""

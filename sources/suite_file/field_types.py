@@ -37,6 +37,10 @@ class ItemError(ValueError):
         self.key = key
 
 
+class Globs(tuple[str, ...]):
+    """An axis of a matrix whose values are the files that match these patterns."""
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         found = "a list" if isinstance(value, list) else "a mapping"
@@ -53,7 +57,7 @@ def _filled(value: Any) -> str:
     return text
 
 
-def _printable(value: Any) -> str:
+def printable_value(value: Any) -> str:
     text = _text(value)
     if found := _UNPRINTABLE.search(text):
         raise ValueError(f"holds the unprintable character {found[0]!r}. Remove it.")
@@ -63,7 +67,7 @@ def _printable(value: Any) -> str:
 
 
 def _name(value: Any) -> str:
-    return _printable(_filled(value))
+    return printable_value(_filled(value))
 
 
 def _optional(read: Callable[[Any], _T]) -> Callable[[Any], _T | None]:
@@ -111,10 +115,18 @@ def _variable(name: str) -> str:
 
 
 def _axis(value: Any) -> tuple[str, ...]:
-    values = _one_or_many(_printable)(value)
+    values = _one_or_many(printable_value)(value)
     if not values:
         raise ValueError("has no values, so there would be no cases. List at least one.")
     return values
+
+
+def _axis_or_glob(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, dict):
+        return _axis(value)
+    if value.keys() != {"glob"}:
+        raise ValueError('expected a list of values, or files as in {glob: "examples/*.py"}.')
+    return Globs(map(_filled, _axis(value["glob"])))
 
 
 def parse_flag(value: Any) -> bool:
@@ -262,7 +274,10 @@ Env = Annotated[
 ]
 Matrix = Annotated[
     dict[str, tuple[str, ...]],
-    PlainValidator(_mapping(_variable, _axis, "{dtype: [fp16, fp32]}"), dict[str, _Axis] | None),
+    PlainValidator(
+        _mapping(_variable, _axis_or_glob, "{dtype: [fp16, fp32]}"),
+        dict[str, _Axis | Annotated[dict[Literal["glob"], _Axis], Field(min_length=1)]] | None,
+    ),
     _NAMED,
 ]
 Flag = Annotated[bool, PlainValidator(parse_flag, Literal[True, False, *_TRUTH])]

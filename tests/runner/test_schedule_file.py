@@ -10,7 +10,6 @@ from npuflow.runner.planning.schedule_file import (
 )
 from npuflow.suites.case import Case, Variant
 from npuflow.suites.errors import InputError
-from npuflow.suites.limits import MAX_FILE_BYTES
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,6 @@ def test_only_names_that_need_quotes_get_them(tmp_path):
         ("add\n".encode("utf-16"), "not UTF-8"),
         ("add\n".encode("utf-16-le"), "not UTF-8"),
         (b'add\n"a\\q"\n', r"order.txt:2: .*backslash"),
-        pytest.param(b"a" * (MAX_FILE_BYTES + 1), "over the limit", id="too large"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, content, cause):

@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 from textwrap import dedent
 
@@ -274,6 +275,47 @@ def test_prepare_may_create_a_cwd(load, tmp_path):
     assert suite.cases[0].cwd == tmp_path / "made"
 
 
+def test_a_glob_makes_a_case_of_each_file_that_bash_finds(load, tmp_path):
+    names = ["a.py", "sub/deep/b c.py", "$(touch x).py", "[1].py", "数.py", "-n.py", "notes.txt"]
+    for name in [*names, ".hidden.py", ".venv/lib.py", "folder.py/readme"]:
+        (tmp_path / "my [ex]" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "my [ex]" / name).touch()
+    (tmp_path / "my [ex]/sub/loop").symlink_to("..")
+    suite = load("""
+        cases:
+          - {name: ex, cwd: "my [ex]", run: x, matrix: {script: {glob: "**/*.py"}}}
+          - name: some
+            run: x
+            matrix: {script: {glob: ["*/.venv/*", "*/sub/**"]}, n: [1, 2]}
+            exclude: {n: 2}
+    """)
+    listing = 'cd my*; for f in **/*.py; do [[ -d $f || $f == *loop/* ]] || echo "$f"; done'
+    found = subprocess.check_output(["bash", "-O", "globstar", "-c", listing], cwd=tmp_path)
+    *scripts, hidden, deep = suite.cases
+    values = [case.env["script"].removeprefix("./") for case in scripts]
+    assert values == sorted(found.decode().splitlines())
+    assert {"ex[script=./-n.py]", "ex[script=$(touch x).py]"} < {case.id for case in scripts}
+    assert scripts[-1].definition.file == "my [ex]/数.py"
+    assert hidden.id == "some[script=my [ex]/.venv/lib.py,n=1]"
+    assert deep.env["script"] == "my [ex]/sub/deep/b c.py"
+
+
+@pytest.mark.parametrize(
+    ("axis", "words"),
+    [
+        ("{glob: ['*.yaml', '*.pyy']}", '"*.pyy" matches no file'),
+        ("{glob: .}", "matches no file"),
+        ("{glob: '**.py'}", "between slashes"),
+        ("{glob: '*.sh'}", "'a\\nb.sh' holds the unprintable"),
+        ("{globs: '*'}", "or files as in"),
+    ],
+)
+def test_a_bad_glob_is_refused_at_its_line(refusal, tmp_path, axis, words):
+    (tmp_path / "a\nb.sh").touch()
+    message = refusal(f"cases:\n- name: a\n  run: x\n  matrix:\n    script: {axis}")
+    assert message.startswith("npuflow.yaml:5: ") and words in message
+
+
 def _bomb(leaf, template):
     levels = (f"x-{i}: &a{i} " + template % ", ".join([f"*a{i - 1}"] * 9) for i in range(1, 30))
     return "\n".join([f"x-0: &a0 {leaf}", *levels, CASE])
@@ -285,29 +327,33 @@ def _matrix(name, axes, size, **more):
 
 
 OVERSIZE = {
-    "aliases": (_bomb("a", "[%s]"), "5,000,000 values"),
-    "merges": (_bomb("{k: v}", "{<<: [%s]}"), "5,000,000 values"),
-    "text": (_bomb("a" * 100_000, "[%s]"), "256 MiB of text"),
+    "aliases": (_bomb("a", "[%s]"), "30,000,000 values"),
+    "merges": (_bomb("{k: v}", "{<<: [%s]}"), "30,000,000 values"),
+    "text": (_bomb("a" * 100_000, "[%s]"), "1024 MiB of text"),
     "nesting": ("cases: " + "[" * 100_000, "20 levels"),
-    "list": ("cases: [" + "a," * 100_001, "100,000 items"),
-    "matrix": ({"cases": [_matrix("a", 30, 10)]}, "100,000 cases"),
-    "matrices": ({"cases": [_matrix(name, 2, 200) for name in "abc"]}, "100,000 cases"),
-    "edges": ({"cases": [_matrix("a", 2, 40), _matrix("b", 2, 40, needs="a")]}, "1,000,000 edges"),
+    "list": ("cases: [" + "a," * 1_001, "1,000 items"),
+    "matrix": ({"cases": [_matrix("a", 30, 10)]}, "1,000,000 cases"),
+    "matrices": ({"cases": [_matrix(name, 2, 600) for name in "abc"]}, "1,000,000 cases"),
+    "edges": ({"cases": [_matrix("a", 2, 40), _matrix("b", 2, 40, needs="a")]}, "2,000,000 edges"),
     "env": (
-        {"defaults": {"env": {f"V{i}": "" for i in range(1000)}}, "cases": [_matrix("a", 2, 100)]},
-        "5,000,000 values",
+        {"defaults": {"env": {f"V{i}": "" for i in range(400)}}, "cases": [_matrix("a", 2, 200)]},
+        "30,000,000 values",
     ),
 }
 
 
 @pytest.mark.parametrize("kind", OVERSIZE)
-def test_a_suite_past_a_limit_is_refused(refusal, kind):
+def test_a_suite_past_a_limit_is_refused(refusal, kind, monkeypatch):
+    monkeypatch.setattr(document, "MAX_CASES", 1_000)  # a million take seconds to parse
     source, limit = OVERSIZE[kind]
     assert f"limit of {limit}" in refusal(source if isinstance(source, str) else json.dumps(source))
 
 
-def test_an_oversize_file_is_refused_unparsed(refusal):
-    assert "limit of 32 MiB" in refusal(bytes(32 * 2**20 + 1))
+def test_an_oversize_file_is_refused_unparsed(tmp_path):
+    with (tmp_path / "npuflow.yaml").open("wb") as file:
+        file.truncate(128 * 2**20 + 1)
+    with pytest.raises(InputError, match="limit of 128 MiB"):
+        load_suite(tmp_path)
 
 
 def test_a_suite_is_located_without_being_read(tmp_path, monkeypatch):
