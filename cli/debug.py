@@ -46,7 +46,7 @@ def debug(
     There is no timeout, and nothing enters the history. The exit code is the command's own.
     """
     options = options or RunOptions()
-    if given := [name for name in _NOT_HERE if getattr(options, name)]:
+    if given := [name for name in (*_NOT_HERE, "budget") if getattr(options, name)]:
         raise InputError(f"--{given[0].replace('_', '-')} does not work with debug. Leave it out.")
     target = tool_suite(suite, case, tool_args, python) or suite
     prepared = prepare_case(target, case, options, _Progress(), notify)

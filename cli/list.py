@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from npuflow.cli.options import PlanFlags, SuitePath, notify
+from npuflow.reports.scope import budget_text, covered_by_plan
 from npuflow.runner.options import PlanOptions
+from npuflow.runner.planning.budget import within_budget
 from npuflow.runner.planning.plan import known_timings
 from npuflow.runner.selection.listing import listed_only
-from npuflow.runner.setup import set_up
+from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.case import ALL_CARDS, Case
@@ -30,7 +33,11 @@ def list_cases(
     """Show the cases that a selection holds, with their tags, cards and expected time."""
     options = options or PlanOptions()
     setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
-    timings = known_timings(setup, options, notify).timings
+    history, past, timings = known_timings(setup, options, notify)
+    if options.budget:
+        choice = within_budget(fitted(setup, options), options, history, past, timings, notify)
+        setup = replace(setup, cases=choice.cases)
+        notify(budget_text(choice.budget, covered_by_plan(choice.cases)))
     rows = [_row(case, timings.get(case.id)) for case in with_skips_spread(setup.cases)]
     print(json.dumps(rows) if as_json else for_terminal("\n".join(_lines(rows))))
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from npuflow.reports.scope import budget_text, coverage_fields, covered_by_plan
 from npuflow.runner.planning.plan import RunPlan
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
@@ -26,10 +27,15 @@ def plan_document(
         "bound_chain": [cases[case].name for case in chosen.bound.chain],
         **_tasks(planned, chosen),
         "timed_cases": sum(case.id in planned.timings for case in cases),
+        "left_out": planned.budget.left_out if planned.budget else 0,
         "skipped": dict(planned.skipped),
         "order": [cases[case].name for case in planned.plan.order],
         "timeline": [_row(span, setup, planned) for span in chosen.timeline.spans],
     }
+    if planned.budget:
+        covered = covered_by_plan(cases)
+        document["coverage"] = coverage_fields(covered, planned.budget.whole)
+        document["budget"] = budget_text(planned.budget, covered)
     if gain := others.gain_from_splitting():
         document["split_files_saves"] = _rounded(gain)
     if compare:

@@ -71,6 +71,8 @@ def _facts(plan: Document) -> Iterator[tuple[str, str]]:
             yield "Timings", f"guessed for {counted(guessed, 'case')} with none"
     else:
         yield "Predicted end", "unknown, with no timings. Run once, or pass --schedule-report."
+    if "budget" in plan:
+        yield "Budget", plan["budget"]
     if gain := plan.get("split_files_saves"):
         basis = f"{duration(gain * makespan_s)}" if makespan_s else "if all tests are equally long"
         yield "Advice", f"--split-files would save {gain:.0%} ({basis})"

@@ -33,7 +33,7 @@ RunTree = Callable[[Path, PresmokeOptions], AbstractContextManager[Record]]
 
 _AS_A_RETRY = {
     "schedule": "auto",
-    **dict.fromkeys(("schedule_file", "export_schedule", "max_failures", "shard")),
+    **dict.fromkeys(("schedule_file", "export_schedule", "max_failures", "shard", "budget")),
     **dict.fromkeys(("strict_schedule", "empty_vendors", "resume", "rerun_failed"), False),
     **{name: list[str]() for name in ("filter", "exclude")},
 }
@@ -115,7 +115,7 @@ def _run_with_retries(
 def _is_filtered(options: PresmokeOptions) -> bool:
     """Such a run may need the packages that the cases which it leaves out have installed."""
     filters = (options.filter, options.exact_filter, options.tag, options.changed_since)
-    return any(filters) or options.rerun_failed
+    return any(filters) or bool(options.budget) or options.rerun_failed
 
 
 def _cards_presmoke_would_use(options: PresmokeOptions, cards: Cards) -> tuple[str, ...]:

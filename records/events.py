@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.case import Definition, Stage, Variant, case_id
+from npuflow.suites.coverage import Coverage
 from npuflow.suites.suite import Suggestion
 
 JOURNAL_VERSION = 3
@@ -170,6 +171,22 @@ class Shard:
     """The ids that all shards together must cover."""
 
 
+@dataclass(frozen=True, slots=True)
+class Budget:
+    limit_s: float
+    left_out: int
+    """How many cases it did not choose. The journal does not name them."""
+    whole: Coverage
+    """What there is to cover in the selection, with that of all other shards."""
+
+
+@dataclass(frozen=True, slots=True)
+class PinnedFailures:
+    count: int
+    since: str | None
+    """The date of the oldest."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunStarted:
     """The first event. Orders and batches hold only the cases that were to be dispatched."""
@@ -217,6 +234,8 @@ class RunStarted:
     """Whether the run began while its plan was being finished. `Replanned` brings the rest."""
     awaits_batches: bool = False
     """Whether the final plan may have batches, which the draft lacks."""
+    budget: Budget | None = None
+    known_failures: PinnedFailures | None = None
     shard: Shard | None = None
     merged_from: tuple[str, ...] | None = None
     """The shards' run ids, if this is their merge."""
@@ -484,6 +503,14 @@ class RunFailed:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class BudgetSpent:
+    """The time ran out, and all that had begun has ended. The other cases leave the record."""
+
+    event: Literal["budget_spent"] = "budget_spent"
+    at_s: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunEnded:
     """Missing from the journal of a run that was killed."""
 
@@ -511,5 +538,6 @@ Event = (
     | Spilled
     | Notice
     | RunFailed
+    | BudgetSpent
     | RunEnded
 )

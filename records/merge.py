@@ -123,6 +123,17 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         for shard in shards
         for placeholder, names in shard.record.placeholders.items()
     }
+    budget = next((start.budget for start in starts if start.budget), None)
+    cases = (
+        each
+        for case in whole.cases
+        for each in discovered.get(case.id, [planned.get(case.id, case)])
+    )
+    if budget:
+        budget = replace(budget, left_out=sum(shard.record.left_out for shard in shards))
+    # If a shard is missing, nothing tells its cases from those that the others left out.
+    is_complete = len(shards) == shard_of(shards[0].record).count
+    known = [start.known_failures for start in starts if start.known_failures]
     run_ids = tuple(start.run_id for start in starts)
     order = _abreast(start.order for start in starts)
     run_order = _abreast(start.run_order or start.order for start in starts)
@@ -142,11 +153,9 @@ def _merged_start(whole: RunStarted, shards: Sequence[_Placed]) -> RunStarted:
         card_kind=", ".join(_once(start.card_kind for start in with_cards)),
         cards=cards,
         pools=_summed([start.pools for start in hosts.values()], len(cards)),
-        cases=tuple(
-            each
-            for case in whole.cases
-            for each in discovered.get(case.id, [planned.get(case.id, case)])
-        ),
+        cases=tuple(c for c in cases if c.id in planned or not (budget and is_complete)),
+        budget=budget,
+        known_failures=max(known, key=lambda own: own.count, default=None),
         order=order,
         run_order=None if run_order == order else run_order,
         verify_order=None if verify_order == order else verify_order,

@@ -12,6 +12,7 @@ from npuflow.records.events import (
     NO_METRICS,
     STAGE_FACTS,
     BatchPassed,
+    BudgetSpent,
     CardQuarantined,
     CardUsed,
     CaseEnded,
@@ -172,6 +173,7 @@ class Record:
         """The cases at the start, with any placeholders."""
         self.placeholders: dict[str, tuple[str, ...]] = {}
         """The cases that took the place of each placeholder."""
+        self.left_out = start.budget.left_out if start.budget else 0
         self.slot_changes: list[SlotChanged] = []
         self.quarantined: dict[str, CardQuarantined] = {}
         self.card_uses: list[CardUsed] = []
@@ -240,6 +242,8 @@ class Record:
                     self.cases[name].ended = None
             case EditsFound():
                 self.edits.append(event)
+            case BudgetSpent():
+                self._leave_out_the_rest()
             case RunEnded():
                 self._interrupt_open_stages()
                 self.end = event
@@ -305,6 +309,33 @@ class Record:
         for case in cases:
             self.cases[case.id].case = case
 
+    def _leave_out_the_rest(self) -> None:
+        """A case that has ever failed stays, and without a result it keeps the run red."""
+        kept = {
+            name: case
+            for name, case in self.cases.items()
+            if case.ended or any(stage.ending is not Ending.PASSED for stage in case.stages)
+        }
+        self.left_out += len(self.cases) - len(kept)
+        self.cases = kept
+
+        def only_kept(ids: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(filter(kept.__contains__, ids))
+
+        for own in kept.values():
+            if (case := own.case).needs or case.after:
+                own.case = replace(case, needs=only_kept(case.needs), after=only_kept(case.after))
+        start = self.start
+        batches = (replace(batch, cases=only_kept(batch.cases)) for batch in start.batches)
+        self.start = replace(
+            start,
+            cases=tuple(own.case for own in kept.values()),
+            order=only_kept(start.order),
+            run_order=start.run_order and only_kept(start.run_order),
+            verify_order=start.verify_order and only_kept(start.verify_order),
+            batches=tuple(batch for batch in batches if batch.cases),
+        )
+
     def cause_of(self, case: CaseRecord) -> CaseRecord:
         """The case whose own result blocked this one, however indirectly, or else this one."""
         while case.ended and case.ended.blocked_by in self.cases:
@@ -350,6 +381,7 @@ class Record:
         """The build that repeats share is only a part of their case, so its pass does not count."""
         builds = {case.original_id for case in self.start.cases if case.repeat_of}
         return any(
-            case.status == "PASS" and (case.case.repeat_of or name not in builds)
+            (case.status == "PASS" or case.outcome is Outcome.XFAILED)
+            and (case.case.repeat_of or name not in builds)
             for name, case in self.cases.items()
         )

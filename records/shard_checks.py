@@ -75,7 +75,9 @@ def check_shards(records: Sequence[Record]) -> None:
         raise InputError(
             f"A shard ran {quoted_list(sorted(strays))}, which none selected. {_SAME_SPLIT}"
         )
-    if len(records) == whole.count and (left := [c for c in whole.suite_cases if c not in times]):
+    left = [case for case in whole.suite_cases if case not in times]
+    left_out = sum(record.start.budget.left_out for record in records if record.start.budget)
+    if len(records) == whole.count and len(left) > left_out:
         raise InputError(f"No shard ran {quoted_list(left)}. {_SAME_SPLIT}")
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.records.events import Ending, Raised, StageEnded
+from npuflow.records.events import Ending, Raised, StageFacts
 from npuflow.records.logs import first_error, last_output
 from npuflow.records.record import StageRecord
 from npuflow.suites.text import one_line
 
-_Stage = StageEnded | StageRecord
+_Stage = StageFacts | StageRecord
 _MESSAGE_CHARS = 20_000
 _TRACEBACK = "Traceback (most recent call last):"
 _TRACEBACK_LINES = 200

@@ -14,6 +14,7 @@ from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document
 from npuflow.reports.problems import Problem
 from npuflow.reports.repeats import Rate
+from npuflow.reports.scope import scope_fields
 from npuflow.reports.text import compact_json, rounded
 
 Document = dict[str, Any]
@@ -55,6 +56,7 @@ def _run(record: Record, explanation: Explanation) -> Document:
         "edits": edits_digest(record),
         "kind": start.kind,
         "changed_since": start.changed_since,
+        **scope_fields(record),
         "device": start.device,
         "schedule": start.schedule,
         "dry_run": start.dry_run,

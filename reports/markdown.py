@@ -10,6 +10,7 @@ from npuflow.reports import results
 from npuflow.reports.commands import next_steps, repeat_command
 from npuflow.reports.explanation import Explanation, advice_text, change_lines, figure_lines
 from npuflow.reports.problems import Problem, by_history, problems_of, tally
+from npuflow.reports.scope import scope_lines
 from npuflow.reports.text import choice_lines, commit_text, metrics_text
 from npuflow.suites.text import duration, listed, one_line
 
@@ -32,6 +33,7 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
     blocks = [
         f"## {escaped(start.suite)}: {results.verdict(record)}",
         f"**{escaped(results.headline(record, explanation.counts), 600)}**",
+        *(escaped(line, 600) for line in scope_lines(record)),
         escaped(" · ".join(filter(None, [*facts, commit_text(start)]))),
         *_failures(record, explanation.problems),
         *_failure_rates(explanation),

@@ -7,7 +7,7 @@ from npuflow.records.layout import LOGS
 from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import explanation as words
-from npuflow.reports import plan_comparison, problems, results, text, timeline_svg
+from npuflow.reports import plan_comparison, problems, results, scope, text, timeline_svg
 from npuflow.reports.commands import next_steps
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.page_data import log_href, page_json
@@ -38,6 +38,7 @@ def report_html(record: Record, explanation: Explanation, files: Iterable[str]) 
         by_history=partial(problems.by_history, record),
         problems=problems,
         results=results,
+        scope_lines=scope.scope_lines(record),
         words=words,
         text=text,
         plan_comparison=plan_comparison,

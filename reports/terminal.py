@@ -10,6 +10,7 @@ from npuflow.reports import results
 from npuflow.reports.commands import next_steps, rerun_command
 from npuflow.reports.explanation import Explanation, summary_lines
 from npuflow.reports.problems import Problem, by_history, tally
+from npuflow.reports.scope import scope_lines
 from npuflow.reports.text import Line, metrics_text
 from npuflow.suites.text import counted, listed, one_line
 
@@ -46,6 +47,7 @@ def closing_lines(record: Record, explanation: Explanation) -> Iterator[Line]:
     yield Line(f"Report: {record.folder / 'report.html'}")
     if reason := results.red_without_failure(record):
         yield Line(one_line(f"The run is red: {reason}.", limit=1000), "bold red")
+    yield from (Line(text, "yellow") for text in scope_lines(record))
     yield Line(_verdict(record, explanation), "bold red" if record.exit_code else "bold green")
 
 

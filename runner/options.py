@@ -51,12 +51,18 @@ def _timeout(text: str) -> str:
     return text
 
 
+def _duration(text: str) -> str:
+    parse_seconds(text)
+    return text
+
+
 def _size(text: str) -> str:
     parse_bytes(text)
     return text
 
 
 TimeLimit = Annotated[str, AfterValidator(_timeout)]
+Duration = Annotated[str, AfterValidator(_duration)]
 Size = Annotated[str, AfterValidator(_size)]
 ShardText = Annotated[str, AfterValidator(lambda text: str(parse_shard(text)))]
 
@@ -79,6 +85,9 @@ class PlanOptions(TreeOptions):
     )
     changed_since: Annotated[str | None, SELECTION, PASSED_ON] = Field(
         default=None, description="Only cases that the changes since this git revision affect."
+    )
+    budget: Annotated[Duration | None, SELECTION, PASSED_ON] = Field(
+        default=None, description="Only the most telling cases that fit this time, such as 10m."
     )
     max_cards: Annotated[int | None, SELECTION, KEPT, PASSED_ON] = Field(
         default=None, ge=0, description="Skip the cases that need more cards than this."

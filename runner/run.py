@@ -20,6 +20,7 @@ from npuflow.runner.execution.case_runner import CaseRunner
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
+from npuflow.runner.planning.budget import remember_left_out
 from npuflow.runner.planning.plan import plan_cases
 from npuflow.runner.results.folder import removing_empty_work_dirs
 from npuflow.runner.results.ownership import OwnedFolder, locked, no_earlier_run
@@ -122,6 +123,7 @@ class _HostRun:
         setup = adjust(with_repeats(fitted(setup, options), options))
         self._flow.begin({"suite": suite.name, "path": str(suite.path), "cases": len(setup.cases)})
         planned = plan_cases(setup, options, self._notify)
+        selected, setup = setup.cases, planned.setup
 
         with self._writing():
             if not suite.entries:
@@ -136,6 +138,8 @@ class _HostRun:
             self._results.ended(record)
             if planned.history and not options.dry_run:
                 remember_device_needs(planned.history, record)
+                if record.left_out and not record.stop:
+                    remember_left_out(planned.history, selected, planned.past)
                 planned.history.add(record)
             with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):
                 explanation = write_reports(record)

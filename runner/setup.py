@@ -43,6 +43,8 @@ class RunSetup:
     git: GitState
     asked: frozenset[str] = frozenset()
     """The ids that were selected for their own sake, and not as prerequisites."""
+    of_all_shards: Sequence[Case] = ()
+    """Under `--shard`, the selection of which `cases` are a part."""
     admit: Callable[[Sequence[Case]], Sequence[Case]] = list
     """Applies the selection and the options to tests that are discovered during the run."""
     executors: Mapping[str, Executor] = field(default_factory=dict)

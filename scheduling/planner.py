@@ -43,9 +43,10 @@ class Planner:
 
     def draft(self) -> tuple[Plan, "Planner | None"]:
         """A plan that is quick to make, and the planner of the final one if that is another."""
-        if self.strategy == "auto" and (draft := first_draft(self.workload, self.pools)):
+        is_open = self.strategy == "auto" and not self.ordered
+        if is_open and (draft := first_draft(self.workload, self.pools)):
             return self._urgent_first(draft), self
-        plan = self._order()
+        plan = self.ordered or self._order()
         return plan, replace(self, ordered=plan) if self.may_make_batches else None
 
     @property

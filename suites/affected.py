@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -22,22 +22,14 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
     def shown(path: Path) -> str:
         return os.path.relpath(path, suite.folder)
 
-    patterns = {pattern for case in suite.cases for pattern in case.paths}
-    hits = {pattern: _matching(suite.folder, pattern, changed) for pattern in patterns}
-    claimed = {path for paths in hits.values() for path in paths}
-    claimed.update(p for glob in suite.ignore_paths for p in _matching(suite.folder, glob, changed))
+    patterns = {pattern for case in suite.cases for pattern in case.paths} | {*suite.ignore_paths}
+    claimed = {path for pattern in patterns for path in _matching(suite.folder, pattern, changed)}
     for path in changed:
         if path in (suite.path, suite.path.resolve(), suite.env_script) or path not in claimed:
             why = "changed, and no case's paths name it" if path not in claimed else "changed"
             return dict.fromkeys((case.id for case in suite.cases), f"{shown(path)} {why}")
 
-    reasons = {}
-    own_file = _OwnFiles(suite.folder, changed).first_of
-    for case in suite.cases:
-        if path_hit := next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None):
-            reasons[case.id] = f"{shown(path_hit)} changed"
-        elif own := own_file(case):
-            reasons[case.id] = f"{shown(own)} changed"
+    reasons = {name: f"{shown(path)} changed" for name, path in own_changes(suite, changed)}
     # An override may give paths to tests that are not listed yet.
     varied = {e.name for e in suite.entries if any("paths" in o.changes for o in e.overrides)}
     for case in suite.cases:
@@ -50,6 +42,17 @@ def affected(suite: Suite, changed: Sequence[Path]) -> dict[str, str]:
         case.id: "it has no paths, so it always runs" for case in suite.cases if not case.paths
     }
     return always | reasons
+
+
+def own_changes(suite: Suite, changed: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Each case whose own files or `paths` have changed, with the first such file."""
+    patterns = {pattern for case in suite.cases for pattern in case.paths}
+    hits = {pattern: _matching(suite.folder, pattern, changed) for pattern in patterns}
+    own_file = _OwnFiles(suite.folder, changed).first_of
+    for case in suite.cases:
+        named = next((hits[pattern][0] for pattern in case.paths if hits[pattern]), None)
+        if first := named or own_file(case):
+            yield case.id, first
 
 
 class _OwnFiles:

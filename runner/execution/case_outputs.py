@@ -1,4 +1,4 @@
-"""Judge a stage by what it wrote beside its exit code: JUnit files and metrics."""
+"""Judge a stage by what it wrote beside its exit code: JUnit files, metrics and its error."""
 
 import glob
 import json
@@ -12,9 +12,10 @@ from pathlib import Path
 from string import Template
 from typing import TypeVar
 
-from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, InnerTest
+from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, InnerTest, Outcome
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.runner.execution.baseline import REGRESSED, Metrics
+from npuflow.runner.execution.known_failures import KnownFailures, ways_of_failing
 from npuflow.sources import junit
 from npuflow.sources.executor import StageRequest, StageResult
 from npuflow.suites.case import Case, MetricRule
@@ -40,8 +41,9 @@ class _Written:
 
 
 class CaseOutputs:
-    def __init__(self, baseline: Metrics) -> None:
+    def __init__(self, baseline: Metrics, known: KnownFailures | None = None) -> None:
         self._baseline = baseline
+        self.known = known or KnownFailures({}, "")
         self._attempts: dict[str, _Written] = {}
         self._builds: dict[str, _Written] = {}
         """Under `--repeat`, what each case's build reported. Every repeat starts from that."""
@@ -58,6 +60,14 @@ class CaseOutputs:
 
     def judged(self, request: StageRequest, result: StageResult) -> StageResult:
         """`result` with the stage's tests and metrics, and with the verdict that they imply."""
+        result, case = self._by_outputs(request, result), request.case
+        if result.ending in FAILED_ENDINGS and self.known.entries_of(case.id):
+            ways = ways_of_failing(request.stage, result, request.log, case.definition)
+            if excuse := self.known.excuse(case.id, ways):
+                return replace(result, outcome=Outcome.XFAILED, reason=excuse)
+        return result
+
+    def _by_outputs(self, request: StageRequest, result: StageResult) -> StageResult:
         case = request.case
         attempt = self._attempts.pop(case.id, None) or _Written()
         if result.ending is Ending.INTERRUPTED:

@@ -78,6 +78,8 @@ class CaseRunner:
         stop, code = resources.stop, CodeWitness(setup.git, recorder)
         if not stop and not self._options.dry_run:
             stop = resources.run(self._drive(setup, planned, recorder, code))
+            for message in planned.known_failures.notices(recorder.record):
+                recorder.notify(message)
         stop = code.conclude(stop) or recorder.fault
         at_s, finished_at = recorder.now_s(), datetime.now().astimezone()
         dirty = setup.git.dirty() is not False

@@ -30,6 +30,7 @@ from npuflow.runner.cards.slots import POLL_S, Slot, placement_on
 from npuflow.runner.execution.batches import Batcher, RunningBatch
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.runner.execution.cleanup import Cleanup
+from npuflow.runner.execution.deadline import Deadline
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.execution.result_tracker import ResultTracker
 from npuflow.runner.execution.stage import RunContext
@@ -78,10 +79,12 @@ class Pipeline:
         self._survey = resources.survey
         self._sampler = CardSampler(resources.slots, resources.survey, recorder)
         self._loop = asyncio.get_running_loop()
+        outputs = CaseOutputs(planned.baseline, planned.known_failures)
         self._context = RunContext(
-            setup.suite, record.folder, planned.past, recorder.origin, CaseOutputs(planned.baseline)
+            setup.suite, record.folder, planned.past, recorder.origin, outputs
         )
         self._cases = list(planned.cases)
+        self._deadline = Deadline(recorder, self._cases)
         self._numbers = {case.id: number for number, case in enumerate(self._cases)}
         self._attempts = [len(record.cases[case.id].attempts) for case in self._cases]
         self._running = 0
@@ -142,7 +145,7 @@ class Pipeline:
         await asyncio.wait([self._search])  # so a whole run's journal always has the same plan
         self._recorder.flush()
         await self._cleanup.finish()
-        return self._stop
+        return self._stop or self._deadline.conclude()
 
     def stop(self, why: Stop) -> None:
         """End every command. The first reason counts, and none once all the work is done."""
@@ -272,17 +275,29 @@ class Pipeline:
         if not self._stop and (why := self._tracker.reason_to_stop() or self._recorder.fault):
             self.stop(why)
         if not self._stop:
+            self._deadline.check()
             if not self._keeper.paused:
                 for case, stage, slot in self._dispatcher.starts(time.monotonic()):
-                    self._start(case, STAGES[stage], on_cards=slot != NO_SLOT)
+                    if self._deadline.leaves_out(self._cases[case]):
+                        self._pass_over(case, STAGES[stage])
+                    else:
+                        self._start(case, STAGES[stage], on_cards=slot != NO_SLOT)
             self._with_locks(self._keeper.tend)
             if not (self._running or self._keeper.paused or self._keeper.has_work()):
                 self._with_locks(self._at_rest)
         self._note_spill()
         self._recorder.flush()
         is_idle = not self._running and not self._keeper.probing
-        if is_idle and (self._stop or not self._has_work_left):
+        if is_idle and (self._stop or not self._has_work_left or self._deadline.is_over()):
             self._over.set()
+
+    def _pass_over(self, number: int, stage: Stage) -> None:
+        """Hand its turn to the cases that are still to finish."""
+        if self._cases[number].locks and stage is Stage.RUN:
+            self._with_locks(partial(self._names.release, self._cases[number].locks))
+        self._dispatcher.stage_ended(number, passed=False)
+        self._dispatcher.case_ended(number, passed=False)
+        self._wake()
 
     def _at_rest(self) -> None:
         """Nothing is under way, and nothing waits for a card."""

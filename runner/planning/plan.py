@@ -8,8 +8,12 @@ from npuflow.history.device_needs import with_device_needs
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
+from npuflow.records.events import Budget
 from npuflow.runner.execution.baseline import Metrics, baseline_path, read_baseline
+from npuflow.runner.execution.known_failures import KnownFailures
+from npuflow.runner.git.state import run_kind
 from npuflow.runner.options import PlanOptions, RunOptions
+from npuflow.runner.planning.budget import within_budget
 from npuflow.runner.planning.schedule_file import (
     check_schedule,
     listed_ids,
@@ -27,6 +31,9 @@ from npuflow.suites.selection import split_skipped, with_all_they_need
 
 @dataclass(frozen=True, slots=True)
 class RunPlan:
+    setup: RunSetup
+    """Without the cases that the budget leaves out."""
+    budget: Budget | None
     cases: Sequence[Case]
     """The cases to dispatch, numbered as in `workload`."""
     skipped: Mapping[str, str]
@@ -43,6 +50,7 @@ class RunPlan:
     past: Mapping[str, Past]
     baseline: Metrics
     """The pinned metrics for this kind of card."""
+    known_failures: KnownFailures
 
 
 class KnownTimings(NamedTuple):
@@ -69,9 +77,13 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
 
 def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
     """A real run gets a draft where the final plan would keep its first builds waiting."""
-    cases, skipped = split_skipped(setup.cases)
     history, past, timings = known_timings(setup, options, notify)
-    workload = Workload.of(cases, fill_estimates(cases, timings))
+    choice = None
+    if options.budget and not (isinstance(options, RunOptions) and options.resume):
+        choice = within_budget(setup, options, history, past, timings, notify)
+        setup = replace(setup, cases=choice.cases)
+    cases, skipped = split_skipped(setup.cases)
+    workload = Workload.of(cases, choice.estimates if choice else fill_estimates(cases, timings))
     listed = _listed(setup, cases, options, notify)
     may_stop = isinstance(options, RunOptions) and options.max_failures
     planner = Planner(
@@ -83,12 +95,15 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
         options.schedule_frontload_count,
         urgent=_likely_failures(cases, past) if may_stop and options.schedule == "auto" else set(),
         may_batch=[case.batch for case in cases] if options.batch == "auto" else (),
+        ordered=choice.plan if choice else None,
     )
     may_draft = isinstance(options, RunOptions) and not (options.dry_run or options.export_schedule)
     plan, unfinished = planner.draft() if may_draft else (planner.plan(), None)
     if options.export_schedule:
         write_schedule(options.export_schedule, (cases[i].name for i in plan.order))
     return RunPlan(
+        setup,
+        choice.budget if choice else None,
         cases,
         skipped,
         workload,
@@ -98,7 +113,7 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
         listed,
         history,
         past,
-        _baseline(setup, cases, notify),
+        *_pinned(setup, cases, options, notify),
     )
 
 
@@ -118,13 +133,15 @@ def _likely_failures(cases: Sequence[Case], past: Mapping[str, Past]) -> set[int
     return {number for number, case in enumerate(cases) if case.id in urgent}
 
 
-def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics:
+def _pinned(
+    setup: RunSetup, cases: Sequence[Case], options: PlanOptions, notify: Notify
+) -> tuple[Metrics, KnownFailures]:
+    if not setup.card_kind:
+        return {}, KnownFailures({}, "")
+    path = baseline_path(setup.suite)
+    baseline = read_baseline(path)
+    pinned = baseline.card_kinds.get(setup.card_kind, {})
     ruled = {case.original_id: case.metrics for case in cases if case.metrics}
-    # The tests that take a placeholder's place may have rules too.
-    if not (ruled or any(case.placeholder for case in cases)) or not setup.card_kind:
-        return {}
-    path = baseline_path(setup.suite.path)
-    pinned = read_baseline(path).get(setup.card_kind, {})
     if bare := [
         name for name, rules in ruled.items() if rules.keys() - pinned.get(name, {}).keys()
     ]:
@@ -132,7 +149,9 @@ def _baseline(setup: RunSetup, cases: Sequence[Case], notify: Notify) -> Metrics
             f"{path.name} has no baseline for {quoted_list(bare)} on {setup.card_kind} cards, so a "
             "worse number cannot fail them. Pin one with `npuflow baseline SUITE --from RESULTS`."
         )
-    return pinned
+    # Whoever repeats or bisects a case wants to see it fail.
+    is_hunting = run_kind(setup.suite, options) in ("repeat", "bisect")
+    return pinned, KnownFailures({} if is_hunting else baseline.failures, setup.card_kind)
 
 
 def _listed(

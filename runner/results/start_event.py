@@ -67,6 +67,8 @@ def start_event(
         predicted_s=first.predicted_s,
         is_draft=bool(planned.planner),
         awaits_batches=bool(planned.planner and planned.planner.may_make_batches),
+        budget=planned.budget,
+        known_failures=planned.known_failures.summary(),
         shard=shard,
         dry_run=options.dry_run,
         repeat_command=_repeat_command(setup, options),

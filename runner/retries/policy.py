@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from npuflow.records.events import Doubt, Ending, Outcome, StageEnded
+from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, StageEnded
 from npuflow.records.record import StageRecord
 from npuflow.runner.retries.crowding import Crowd, Crowding, Solitude
 from npuflow.runner.retries.triage import Cleared, Probe, Quarantined, Retest, Triage
@@ -251,7 +251,8 @@ class RetryPolicy:
         attempts = self._attempts[case]
         attempts.skip = None
         if outcome in _NO_RESULT or (event.ending is Ending.SKIPPED and not outcome):
-            if not attempts.failures:
+            is_known = event.ending in FAILED_ENDINGS and self._has_retry(case)
+            if is_known or not attempts.failures:
                 self._skipped(Final(case, outcome or Outcome.SKIPPED, event.reason))
                 return event
             event, outcome = _as_failure(event, attempts.failures[-1]), None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from npuflow.runner.execution.baseline import baseline_path
 from npuflow.runner.options import PlanOptions, RunOptions
@@ -55,7 +56,7 @@ def admitted(options: PlanOptions, cards: int, cases: Sequence[Case]) -> list[Ca
     return list(fitted_to_cards(as_options_say(chosen, options), cards, options))
 
 
-def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
+def files_changed(suite: Suite, options: PlanOptions) -> list[Path]:
     from npuflow.runner.git.changed_files import changed_files  # off the path to the first case
 
     changed = changed_files(suite.source_folder or suite.folder, options.changed_since or "")
@@ -63,9 +64,14 @@ def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
         results = options.results.resolve()
         if not suite.folder.is_relative_to(results):
             changed = [path for path in changed if not path.is_relative_to(results)]
-    reasons, baseline = affected(suite, changed), baseline_path(suite.path)
-    if baseline in changed:
-        return {c.id: f"{baseline.name} changed" for c in suite.cases if c.metrics} | reasons
+    return list(changed)
+
+
+def _affected(suite: Suite, options: PlanOptions) -> dict[str, str]:
+    changed, baseline = files_changed(suite, options), baseline_path(suite)
+    reasons = affected(suite, changed)
+    if baseline in changed:  # whatever `ignore_paths` says, since a pin may be gone
+        return dict.fromkeys((c.id for c in suite.cases), f"{baseline.name} changed") | reasons
     return reasons
 
 

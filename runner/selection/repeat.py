@@ -19,9 +19,9 @@ _UNTIL_FAIL_RUNS = 20_000  # a large selection gets fewer repeats, so that it st
 def for_repeats(options: RunOptions) -> RunOptions:
     if not (options.repeat or options.until_fail):
         return options
-    for flag, given in (("--resume", options.resume), ("--shard", options.shard)):
-        if given:
-            raise InputError(f"{flag} does not work with repeats. Leave one of them out.")
+    for name in ("resume", "shard", "budget"):
+        if getattr(options, name):
+            raise InputError(f"--{name} does not work with repeats. Leave one of them out.")
     return options.model_copy(update={"max_failures": 1}) if options.until_fail else options
 
 

@@ -56,7 +56,7 @@ def share_of(setup: RunSetup, options: RunOptions, notify: Notify) -> tuple[RunS
             "parts. Cases joined by needs, after or group stay in one shard."
         )
     shard = Shard(choice.number, choice.of, tuple(case.id for case in cases))
-    return replace(setup, cases=own), shard
+    return replace(setup, cases=own, of_all_shards=cases), shard
 
 
 def after_earlier(earlier: Record, options: RunOptions) -> RunOptions:
@@ -67,6 +67,8 @@ def after_earlier(earlier: Record, options: RunOptions) -> RunOptions:
             f"{earlier.folder}: that is a merge of shards. Resume each unfinished shard in its "
             "own folder, and merge again."
         )
+    if options.resume and options.budget and not start.budget:
+        raise InputError(f"{earlier.folder}: that run had no --budget. Resume it without one.")
     if options.shard is None or not (start.shard or options.resume):
         return options
     asked = parse_shard(options.shard)

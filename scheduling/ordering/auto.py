@@ -1,6 +1,7 @@
 """The default strategy: draft some plans, take the soundest, and improve it by local search.
 
 Effort is counted in simulations and never by the clock, so the same input gives the same plan.
+Past `MAX_SIMULATED_CASES / _MIN_SIMULATIONS` cases there is no search, and the best draft stands.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """The source for a CTest tree."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,17 @@ class CTestSource(Source):
 def tree_suite(folder: Path, args: Sequence[str] = (), *, build: bool = True) -> Suite:
     """The suite of `npuflow ctest`."""
     from npuflow.sources.ctest.arguments import parse_arguments
+    from npuflow.sources.ctest.build_tools import read_cache
 
     folder = _configured(folder)
     words = parse_arguments(args, [Path.cwd(), folder]).words
     settings = CTestEntry.model_construct(dir=".", args=words, build=build)
     command = ["ctest", str(folder), *([] if build else ["--no-build"])]
-    return one_entry_suite("ctest", settings, folder, command, ["--", *words] if words else [])
+    suite = one_entry_suite("ctest", settings, folder, command, ["--", *words] if words else [])
+    sources = read_cache(folder).get("CMAKE_HOME_DIRECTORY")
+    return replace(
+        suite, source_folder=Path(sources) if sources and Path(sources).is_dir() else None
+    )
 
 
 def _configured(folder: Path) -> Path:

@@ -53,7 +53,7 @@ def test_an_unknown_tag_is_an_error_with_a_suggestion(suite):
 def test_a_case_that_is_too_wide_is_refused_or_skipped_and_times_are_learned(suite):
     arguments = ("run", suite, "--no-prefect", "--cards", "0", "--results", suite / "out")
     refused = npuflow(*arguments)
-    assert refused.returncode == 2 and not (suite / "out").exists()
+    assert refused.returncode == 2 and not (suite / "out/journal.jsonl").exists()
     assert '"allreduce" needs 4 cards' in refused.stderr and "--max-cards 1" in refused.stderr
     done = npuflow(*arguments, "--max-cards", "1")
     assert done.returncode == 0 and 'because of --max-cards 1: "allreduce"' in done.stderr

@@ -141,14 +141,14 @@ def test_a_declared_metric_that_is_missing_fails_and_a_broken_baseline_is_refuse
     assert 'its metric "t" is not in' in results_of(tmp_path)["a"]["detail"]
     (tmp_path / "npuflow-baseline.json").write_text("<<<<<<< HEAD")
     done = npuflow(*arguments, "--no-prefect")
-    assert done.returncode == 2 and "npuflow-baseline.json: is not JSON" in done.stderr
+    assert done.returncode == 2 and "npuflow-baseline.json:1: is not JSON" in done.stderr
 
 
 def test_only_a_later_version_of_the_baseline_asks_for_an_upgrade(tmp_path):
     path = tmp_path / "npuflow-baseline.json"
     path.write_text('{"version": "1", "card_kinds": {"host": {"a": {"t": "1.5"}}}}')
-    assert read_baseline(path) == {"host": {"a": {"t": 1.5}}}
-    path.write_text('{"version": 2, "other": {}}')
+    assert read_baseline(path).card_kinds == {"host": {"a": {"t": 1.5}}}
+    path.write_text('{"version": 3, "other": {}}')
     with pytest.raises(InputError, match="Upgrade npuflow"):
         read_baseline(path)
 
@@ -161,7 +161,7 @@ def test_pinning_a_run_of_the_builds_alone_keeps_the_numbers_of_the_other_stages
     def pinned(*flags):
         npuflow(*write_suite(tmp_path, [case]), "--no-prefect", *flags)
         assert npuflow("baseline", tmp_path, "--from", tmp_path / "out").returncode == 0
-        return read_baseline(path)["host"]["a"]
+        return read_baseline(path).card_kinds["host"]["a"]
 
     assert pinned("--stages", "build") == {"size": 2, "t": 5}
     assert pinned() == {"size": 2}

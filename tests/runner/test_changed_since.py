@@ -125,7 +125,7 @@ def test_a_run_says_why_it_chose_each_case_and_is_green_if_none_is_affected(repo
 
 
 @pytest.mark.slow
-def test_a_changed_baseline_selects_the_cases_with_a_rule_even_if_it_is_ignored(repo):
+def test_a_changed_baseline_selects_every_case_even_if_it_is_ignored(repo):
     timed = {"name": "timed", "run": "true", "paths": "timed.c"}
     timed["metrics"] = {"t": {"better": "lower", "tolerance": "5%"}}
     write_suite(repo / "tests", [*CASES, timed], ignore_paths="*.json")
@@ -133,7 +133,7 @@ def test_a_changed_baseline_selects_the_cases_with_a_rule_even_if_it_is_ignored(
     (repo / "tests/npuflow-baseline.json").write_text('{"version": 1, "card_kinds": {}}')
     listed = json.loads(npuflow("list", repo / "tests", "--changed-since", "HEAD", "--json").stdout)
     reasons = {case["name"]: case["chosen_because"] for case in listed}
-    assert reasons == {"timed": "npuflow-baseline.json changed"}
+    assert len(reasons) == 5 and set(reasons.values()) == {"npuflow-baseline.json changed"}
 
 
 @pytest.mark.parametrize(

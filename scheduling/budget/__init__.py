@@ -1,0 +1,1 @@
+"""Choose the most telling cases that fit in a given time."""
