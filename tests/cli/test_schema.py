@@ -39,7 +39,8 @@ GOOD += ["cards: 0.25", "cards: all", "locks: port", "tags: [a, b]", "skip_exit_
 GOOD += ["metrics: {t: {better: lower, tolerance: 5%}}", "matrix: {n: [1, 2]}, exclude: [{n: 1}]"]
 GOOD += ["timeout: 1.5", "timeout: 1h30m", "timeout: auto", "timeout: none", "timeout: null"]
 GOOD += ["matrix: {n: [1, a], m: 2}", "memory: 2 GiB", "skip: false", "xfail: why", "retries: 0"]
-BAD = ["verfy: x", "timeout: soon", "timeout: 0", "env: [A]", "matrix: {n: []}", "retries: -1"]
+GOOD += ["matrix: {f: {glob: '*.yaml'}}"]
+BAD = ["matrix: {f: {globs: x}}", "verfy: x", "timeout: soon", "timeout: 0", "env: [A]", "matrix: {n: []}", "retries: -1"]
 BAD += ["cards: -1", "metrics: {t: {better: lower}}", "metrics: [t]"]
 BAD += ["matrix: {a-b: [1]}", "skip: true", "memory: 2", "memory: lots", "card: maybe"]
 
@@ -52,6 +53,8 @@ def test_the_schema_and_the_reader_agree_on_what_users_type(schema, tmp_path, ke
 
 def test_the_example_and_the_manual_s_suites_are_valid(schema, tmp_path):
     (tmp_path / "ops/custom").mkdir(parents=True)
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/add.py").touch()
     pages = "".join(path.read_text() for path in (REPO / "README.md", *REPO.glob("docs/**/*.md")))
     texts = re.findall(r"```yaml\n(version: 2\n.*?)```", pages, re.DOTALL)
     assert len(texts) > 5
