@@ -143,7 +143,7 @@ class PlannedCase:
 
     @property
     def id(self) -> str:
-        return case_id(self.name, self.variant)
+        return case_id(self.name, self.variant) if self.variant else self.name
 
     @property
     def original_id(self) -> str:

@@ -280,6 +280,8 @@ class Record:
 
     def _expanded(self, ids: tuple[str, ...]) -> tuple[str, ...]:
         """With each placeholder's cases in its place. One of them may have taken its id."""
+        if not self.placeholders:
+            return ids
         names = (each for name in ids for each in self.placeholders.get(name, (name,)))
         return tuple(dict.fromkeys(names))
 

@@ -64,7 +64,7 @@ class CardQueue:
         self._second_ranks = count(-(2**62))
         self._unfinished: Counter[str] = Counter()
         self._special: set[int] = set()
-        """The cases whose demand can be more than their size."""
+        """The cases whose demand can be more than their size, besides those of sequences."""
         self._workload = workload
         self.use_slots(pools.workers or pools.cards * pools.slots)
         self.extend(workload, 0)
@@ -76,7 +76,7 @@ class CardQueue:
         self.is_shared = self._per_card > 1 or any(0 < size < 1 for size in set(workload.cards))
         self.memory.alone.update(workload.alone)
         self._unfinished.update(filter(None, workload.groups[first:]))
-        self._special.update(workload.locks, workload.sequences, compress(count(), workload.groups))
+        self._special.update(workload.locks, compress(count(), workload.groups))
         self._review_needs()
 
     def use_slots(self, wanted: int) -> None:
@@ -231,7 +231,7 @@ class CardQueue:
         self._special.add(case)
 
     def add(self, case: int, rank: int) -> None:
-        if case not in self._special:
+        if not self._is_special(case):
             self._waiting.push(_demand(self._workload.cards[case]), (rank, case))
         elif (piece := self._sequences.fronts.get(case)) and piece.allocation:
             self._following[case] = piece.allocation
@@ -271,7 +271,9 @@ class CardQueue:
         # Planning spends most of its time on the plain hand-off, in which there is no choice.
         while free and len(waiting) == 1 and (heap := waiting.get(_ONE_CARD)):
             case, slot = heap[0][1], free[0]
-            if case in self._special or slot // self._per_card not in self._trusted:
+            if case in self._special or case in self._workload.sequences:
+                break
+            if slot // self._per_card not in self._trusted:
                 break
             has_choice = len(free) > 1 and (self._pins or self._slots.packs)
             if has_choice or self._locks.exclusive or self.is_shared or self.passed_over:
@@ -297,7 +299,7 @@ class CardQueue:
                 self._reservation = reservation
                 return
             (_, case), demand = min(firsts)
-            if case in self._special and not self._stays(case, demand):
+            if self._is_special(case) and not self._stays(case, demand):
                 continue
             if found := self._choose(case, demand, reservation):
                 yield from self._start(demand, *found, now_s, reservation)
@@ -429,6 +431,9 @@ class CardQueue:
         if group := self._workload.groups[case]:
             self._pins[group] = tuple(dict.fromkeys(self._pins.get(group, ()) + allocation.cards))
         return case, RUN, allocation.slots[0]
+
+    def _is_special(self, case: int) -> bool:
+        return case in self._special or case in self._workload.sequences
 
     def _demand_of(self, case: int, waited_for: Names = ()) -> Demand:
         workload = self._workload

@@ -183,6 +183,12 @@ class Dispatcher:
         (self.cards if self.workload.cards[case] else self._cpu).run_ended(case)
         self._queue_run(case)
 
+    @property
+    def needs_a_card(self) -> bool:
+        """Whether a case that runs on cards has no result yet."""
+        cases = zip(self._state, self.workload.has_stage, self.workload.cards, strict=True)
+        return any(state < _PASSED and has[RUN] and size for state, has, size in cases)
+
     def has_passed(self, case: int) -> bool:
         return self._state[case] == _PASSED
 

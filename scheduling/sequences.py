@@ -1,5 +1,6 @@
 """Whose turn it is in each sequence of runs, such as the tests of one pytest file."""
 
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,8 +39,8 @@ class Sequences:
         """Each piece, by the case whose turn it is."""
         self.dividing: dict[Piece, None] = {}
         """The splittable pieces that have begun."""
-        self._line: list[int] = []
-        self._before_s = [0.0]
+        self._line = array("q")
+        self._before_s = array("d", [0.0])
 
     def add(self, workload: Workload, cases: Iterable[int], ranks: Sequence[int]) -> None:
         """Line up those of `cases` that are in a sequence. They come in topological order."""
@@ -64,7 +65,7 @@ class Sequences:
             return list(cases)
         name, place = workload.sequences[before], self.places[before] + 1
         own = [case for case in cases if workload.sequences.get(case) == name]
-        self._line[place:place] = own
+        self._line[place:place] = array("q", own)
         self.places = {c: at + len(own) if at >= place else at for c, at in self.places.items()}
         self.places |= {case: at for at, case in enumerate(own, place)}
         for piece in self.fronts.values():
@@ -72,7 +73,7 @@ class Sequences:
             piece.end += len(own) if piece.end >= place else 0
             piece.sent_until += len(own) if piece.sent_until > place else 0
         run_s = (workload.seconds[case][RUN] or _LEAST_S for case in self._line)
-        self._before_s = list(accumulate(run_s, initial=0.0))
+        self._before_s = array("d", accumulate(run_s, initial=0.0))
         return [case for case in cases if case not in self.places]
 
     def begin(self, piece: Piece) -> None:

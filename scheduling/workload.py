@@ -23,6 +23,8 @@ Seconds = Sequence[tuple[float, float, float]]
 Start = tuple[int, int, int]
 """A case, its stage, and the lowest card slot that it takes or NO_SLOT."""
 
+_NO_TIME = (0.0, 0.0, 0.0)
+
 SERIAL = ""
 """Among a case's locks, this says that no other run may overlap its own."""
 
@@ -44,6 +46,8 @@ class Estimate:
     def of_stages(self, has_stage: tuple[bool, bool, bool]) -> tuple[float, float, float]:
         """The seconds by stage, with 0 for one that is left out."""
         build, run, verify = has_stage
+        if not (self.build_s or self.run_s or self.verify_s):
+            return _NO_TIME
         return self.build_s * build, self.run_s * run, self.verify_s * verify
 
 
@@ -139,14 +143,14 @@ class Workload:
     ) -> Self:
         """With `cases` at the end."""
         ids = [*self.ids, *(case.id for case in cases)]
-        number = {case_id: index for index, case_id in enumerate(ids)}
+        has_edges = any(case.needs or case.after for case in cases)
+        number = {case_id: index for index, case_id in enumerate(ids)} if has_edges else {}
         runs = [
             (n, case) for n, case in enumerate(cases, len(self)) if has_stage[n - len(self)][RUN]
         ]
         locks = {n: _locks_of(case) for n, case in runs if case.locks or case.serial}
         last_builds = (n for n, case in enumerate(cases, len(self)) if case.builds_last)
-        numbered_estimates = list(enumerate(estimates, len(self)))
-        needs = {n: e.device_memory_bytes for n, e in numbered_estimates if e.device_memory_bytes}
+        needs = {n: size for n, _ in runs if (size := estimates[n - len(self)].device_memory_bytes)}
         return type(self)(
             ids=ids,
             seconds=[*self.seconds, *map(Estimate.of_stages, estimates, has_stage)],
@@ -159,7 +163,7 @@ class Workload:
             unshared={*self.unshared, *(n for n, c in runs if c.needs_whole_cards and c.cards)},
             last_builds={*self.last_builds, *last_builds},
             device_bytes={**self.device_bytes, **needs},
-            alone={*self.alone, *(n for n, e in numbered_estimates if e.runs_alone)},
+            alone={*self.alone, *(n for n, _ in runs if estimates[n - len(self)].runs_alone)},
             locks={**self.locks, **locks},
             cpu_slots={**self.cpu_slots, **{n: c.cpu_slots for n, c in runs if c.cpu_slots > 1}},
             sequences={**self.sequences, **{n: c.sequence for n, c in runs if c.sequence}},
@@ -260,8 +264,7 @@ def _stages_and_estimates(
             known if case.memory_bytes is None else replace(known, memory_bytes=case.memory_bytes)
         )
 
-    has_stage = [(bool(case.build), bool(case.run), bool(case.verify)) for case in cases]
-    return has_stage, [estimate_of(case) for case in cases]
+    return [case.has_stage for case in cases], [estimate_of(case) for case in cases]
 
 
 def _size_of(case: Schedulable) -> float:

@@ -36,7 +36,9 @@ def dependents_in(cases: Iterable[Case]) -> Mapping[str, Sequence[str]]:
 def with_skips_spread(cases: Sequence[Case]) -> list[Case]:
     """`cases`, where each one that needs a skipped case is skipped too."""
     skipped = [case.id for case in cases if case.skip]
-    causes = dict(blocked(skipped, dependents_in(cases).__getitem__)) if skipped else {}
+    if not skipped:
+        return list(cases)
+    causes = dict(blocked(skipped, dependents_in(cases).__getitem__))
     return [
         replace(case, skip=f"prerequisite skipped: {cause}", blocked_by=cause)
         if (cause := causes.get(case.id))

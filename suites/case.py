@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import compress, product
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,10 @@ class Stage(StrEnum):
 
 
 STAGES = tuple(Stage)
+
+# A million cases share these few tuples.
+_PRESENCES = {(b, r, v): (b, r, v) for b, r, v in product((False, True), repeat=3)}
+_STAGES_BY_PRESENCE = {has: tuple(compress(STAGES, has)) for has in _PRESENCES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +169,7 @@ class Case:
 
     @property
     def id(self) -> str:
-        return case_id(self.name, self.variant)
+        return case_id(self.name, self.variant) if self.variant else self.name
 
     @property
     def original_id(self) -> str:
@@ -180,7 +185,11 @@ class Case:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(stage for stage in STAGES if self.steps(stage))
+        return _STAGES_BY_PRESENCE[self.has_stage]
+
+    @property
+    def has_stage(self) -> tuple[bool, bool, bool]:
+        return _PRESENCES[bool(self.build), bool(self.run), bool(self.verify)]
 
     def steps(self, stage: Stage) -> tuple[Step, ...]:
         return (self.build, self.run, self.verify)[STAGES.index(stage)]

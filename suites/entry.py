@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any
 
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
 from npuflow.suites.limits import MAX_CASES, MAX_EDGES
 
-_ADDED_UP = ("tags", "locks", "paths", "needs", "after")
-_CASE_FIELDS = {field.name for field in fields(Case)}
+_ADDED_UP = {"tags", "locks", "paths", "needs", "after", "env"}
+_PLACES = {field.name: place for place, field in enumerate(fields(Case))}
+_values_of = attrgetter(*_PLACES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +57,11 @@ class Entry:
 
     def case(self, test_id: str, **own: Any) -> Case:
         keys = self.keys(test_id, own)
-        changes = {name: keys[name] for name in keys.keys() & _CASE_FIELDS}
-        return replace(self.template, name=self.case_name(test_id), entry=self.name, **changes)
+        keys["name"], keys["entry"] = self.case_name(test_id), self.name
+        values = list(_values_of(self.template))  # `replace` takes three times as long
+        for name in keys.keys() & _PLACES:
+            values[_PLACES[name]] = keys[name]
+        return Case(*values)
 
     def keys(self, test_id: str, own: Mapping[str, Any]) -> dict[str, Any]:
         """A test's `own` keys win over the template, and overrides win last.
@@ -71,13 +76,15 @@ class Entry:
         return keys
 
     def _change(self, keys: dict[str, Any], changes: Mapping[str, Any]) -> None:
-        for name, value in changes.items():
-            before = keys.get(name, getattr(self.template, name, None))
-            if name in _ADDED_UP and before:
-                value = tuple(dict.fromkeys((*before, *value)))
-            elif name == "env" and before:
-                value = {**before, **value}
-            keys[name] = value
+        added_up: dict[str, Any] = {}
+        for name in changes.keys() & _ADDED_UP:
+            if before := keys.get(name, getattr(self.template, name)):
+                if name == "env":
+                    added_up[name] = {**before, **changes[name]}
+                else:
+                    added_up[name] = tuple(dict.fromkeys((*before, *changes[name])))
+        keys.update(changes)
+        keys.update(added_up)
 
 
 def with_tests(cases: Sequence[Case], tests: Mapping[str, Sequence[Case]]) -> tuple[Case, ...]:
@@ -91,6 +98,8 @@ def with_tests(cases: Sequence[Case], tests: Mapping[str, Sequence[Case]]) -> tu
             raise InputError(f'Two cases have the name "{case.id}". Rename one of them.')
         ids.add(case.id)
 
+    if not any(case.needs or case.after for case in listed):
+        return tuple(listed)
     members = {entry: tuple(test.id for test in own) for entry, own in tests.items()}
     edges = (name for case in listed for name in (*case.needs, *case.after))
     if sum(len(members.get(name, (name,))) for name in edges) > MAX_EDGES:

@@ -200,6 +200,8 @@ def with_all_they_need(ids: Iterable[str], cases: Mapping[str, Case]) -> set[str
 
 
 def without_outside_edges(cases: Sequence[Case]) -> tuple[Case, ...]:
+    if not any(case.needs or case.after for case in cases):
+        return tuple(cases)
     ids = {case.id for case in cases}
     return tuple(
         case

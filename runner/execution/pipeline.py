@@ -192,7 +192,7 @@ class Pipeline:
                 outcome = Outcome.BLOCKED if case.blocked_by else Outcome.SKIPPED
                 ended = CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=case.skip)
                 self._recorder.add(replace(ended, blocked_by=case.blocked_by))
-        self._tracker.cases_added(number, range(first, len(self._cases)), blocked)
+        self._tracker.cases_added(blocked)
 
     def fail(self, reason: str) -> None:
         self._recorder.add(RunFailed(at_s=self._recorder.now_s(), reason=reason))

@@ -43,11 +43,9 @@ class ResultTracker:
             earlier={n: self._failures_of(case) for n, case in enumerate(earlier) if case.stages},
         )
         self._failures = 0
-        self._need_a_card = self._on_cards(range(len(cases)))
 
-    def cases_added(self, placeholder: int, added: range, blocked: list[tuple[int, int]]) -> None:
+    def cases_added(self, blocked: list[tuple[int, int]]) -> None:
         """Follow `Dispatcher.extend`, which returned `blocked`."""
-        self._need_a_card = (self._need_a_card - {placeholder}) | self._on_cards(added)
         self._recorder.flush()
         record, how = self._recorder.record, {}
         for _, prerequisite in blocked:
@@ -58,7 +56,6 @@ class ResultTracker:
     def batch_passed(self, numbers: Sequence[int], event: BatchPassed) -> None:
         if event.card:
             self.policy.batch_passed(numbers[0])
-        self._need_a_card.difference_update(numbers)
         self._recorder.add(event)
         self._recorder.flush()
 
@@ -90,7 +87,7 @@ class ResultTracker:
             if self._options.until_fail:
                 return Stop("--until-fail stopped at the first failure", 1)
             return Stop(f"--max-failures {most} was reached", 1)
-        if self._need_a_card and not self._dispatcher.cards.healthy:
+        if not self._dispatcher.cards.healthy and self._card_ids and self._dispatcher.needs_a_card:
             return Stop("no healthy card is left", MachineError.exit_code)
         return None
 
@@ -124,9 +121,6 @@ class ResultTracker:
         failures = sorted([*case.own_failures, *unexplained], key=lambda stage: stage.attempt)
         return [FailedAttempt(stage, cards_of(stage.attempt)) for stage in failures]
 
-    def _on_cards(self, numbers: range) -> set[int]:
-        return {n for n in numbers if self._cases[n].run and self._cases[n].uses_card}
-
     def _end(self, case: int, outcome: Outcome, reason: str) -> None:
         self._failures += outcome.status == "FAIL"
         self._record(case, outcome, reason)
@@ -142,7 +136,6 @@ class ResultTracker:
 
     def _record(self, number: int, outcome: Outcome, reason: str, cause: str | None = None) -> None:
         case, at_s = self._cases[number], self._recorder.now_s()
-        self._need_a_card.discard(number)
         self._recorder.add(
             CaseEnded(at_s=at_s, case=case.id, outcome=outcome, reason=reason, blocked_by=cause)
         )

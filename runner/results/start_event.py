@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
+from operator import attrgetter
 
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
@@ -19,6 +20,7 @@ from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.options import Role
 
 _OF_THE_CASE = [field.name for field in fields(PlannedCase) if hasattr(Case, field.name)]
+_values_of = attrgetter(*_OF_THE_CASE)
 _OF_ITS_PAST = {field.name for field in fields(PlannedCase)} & {*Past._fields} - {"estimate"}
 
 
@@ -96,7 +98,7 @@ def plan_event(workload: Workload, predicted: Prediction, at_s: float) -> Replan
 
 
 def planned_case(case: Case, estimate: Estimate | None, past: Past | None) -> PlannedCase:
-    known = {name: getattr(case, name) for name in _OF_THE_CASE}
+    known = dict(zip(_OF_THE_CASE, _values_of(case), strict=True))
     known |= {name: getattr(past, name) for name in _OF_ITS_PAST} if past else {}
     known["cards"] = 1 if case.cards == ALL_CARDS else case.cards
     return PlannedCase(**known, estimate=estimate)

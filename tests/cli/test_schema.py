@@ -40,7 +40,15 @@ GOOD += ["metrics: {t: {better: lower, tolerance: 5%}}", "matrix: {n: [1, 2]}, e
 GOOD += ["timeout: 1.5", "timeout: 1h30m", "timeout: auto", "timeout: none", "timeout: null"]
 GOOD += ["matrix: {n: [1, a], m: 2}", "memory: 2 GiB", "skip: false", "xfail: why", "retries: 0"]
 GOOD += ["matrix: {f: {glob: '*.yaml'}}"]
-BAD = ["matrix: {f: {globs: x}}", "verfy: x", "timeout: soon", "timeout: 0", "env: [A]", "matrix: {n: []}", "retries: -1"]
+BAD = [
+    "matrix: {f: {globs: x}}",
+    "verfy: x",
+    "timeout: soon",
+    "timeout: 0",
+    "env: [A]",
+    "matrix: {n: []}",
+    "retries: -1",
+]
 BAD += ["cards: -1", "metrics: {t: {better: lower}}", "metrics: [t]"]
 BAD += ["matrix: {a-b: [1]}", "skip: true", "memory: 2", "memory: lots", "card: maybe"]
 
