@@ -21,7 +21,7 @@ from npuflow.records.layout import WORK
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import why
 from npuflow.runner.bisect.numbered_names import differ_in_position
-from npuflow.runner.bisect.signature import signature
+from npuflow.runner.bisect.signature import way_of_failing
 from npuflow.runner.bisect.target import BisectTarget
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.git.checkout import check_out, remove_checkout
@@ -131,7 +131,7 @@ def _try(trial: Trial) -> TrialFinding:
     result, detail, broken, failed = _judged(record, asked)
     failures: dict[str, list[str]] = {}
     for case in failed:
-        failures.setdefault(case.case.original_id, []).append(signature(record, case))
+        failures.setdefault(case.case.original_id, []).append(way_of_failing(record, case))
     cards = len(record.start.cards)
     return TrialFinding(result=result, detail=detail, broken=broken, cards=cards, failures=failures)
 
