@@ -167,6 +167,8 @@ class _HostRun:
         setup = self._isolated(setup)
         if setup.suite.entries:
             setup = self._listed(setup, earlier)
+            if self._resources.stop and not setup.executors:
+                results.stopped_before_listing()
         results.listed(setup.suite.cases)
         if resumed:
             return rest_of(resumed, setup, self._options, outdated)

@@ -26,6 +26,7 @@ class FolderNote:
     suite: str | None = None
     """The suite's path, once it is known."""
     dry_run: bool = False
+    is_unlisted: bool = False
     keep: int | None = None
     """The `keep` of the deployed run that made the folder."""
     unfixed: list[str] | None = None

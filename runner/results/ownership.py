@@ -52,9 +52,11 @@ class OwnedFolder:
         else:
             raise no_earlier_run(options)
         self.lock_fds = locks.enter_context(locked(self.path, "a run", notify))
-        if options.resume:
-            self.resumed, self._note = _reopened(self.path)
+        if options.resume and (reopened := _reopened(self.path)):
+            self.resumed, self._note = reopened
         else:
+            if options.resume:
+                notify(f"The run in {self.path} stopped before its first case, so it starts anew.")
             self._note = claim(self.path, notify)
         self._note.suite = str(suite_path) if suite_path else self._note.suite
         self._note.dry_run = options.dry_run
@@ -101,6 +103,10 @@ class OwnedFolder:
             unfixed -= {name for case in tests for name in (case.family, case.entry)}
             self._note.unfixed = sorted(unfixed.union(case.id for case in tests))
 
+    def stopped_before_listing(self) -> None:
+        """Its journal has each entry as one case, so it cannot be continued."""
+        self._note.is_unlisted = not self.resumed
+
     def ended(self, record: Record) -> None:
         self._note.unfixed = unfixed_after(record, self.unfixed)
 
@@ -112,12 +118,11 @@ class OwnedFolder:
         return path
 
 
-def _reopened(folder: Path) -> tuple[Record, FolderNote]:
-    if read_note(folder) and not (folder / JOURNAL_NAME).exists():
-        raise InputError(
-            f"{folder}: that run ended before its first case, so there is nothing to resume. "
-            "Start a new run."
-        )
+def _reopened(folder: Path) -> tuple[Record, FolderNote] | None:
+    """None if the run there stopped before it knew its cases."""
+    stored = read_note(folder)
+    if stored and (stored.is_unlisted or not (folder / JOURNAL_NAME).exists()):
+        return None
     record, note = read_record(folder), settled_note(folder) or FolderNote()
     if record.exit_code == 0:
         withdraw_reports(folder, note)

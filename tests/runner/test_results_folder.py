@@ -127,5 +127,5 @@ def test_a_resume_never_answers_for_a_killed_run_with_the_green_one_before_it(tm
     with background(run, suite, *flags, cwd=tmp_path):
         eventually((tmp_path / "began").exists)
     (tmp_path / "go").touch()
-    done = finish(run, suite, *flags, "--resume", cwd=tmp_path, exit_code=2)
-    assert "nothing to resume" in done.stderr
+    done = finish(run, suite, *flags, "--resume", cwd=tmp_path, exit_code=0)
+    assert "starts anew" in done.stderr and names_run(tmp_path) == ["a", "a"]
