@@ -49,7 +49,6 @@ class ListingLocks:
         self._slots = list({slot.card_number: slot for slot in reversed(slots)}.values())[::-1]
         self._have_listed = have_listed
         self._survey = survey
-        self._best: list[Slot] | None = None
         self._is_gathering = False
         self._watcher: asyncio.Task[None] | None = None
 
@@ -82,9 +81,10 @@ class ListingLocks:
 
     async def _candidates(self, width: int) -> list[Slot]:
         """Listing may start the device, which fails on a card that is sick or full."""
-        if self._best is None and width < len(self._slots):
-            self._best = [self._slots[card] for card in await self._survey.best_cards()]
-        return self._best if self._best and len(self._best) >= width else self._slots
+        if width >= len(self._slots):
+            return self._slots
+        best = {self._survey.cards[card] for card in await self._survey.best_cards()}
+        return [slot for slot in self._slots if slot.card in best or len(best) < width]
 
     async def _gather(self, width: int, notices: WaitNotices) -> list[Slot]:
         slots, ticket = await self._candidates(width), Ticket()

@@ -16,14 +16,18 @@ class CardSurvey:
     """Cards go by their numbers in the run. A tool that hangs or cannot say convicts no card."""
 
     def __init__(self, slots: Sequence[Slot], environ: Mapping[str, str]) -> None:
+        self.has_tool = any(slot.card.device not in ("host", "other") for slot in slots)
+        self._environ = environ
+        self.follow(slots)
+
+    def follow(self, slots: Sequence[Slot]) -> None:
+        """Start anew, with the slots that the run keeps. Their cards may have new numbers."""
         self.cards = list({slot.card_number: slot.card for slot in slots}.values())
-        self.has_tool = any(card.device not in ("host", "other") for card in self.cards)
         self.usages: dict[int, CardUsage] = {}
         """What the tool said last."""
         self.idle_usages: dict[int, CardUsage] = {}
         """What it said last of each card while no run was on it."""
         self._slots = slots
-        self._environ = environ
         self._healths: dict[int, CardHealth] = {}
         self._measuring: asyncio.Task[None] | None = None
 

@@ -127,6 +127,7 @@ class Resources:
         self.slots = [slot for slot in self.slots if slot.card.id in card_ids]
         for number, slot in enumerate(self.slots):
             slot.number, slot.card_number = number, card_ids.index(slot.card.id)
+        self.survey.follow(self.slots)
 
     def pause(self) -> None:
         """Start no further stage, and give up each card and name as soon as its runs have ended."""

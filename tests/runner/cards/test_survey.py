@@ -82,6 +82,14 @@ def test_a_query_for_memory_that_hangs_holds_up_nothing_and_is_ended(host, monke
     eventually(lambda: not is_alive(tool))
 
 
+def test_a_run_that_keeps_only_some_cards_judges_them_by_their_new_numbers(host):
+    host.smi.set_health(0, "Reset"), host.smi.fill(2, 15_000)
+    assert asyncio.run(host.survey.best_cards()) == [1]
+    host.slots[1].card_number, host.slots[2].card_number = 0, 1
+    host.survey.follow(host.slots[1:])
+    assert asyncio.run(host.survey.best_cards()) == [0] and list(host.survey.passed_over) == [1]
+
+
 def test_tests_are_listed_on_a_card_with_room(host):
     host.smi.fill(0, 15_000), host.smi.set_health(1, "Reset")
     listing = ListingLocks(host.slots, [], host.survey)
