@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 from chaos_plan import ALWAYS_FAILING, STAGES
-from chaos_round import plain
+from chaos_suite import plain
 
 
 def audit(played):
@@ -31,7 +31,8 @@ def audit(played):
     yield from _kept_results(played, results, ledger)
     yield from _quarantines(played, report)
     for case in played.plan.cases:
-        yield from _case(played, case, results, ledger)
+        yield from _case(played, case, results, ledger[played.first_line :])
+        yield from _retries(played, case, results, ledger[played.first_line :], report)
 
 
 def _verdict(played, report, junit):
@@ -51,8 +52,10 @@ def _verdict(played, report, junit):
 
 
 def _kept_results(played, results, ledger):
-    ends = Counter(event["case"] for event in played.journal() if event["event"] == "case_ended")
-    yield from (f"lost result: {case} ended {n} times" for case, n in ends.items() if n > 1)
+    ends = Counter(plain(e["case"]) for e in played.journal() if e["event"] == "case_ended")
+    for case, count in (ends - played.may_repeat).items():
+        if count > 1:
+            yield f"lost result: {case} ended {ends[case]} times"
     for ended, lines in played.snapshots:
         for case, outcome in ended.items():
             if results[case]["outcome"].replace("flaky", "passed") not in (outcome, "leaky"):
@@ -86,13 +89,16 @@ def _case(played, case, results, ledger):
     name, habit = case["name"], played.plan.habits[case["name"]]
     result = results[name]
     whole = [(what, stage) for stage in STAGES if stage in case for what in ("start", "ok")]
-    lines = [(line[0], line[2]) for line in ledger if line[1] == name and line[0] != "overlap"]
+    lines = [
+        (line[0], line[2]) for line in ledger if line[1] == name and line[0] in ("start", "ok")
+    ]
     finished = lines[-len(whole) :] == whole
     unmet = [other for other in case.get("needs", ()) if results[other]["status"] != "PASS"]
 
     if result["status"] == "PASS" and not finished:
         yield f"false green: {name} passed, but its last attempt did not reach its end"
-    if unmet and lines:
+    is_repeated = any(played.may_repeat[other] for other in unmet)
+    if unmet and lines and not is_repeated:
         yield f"false green: {name} ran, though {unmet[0]} did not pass"
     if result["outcome"] == "blocked" and not unmet:
         yield f"lost result: {name} was blocked by nothing"
@@ -101,5 +107,26 @@ def _case(played, case, results, ledger):
         on_wedged = played.wedged.intersection((result["card"] or "").split(","))
         unprovable = on_wedged and played.plan.diagnosis == "evidence"
         slow = result["outcome"] == "timed_out" and name in _out_of_time(played)
-        if not (lost or unprovable or slow or name in played.killed):
+        no_fixture = unmet and "is_test" in case  # CTest counts that as a failure
+        if not (lost or unprovable or slow or no_fixture or name in played.killed):
             yield f"false red: nothing was wrong with {name}: {result['detail']}"
+
+
+def _retries(played, case, results, ledger, report):
+    """A failure stands unless the user asked for a retry, or its card is quarantined."""
+    name, sick = case["name"], {entry["card"] for entry in report["benched_cards"]}
+    failures, cards = [], []
+    for what, _, stage, card in (line for line in ledger if line[1] == name):
+        if stage != "verify":  # a verify that fails may be the fault of its run's card
+            cards = card.split(",")
+        if what == "failed":
+            failures.append(cards)
+    own = sum(map(sick.isdisjoint, failures))
+    unseen = played.restarts  # a runner may die before it hears of a failure
+    if results[name]["status"] == "PASS" and own > case.get("retries", 0) + unseen:
+        yield f"false green: {name} passed, though it had failed on a healthy card"
+    is_crowded = any(line[:2] == ["crowded", name] for line in ledger)
+    played.struck["out of memory beside others"] += is_crowded
+    is_undisturbed = not (failures or played.struck["supervisor killed"] or _out_of_time(played))
+    if is_crowded and is_undisturbed and results[name]["outcome"] == "flaky":
+        yield f"false blame: {name} is flaky, though it only ran out of memory beside others"

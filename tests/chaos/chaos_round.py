@@ -1,31 +1,23 @@
 """Play one round: run its suite with the real command, strike, and resume until the run ends."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
-from chaos_plan import SHORT_TIMEOUT_S, STAGE_SCRIPT, command
-from commands import background, write_suite
+from chaos_plan import ENDINGS, SHORT_TIMEOUT_S, STAGE_SCRIPT, command
+from chaos_suite import commit, plain, write
+from commands import background
 from fake_smi import FakeSmi
 from signals import is_ours, send
 
 _ROUND_S = 240  # only so that a run that hangs is a finding, and no hang of ours
-
-_TEST = """
-def test_{name}():
-    assert os.system('NPUFLOW_CASE={name} {run}') == 0
-"""
-
-
-def plain(name):
-    """The plan's name for a case of the report."""
-    return name.rpartition("::test_")[2]
+_FAILURES = ("failed", "timed_out", "xpassed")
 
 
 class Round:
@@ -35,11 +27,17 @@ class Round:
         self.problems = []
         self.wedged, self.killed = set(), set()
         self.snapshots = []
-        """For each time that the runner died: the results in its journal, and the ledger's size."""
+        """For each time that the runner died: the results that must stay, and the ledger's size."""
+        self.may_repeat = Counter()
+        """How often a resume was free to run each case again, though it had ended."""
+        self.restarts = 0
+        self.first_line = 0
+        """Of the ledger. What comes before it ran on other code, and so proves no pass."""
         self.exit_code = None
         self._server = server
         self._rival = None
         self._is_suspended = False
+        self._edit = ""
         self._waiting = list(plan.faults)
         self._give_up_at = time.monotonic() + _ROUND_S
         self._smi = FakeSmi(folder / "smi", len(plan.cards))
@@ -63,15 +61,15 @@ class Round:
         with ExitStack() as stack:
             stranger = stack.enter_context(subprocess.Popen(["sleep", "600"], cwd=self.folder))
             stack.callback(self._clear_up)
+            arguments = self._set_up()
             if self.plan.rival:
-                self._rival = stack.enter_context(
-                    self._start(self.folder / "rival", self.plan.rival)
-                )
+                rival = write(self.folder / "rival", self.plan, self.plan.rival)
+                self._rival = stack.enter_context(self._start(rival, self.plan.rival_slots))
                 is_mixed = any(case["cards"] != 1 for case in self.plan.rival)
                 self.struck["rival run with wide or shared cases" if is_mixed else "rival run"] += 1
             open_files = self.plan.open_files
             while self.exit_code is None:
-                self._run_once(open_files)
+                self._run_once(arguments, open_files)
                 open_files = None
             if self._rival:
                 self._await_rival()
@@ -87,13 +85,26 @@ class Round:
         return [line.split() for line in (self.folder / "ledger").read_text().splitlines()]
 
     def journal(self):
-        *lines, _torn = (self.suite / "out" / "journal.jsonl").read_bytes().split(b"\n")
+        path = self.suite / "out" / "journal.jsonl"
+        *lines, _torn = (path.read_bytes() if path.exists() else b"").split(b"\n")
         return list(map(json.loads, lines))
 
-    def _run_once(self, open_files):
-        journal = self.suite / "out" / "journal.jsonl"
-        more = ["--resume"] if journal.exists() and journal.stat().st_size else []
-        with self._start(self.suite, self.plan.cases, *more, jobs=12 if open_files else 2) as run:
+    def _set_up(self):
+        if any(fault.stage == "collect" for fault in self.plan.faults):
+            green = write(self.suite, self.plan, [{"name": "earlier", "build": "true"}])
+            with self._start(green) as earlier:
+                assert earlier.wait(_ROUND_S) == 0
+        arguments = write(self.suite, self.plan, self.plan.cases)
+        if self.plan.in_git:
+            commit(self.suite)
+        self.struck[f"{self.plan.tool} suite"] += bool(self.plan.tool)
+        self.struck["shared cards"] += self.plan.slots > 1
+        return arguments
+
+    def _run_once(self, arguments, open_files):
+        has_begun = self.restarts and self.journal()
+        arguments = [*arguments, "--resume"] if has_begun else arguments
+        with self._start(arguments, self.plan.slots, jobs=12 if open_files else 2) as run:
             if open_files:
                 psutil.Process(run.pid).rlimit(psutil.RLIMIT_NOFILE, (open_files, open_files))
                 self.struck["few open files"] += 1
@@ -101,6 +112,29 @@ class Round:
         if open_files and self.exit_code == 3:  # it may give up, but must blame no case
             self.struck["few open files, and exit 3"] += 1
             self.exit_code = None
+        elif has_begun and self.exit_code == 2 and (self._edit or self._has_only_collected()):
+            self._after_a_refusal()
+        self.restarts += self.exit_code is None
+
+    def _has_only_collected(self):
+        return all(event["event"] != "stage_started" for event in self.journal())
+
+    def _after_a_refusal(self):
+        self._check_nothing_is_green()
+        self.struck[f"resume refused, and the edit {self._edit}"] += bool(self._edit)
+        if self._edit == "undone":
+            subprocess.run(["git", "checkout", "-q", "kernel.c"], cwd=self.suite, check=True)
+            self.first_line = self._first_line_before_the_edit
+        else:
+            self.snapshots, self.may_repeat, self.first_line = [], Counter(), len(self.ledger())
+            self.restarts = -1  # so the next run is a new one
+        self._edit, self.exit_code = "", None
+
+    def _check_nothing_is_green(self):
+        report, junit = (self.suite / "out" / name for name in ("report.json", "junit.xml"))
+        is_green = report.exists() and json.loads(report.read_text())["exit_code"] == 0
+        if is_green or (junit.exists() and not re.search("<(error|failure)", junit.read_text())):
+            self.problems.append("false green: a green file has outlived a kill or a refusal")
 
     def _await_rival(self):
         exit_code = self._rival.wait(_ROUND_S)
@@ -112,21 +146,13 @@ class Round:
             self.problems.append(f"false red: the rival ended with exit {exit_code}")
 
     @contextmanager
-    def _start(self, folder, cases, *more, jobs=2):
-        keys = {"device": "ascend" if self.plan.diagnosis == "npu-smi" else "host"}
-        if self.plan.diagnosis == "probe":
-            keys["probe"] = '[ ! -e "$CHAOS_ROUND/wedged.$NPUFLOW_CARD" ]'
-        if tests := [case for case in cases if "is_test" in case]:
-            folder.mkdir(exist_ok=True)
-            source = "import os\n" + "".join(_TEST.format(**test) for test in tests)
-            (folder / "test_round.py").write_text(source)
-            entry = {"name": "py", "pytest": {"args": ["test_round.py"], "python": sys.executable}}
-            cases = [*cases[: -len(tests)], entry | {"timeout": tests[0]["timeout"]}]
-        args = [*write_suite(folder, cases, **keys), "--cards", ",".join(self.plan.cards), *more]
-        args += ["--jobs", jobs] if self.plan.prefect else ["--jobs", jobs, "--no-prefect"]
+    def _start(self, arguments, slots=1, jobs=2):
+        args = [*arguments, "--jobs", jobs, "--npu-slots", slots]
+        args += [] if self.plan.prefect else ["--no-prefect"]
+        environ = self._environ | {"CHAOS_SLOTS": str(slots)}
         with (
             (self.folder / "said").open("a") as said,
-            background(*args, env=self._environ, stdout=said, stderr=said, process_group=0) as run,
+            background(*args, env=environ, stdout=said, stderr=said, process_group=0) as run,
         ):
             yield run
 
@@ -147,7 +173,7 @@ class Round:
     def _strike(self, fault, runner, pid, card):
         """Return whether the runner has died of it."""
         go = self.folder / f"go.{fault.case}.{fault.stage}"
-        if fault.kind in ("runner killed", "runner terminated"):
+        if fault.kind in ENDINGS:
             return self._end_runner(fault, runner, go)
         if fault.kind == "card wedged":
             card = card.split(",")[-1]
@@ -169,7 +195,7 @@ class Round:
         elif fault.kind.endswith(("stopped", "suspended")):
             self._stop_for_a_while(fault, runner, go)
         else:
-            self._kill(fault, runner, int(pid))
+            self._kill(fault, runner, int(pid), card)
         go.touch()
         return False
 
@@ -194,16 +220,16 @@ class Round:
         self._is_suspended |= fault.kind == "runner suspended"
         self.struck[fault.kind] += 1
 
-    def _kill(self, fault, runner, pid):
-        tests = {case["name"] for case in self.plan.cases if "is_test" in case}
+    def _kill(self, fault, runner, pid, card):
         with suppress(psutil.NoSuchProcess):  # another fault may have got there first
             family = psutil.Process(runner.pid).children(recursive=True)
             for stage in (process for process in family if process.pid == pid):
                 target = stage if fault.kind == "case killed" else stage.parent()
-                if fault.kind == "supervisor killed" and fault.case in tests:
-                    target = target.parent()
-                if target in family:
-                    send(target, signal.SIGKILL)
+                if fault.kind == "supervisor killed":
+                    target = next(filter(_is_a_supervisor, stage.parents()), None)
+                if target in family and send(target, signal.SIGKILL):
+                    with (self.folder / "ledger").open("a") as ledger:
+                        ledger.write(f"failed {fault.case} {fault.stage} {card}\n")
                     self.killed.add(fault.case)
                     self.struck[fault.kind] += 1
 
@@ -217,16 +243,33 @@ class Round:
         go.touch()
         if runner.returncode not in (-number, 128 + number):
             return False
-        self.struck[fault.kind] += 1
-        ended = {
-            plain(e["case"]): e["outcome"] for e in self.journal() if e["event"] == "case_ended"
-        }
-        self.snapshots.append((ended, len(self.ledger())))
-        if fault.tears:
+        self.struck[fault.kind + (" while it collects" if fault.stage == "collect" else "")] += 1
+        if fault.stage == "collect" and not fault.delay_s:
+            self._check_nothing_is_green()
+        self._take_snapshot(fault.edit)
+        if fault.tears and self.journal():
             self.struck["journal torn"] += 1
             with (self.suite / "out" / "journal.jsonl").open("a") as journal:
                 journal.write('{"event":"case_ended","at_s":1,"case":"c0","outcome":"passed"')
         return True
+
+    def _take_snapshot(self, edit):
+        """A resume may run a pass again for its fixtures, and must if it was of other code."""
+        journal, size = self.journal(), len(self.ledger())
+        ended = {plain(e["case"]): e["outcome"] for e in journal if e["event"] == "case_ended"}
+        tests = {case["name"] for case in self.plan.cases if "is_test" in case}
+        knows_its_code = any(event["event"] == "edits_found" for event in journal)
+        is_in_doubt = self.plan.in_git and (edit or self._edit or not knows_its_code)
+        for case, outcome in list(ended.items()):
+            if outcome not in _FAILURES and (is_in_doubt or case in tests):
+                self.may_repeat[case] += 1
+                del ended[case]
+        self.snapshots.append((ended, size))
+        if edit and not self._edit:
+            (self.suite / "kernel.c").write_text(f"edited at line {size}\n")
+            self.struck["tree edited"] += 1
+            self._edit, self._first_line_before_the_edit = edit, self.first_line
+            self.first_line = size
 
     def _check_limits(self):
         def taken():
@@ -240,7 +283,7 @@ class Round:
                 (self.folder / f"wedged.{card}").unlink(missing_ok=True)
                 self._smi.set_health(card, "OK")
             cases = [{"name": "next", "run": command("run"), "cards": "all"}]
-            with self._start(self.folder / "next", cases) as runner:
+            with self._start(write(self.folder / "next", self.plan, cases)) as runner:
                 runner.wait(_ROUND_S)
             self.problems += [f"stranded slot: {name}" for name in taken()]
 
@@ -255,6 +298,10 @@ class Round:
 
     def _clear_up(self):
         _signal(self._processes_here(), signal.SIGKILL)
+
+
+def _is_a_supervisor(process):
+    return "npuflow.processes.supervisor" in process.cmdline()
 
 
 def _signal(processes, number):
