@@ -50,7 +50,7 @@ class Arguments:
     config: str
     timeout_s: float | None
     spec_file: Path | None
-    has_jobs: bool
+    is_parallel: bool
 
 
 def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
@@ -59,6 +59,8 @@ def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
     selection: list[str] = []
     values: dict[str, str] = {}
     for flag, value in _pairs(args):
+        if flag in ("-j", "--parallel") and value == "1":
+            continue
         if flag in _WITH_FILE:
             value = _file(flag, value, folders)
         words += [flag, value] if flag in _WITH_VALUE else [flag]
@@ -72,7 +74,7 @@ def parse_arguments(args: Sequence[str], folders: Sequence[Path]) -> Arguments:
         config=values.get("-C", ""),
         timeout_s=_seconds(values["--timeout"]) if "--timeout" in values else None,
         spec_file=Path(spec_file) if spec_file else None,
-        has_jobs="-j" in values,
+        is_parallel="-j" in values,
     )
 
 

@@ -87,7 +87,7 @@ class BuildLoop:
             return max(jobs, done / 4)
         idle_s = elapsed_s * jobs / done / 4  # half of the workers, for half of a step
         tests_s = fmean(self.test_times_s) * self._served * left / late_done
-        builds = math.sqrt(tests_s / max(1, len(self._project.host.cards)) / idle_s)
+        builds = math.sqrt(tests_s / max(1, len(self._project.catalog.cards)) / idle_s)
         # The first tests may have been the short ones, so the size only grows step by step.
         return max(jobs, min(left / max(builds, 1), 2 * done))
 

@@ -58,7 +58,7 @@ class BuildStages:
                 detail=str(failure),
                 logged=_copy_log(failure.call.log, request.log),
             )
-        cases = self._discovered_by(targets[0]) if is_ready and case.placeholder else None
+        cases = self._discovered_by(case, targets[0]) if is_ready and case.placeholder else None
         if not is_ready or (case.placeholder and cases is None):
             ending = Ending.INTERRUPTED
             return StageResult(ending=ending, steps=(step,), reason="interrupted", logged=False)
@@ -135,7 +135,7 @@ class BuildStages:
             return await self.loop.wait(needs, lambda: project.can_expand(needs.targets[0]))
         return await self.loop.wait(needs, lambda: self._builder.has_built(needs))
 
-    def _discovered_by(self, target: str) -> list[Case] | None:
+    def _discovered_by(self, placeholder: Case, target: str) -> list[Case] | None:
         """None if they cannot run, which stops the run."""
         project, is_shard = self._project, self._project.host.sharded
         if is_shard and project.links_to_others(target):
@@ -144,7 +144,7 @@ class BuildStages:
                 "Build the tree first, and run the shards with --no-build"
             )
         try:
-            cases = project.expand(target)
+            cases = project.expand(placeholder, target)
             # Another shard may have the selected tests, and a target that failed may have had them.
             if not (project.unexpanded or project.catalog.has_tests or is_shard or self._shown):
                 raise InputError(f"No test is left to run: {project.why_empty()}")

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from npuflow.sources.ctest.arguments import Arguments
+from npuflow.sources.ctest.definitions import definition_of
 from npuflow.sources.ctest.launch import environment_of, find_program, shell_command
 from npuflow.sources.ctest.listing import ListedTest, default_timeout_s
-from npuflow.sources.ctest.resources import ResourceGrants, Spec, allocate
+from npuflow.sources.ctest.resources import CardIds, ResourceGrants, Spec, allocate
 from npuflow.sources.ctest.targets import Needs, Targets
+from npuflow.sources.ctest.visible_cards import shown_by
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
@@ -51,7 +53,12 @@ class Catalog:
         self.targets = Targets()
         self.build_command: Sequence[str] = ()
         """Empty if the tree is used as it is."""
-        self.spec: Spec | None = {}
+        self.spec: Spec | None = None
+        self.card_ids: CardIds = {}
+        self.cards = host.cards
+        """Those of the run's cards that the specification has."""
+        self.followed: set[str] = set()
+        """The names of the cases that others come after."""
         self.spec_test: str | None = None
         self.config = arguments.config
         self._entry = entry
@@ -64,6 +71,12 @@ class Catalog:
         self._ids_by_name: defaultdict[str, list[str]] = defaultdict(list)
         self._fixtures: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         self._declares_resources = False
+        has_one_slot = len(host.cards) <= 1 and host.max_cards == host.slots == 1
+        level = self._inherited.get("CTEST_PARALLEL_LEVEL", "1")
+        is_parallel = arguments.is_parallel or level != "1"
+        # Some trees rely on the order in which a plain `ctest` runs their tests.
+        is_in_order = has_one_slot and not (is_parallel or host.sharded)
+        self._sequence = self._lock_prefix + entry.name if is_in_order else None
 
     def __getitem__(self, case: Case) -> CatalogEntry:
         return self.listed[self._entry.test_id(case)]
@@ -71,6 +84,11 @@ class Catalog:
     @property
     def has_tests(self) -> bool:
         return any(listed.test.defined_in for listed in self.listed.values())
+
+    def has_given_cards(self, case: Case) -> bool:
+        """Whether the user has said how many cards the case takes."""
+        keys = self._entry.keys(self._entry.test_id(case), {"tags": case.tags})
+        return "cards" in keys or "cards" in self._entry.given
 
     def program(self, test: ListedTest) -> str | None:
         return find_program(test, self.config, self._inherited.get("PATH"))
@@ -96,7 +114,24 @@ class Catalog:
                     self._fixtures[role, fixture].append(name)
         self.listed |= {name: self._listed(name, test) for name, test in new.items()}
         after = self._order(new)
+        self.followed.update(self._entry.case_name(n) for names in after.values() for n in names)
         return [self._case(name, self.listed[name], after) for name in new]
+
+    def in_ctest_order(self, cases: Sequence[Case]) -> list[Case]:
+        """With no -j: as written, but the costly first, and each after those it depends on."""
+        places = {case.id: place for place, case in enumerate(cases)}
+        by_cost = sorted(cases, key=lambda case: -self[case].test.properties.get("COST", 0))
+        stack = [(case, False) for case in reversed(by_cost)]
+        ordered, seen = [], set()
+        while stack:
+            case, is_due = stack.pop()
+            if is_due:
+                ordered.append(case)
+            elif case.id not in seen:
+                seen.add(case.id)
+                earlier = sorted(places[name] for name in case.after if name in places)
+                stack += [(case, True), *((cases[place], False) for place in reversed(earlier))]
+        return ordered
 
     def _named(self, tests: Iterable[ListedTest]) -> Iterable[tuple[str, ListedTest]]:
         """CTest lets tests share a name. The later ones are numbered."""
@@ -124,12 +159,14 @@ class Catalog:
         # A test that is meant to fail could pass just because a file is not built yet.
         if builds or test.properties.get("WILL_FAIL") or test.properties.get("RUN_SERIAL"):
             needs = replace(needs, whole_build=True)
-        allocation, cards = allocate(test, self.spec, self._host.cards), len(self._host.cards)
+        allocation, cards = allocate(test, self.spec, self.card_ids), len(self.cards)
         if 0 < cards < allocation.cards and not self._host.skips_wide_cases:
-            allocation = ResourceGrants(
-                shortage=f"RESOURCE_GROUPS wants {allocation.cards} cards, and this run has "
-                f"{cards}. Give more with --cards, or skip such tests with --max-cards {cards}"
+            shortage = (
+                f"RESOURCE_GROUPS wants {allocation.cards} cards, and this run has {cards}. "
+                f"Give more with --cards, or skip such tests with --max-cards {cards}"
             )
+            fitted = replace(allocation, cards=cards)
+            allocation = fitted if self.spec is None else ResourceGrants(shortage=shortage)
         environment = environment_of(test, self._inherited)
         set_ups = (other for other in self._of_fixtures("FIXTURES_SETUP", test) if other != name)
         return CatalogEntry(
@@ -177,11 +214,16 @@ class Catalog:
         # Namesakes go together, as they do under CTest's -R: which is which may differ by run.
         companions = [other for other in self._ids_by_name[test.name] if other != name]
         companions += self._of_fixtures("FIXTURES_CLEANUP", test)
+        for fixture in test.values("FIXTURES_CLEANUP"):  # a resumed run must set it up again
+            companions += self._fixtures["FIXTURES_SETUP", fixture]
+        env |= environment_of(test, self._inherited).values
         own: dict[str, Any] = {
             "cwd": test.cwd,
             "build": self._build_steps(listed.needs),
             "run": (Step("run", shell_command(test, self._shown_program(listed), listed.unset)),),
-            "env": env | dict(environment_of(test, self._inherited).values),
+            "env": env,
+            "definition": definition_of(test, self._host.suite.folder),
+            "sequence": self._sequence,
             "tags": tuple(test.values("LABELS")),
             "after": tuple(map(self._entry.case_name, dict.fromkeys(after.get(name, ())))),
             "companions": (*listed.set_ups, *map(self._entry.case_name, companions)),
@@ -195,6 +237,8 @@ class Catalog:
             own["family"] = self.placeholder_name(discoverer)
         if test.values("RESOURCE_GROUPS"):
             own["cards"] = listed.allocation.cards
+        elif (shown := shown_by(env, self.cards)) is not None and "cards" not in given:
+            own["cards"] = min(len(shown), self._host.max_cards, len(self.cards))
         elif self._declares_resources and "cards" not in given:
             own["cards"] = int(test.name == self.spec_test)  # it looks at the cards
         if "TIMEOUT" in properties:

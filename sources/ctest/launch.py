@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.sources.ctest.listing import ListedTest
+from npuflow.sources.ctest.visible_cards import Variables, with_variables
 
 _SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
 _USUAL_CONFIGS = ("Release", "Debug", "MinSizeRel", "RelWithDebInfo", "Deployment", "Development")
@@ -53,10 +54,11 @@ def find_program(test: ListedTest, config: str, search_path: str | None) -> str 
     for folder in (config,) if config else _USUAL_CONFIGS:
         if (path := given.parent / folder / given.name).is_file():
             return str(path)
+    search_path = test.search_path or search_path
     return None if "/" in test.command[0] else shutil.which(test.command[0], path=search_path)
 
 
-def argv_of(test: ListedTest, program: str, unset: Sequence[str]) -> list[str]:
+def argv_of(test: ListedTest, program: str, variables: Variables) -> list[str]:
     """What starts the test, with no shell between that would hide a signal."""
     try:
         with Path(program).open("rb") as file:
@@ -65,12 +67,8 @@ def argv_of(test: ListedTest, program: str, unset: Sequence[str]) -> list[str]:
         is_plain = False
     # CTest's execvp hands a script with no #! line to the shell.
     shell = ["/bin/sh"] if is_plain and shutil.which(program) else []
-    return [*_without(unset), *shell, program, *test.command[1:]]
+    return with_variables(variables, [*shell, program, *test.command[1:]])
 
 
 def shell_command(test: ListedTest, program: str, unset: Sequence[str]) -> str:
-    return shlex.join([*_without(unset), program, *test.command[1:]])
-
-
-def _without(names: Sequence[str]) -> list[str]:
-    return ["/usr/bin/env", *(word for name in names for word in ("-u", name))] if names else []
+    return shlex.join(with_variables(dict.fromkeys(unset), [program, *test.command[1:]]))

@@ -7,6 +7,7 @@ properties that the listing hides, and puts a placeholder where `discover_tests`
 """
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,16 +72,26 @@ file(WRITE "$ENV{NPUFLOW_LISTING}/generated" "")
 subdirs("$ENV{NPUFLOW_TREE}")
 file(WRITE "$ENV{NPUFLOW_LISTING}/spec" "${CTEST_RESOURCE_SPEC_FILE}")
 file(WRITE "$ENV{NPUFLOW_LISTING}/action" "${CTEST_RESOURCE_ERROR_ACTION}")
+execute_process(COMMAND /usr/bin/env -0 OUTPUT_FILE "$ENV{NPUFLOW_LISTING}/last-env")
 """
 _CUSTOM = """
-include("$ENV{NPUFLOW_TREE}/CTestCustom.cmake" OPTIONAL)
+if(NOT EXISTS "$ENV{NPUFLOW_LISTING}/first-env")
+  execute_process(COMMAND /usr/bin/env -0 OUTPUT_FILE "$ENV{NPUFLOW_LISTING}/first-env")
+endif()
+include("$ENV{NPUFLOW_TREE}/CTestCustom.cmake" OPTIONAL RESULT_VARIABLE npuflow_found)
+if(NOT npuflow_found AND EXISTS "$ENV{NPUFLOW_TREE}/CTestCustom.ctest")
+  file(GLOB_RECURSE npuflow_files "$ENV{NPUFLOW_TREE}/CTestCustom.ctest")
+  foreach(npuflow_file IN LISTS npuflow_files)
+    include("${npuflow_file}")
+  endforeach()
+endif()
 file(WRITE "$ENV{NPUFLOW_LISTING}/before" "${CTEST_CUSTOM_PRE_TEST}")
 file(WRITE "$ENV{NPUFLOW_LISTING}/after" "${CTEST_CUSTOM_POST_TEST}")
 set(CTEST_CUSTOM_PRE_TEST "")  # CTest would run them, even to list the tests
 set(CTEST_CUSTOM_POST_TEST "")
 """
 _PLACEHOLDER = re.compile(r"(.+)_NOT_BUILT(?:-\w+)?")
-_REFERENCE = re.compile(r'^(subdirs|include)\((?:"([^"]*)"|([^\s)]+))', re.MULTILINE)
+_REFERENCE = re.compile(r'(?m)^\s*(subdirs|include|discover_tests)\(\s*(?:"([^"]*)"|([^\s)]+))')
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,6 +101,8 @@ class ListedTest:
     """As the project wrote it. The program has not been looked for."""
     properties: Mapping[str, Any]
     defined_in: str
+    search_path: str | None = None
+    """CTest's own PATH, if the project's scripts have changed it."""
     selected: bool = True
 
     @property
@@ -135,7 +148,11 @@ class TreeListing:
     spec_file: Path | None
     spec_test: str | None
     """The test that writes `spec_file`."""
-    notices: Sequence[str]
+    before: Sequence[str]
+    """The commands of CTEST_CUSTOM_PRE_TEST."""
+    after: Sequence[str]
+    variables: Mapping[str, str | None]
+    """What the project's scripts set in CTest's own environment, and so for every test."""
 
 
 class Lister:
@@ -151,11 +168,8 @@ class Lister:
         self._arguments = arguments
         self._tools = tools
         self._scratch = tools.new_path()
-        self._env = {
-            **host.cpu.env,
-            "NPUFLOW_TREE": str(folder),
-            "NPUFLOW_LISTING": str(self._scratch),
-        }
+        self._env = {"NPUFLOW_TREE": str(folder), "NPUFLOW_LISTING": str(self._scratch)}
+        self._variables: dict[str, str | None] = {}
         self._scratch.mkdir()
         (self._scratch / TEST_FILE).write_text(_WRAPPER)
         (self._scratch / "CTestCustom.cmake").write_text(_CUSTOM)
@@ -164,21 +178,22 @@ class Lister:
         """`programs` maps the path of each executable to its target."""
         lines = (f"set([=[npuflow_target_of_{path}]=] {name})\n" for path, name in programs.items())
         (self._scratch / "programs.cmake").write_text("".join(lines), errors="surrogateescape")
+        chosen = await self._tests(selection) if (selection := self._arguments.selection) else None
         tests = await self._tests(())
-        if self._arguments.selection:
-            chosen = await self._tests(self._arguments.selection)
+        if chosen is not None:
             tests = {n: replace(test, selected=n in chosen) for n, test in tests.items()}
-        custom = self._folder / "CTestCustom.cmake"
-        if self._fact("before"):
-            raise InputError(
-                f"{custom}: CTEST_CUSTOM_PRE_TEST is not supported. "
-                "Make that command a set-up fixture."
-            )
-        notices = [f"{custom}: CTEST_CUSTOM_POST_TEST is not run."] if self._fact("after") else []
+        before, after = (list(filter(None, self._fact(n).split(";"))) for n in ("before", "after"))
         spec_test, _, generated = self._fact("generated").rpartition("\n")
         spec_file = generated or self._arguments.spec_file or self._fact("spec")
         spec_path = self._folder / spec_file if spec_file else None
-        return TreeListing(list(tests.values()), spec_path, spec_test or None, notices)
+        return TreeListing(
+            list(tests.values()), spec_path, spec_test or None, before, after, self._variables
+        )
+
+    def _environment(self, name: str) -> dict[str, str]:
+        settings = self._fact(name).split("\0")[:-1]
+        (self._scratch / name).unlink(missing_ok=True)
+        return dict(setting.partition("=")[::2] for setting in settings)
 
     def _fact(self, name: str) -> str:
         return _text(self._scratch / name)
@@ -194,7 +209,10 @@ class Lister:
         start = re.search(r'^\{\s*"backtraceGraph"', output, re.MULTILINE)
         listed = json.JSONDecoder().raw_decode(output, start.start())[0]["tests"] if start else ()
         defaults = {"RESOURCE_ERROR_ACTION": self._fact("action")} if self._fact("action") else {}
-        tests = {}
+        first, last = self._environment("first-env"), self._environment("last-env")
+        self._variables = {n: last.get(n) for n in first | last if first.get(n) != last.get(n)}
+        shared = [n if value is None else f"{n}={value}" for n, value in self._variables.items()]
+        search_path, tests = self._variables.get("PATH"), {}
         for test in listed:
             command = test.get("command") or [test["name"]]
             if command[0] == "/bin/sh" and "".join(command[1:2]).startswith("npuflow-"):
@@ -202,7 +220,9 @@ class Lister:
             else:  # `discover_tests` does not go through `add_test`
                 key, file = repr((test["name"], command)), "discover_tests"
             properties = defaults | {each["name"]: each["value"] for each in test["properties"]}
-            tests[key] = ListedTest(test["name"], tuple(command), properties, file)
+            if shared:
+                properties["ENVIRONMENT"] = [*shared, *properties.get("ENVIRONMENT", ())]
+            tests[key] = ListedTest(test["name"], tuple(command), properties, file, search_path)
         return tests
 
 
@@ -212,9 +232,13 @@ def default_timeout_s(folder: Path) -> float:
     return float(setting[1]) if setting else 0.0
 
 
+def may_discover(folder: Path) -> bool:
+    return any(_references(folder))
+
+
 def has_silent_discovery(folder: Path) -> bool:
     """Whether a script may add tests after a build, with no placeholder to say so before it."""
-    for script in _included_scripts(folder):
+    for script in (path for command, path in _references(folder) if command == "include"):
         text = _text(script)
         if "_NOT_BUILT" in text or "CTEST_CONFIGURATION_TYPE}.cmake" in text:
             continue
@@ -223,14 +247,14 @@ def has_silent_discovery(folder: Path) -> bool:
     return False
 
 
-def _included_scripts(folder: Path) -> Iterator[Path]:
+def _references(folder: Path) -> Iterator[tuple[str, Path]]:
     for command, quoted, bare in _REFERENCE.findall(_text(folder / TEST_FILE)):
         path = folder / (quoted or bare)
-        yield from _included_scripts(path) if command == "subdirs" else [path]
+        yield from _references(path) if command == "subdirs" else [(command, path)]
 
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8", errors="surrogateescape")
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

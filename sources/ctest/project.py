@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from npuflow.processes.commands import Command
@@ -11,10 +12,17 @@ from npuflow.sources.ctest.build_tools import build_tool, chosen_config, read_ca
 from npuflow.sources.ctest.builder import Builder, BuildFailure
 from npuflow.sources.ctest.catalog import Catalog
 from npuflow.sources.ctest.launch import argv_of, environment_of
-from npuflow.sources.ctest.listing import ListedTest, Lister, TreeListing, has_silent_discovery
-from npuflow.sources.ctest.resources import read_spec
+from npuflow.sources.ctest.listing import (
+    ListedTest,
+    Lister,
+    TreeListing,
+    has_silent_discovery,
+    may_discover,
+)
+from npuflow.sources.ctest.resources import card_ids, read_spec
 from npuflow.sources.ctest.targets import Targets, read_targets
 from npuflow.sources.ctest.tools import Tools
+from npuflow.sources.ctest.visible_cards import callers_cards, with_variables
 from npuflow.sources.executor import Executor
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case
@@ -30,6 +38,7 @@ class CTestTree:
         template = entry.template
         self.host = host
         self.tools = Tools(host, template.env)
+        self.tools.may_discover = may_discover(folder)
         self.builder: Builder | None = None
         """None if this run builds nothing."""
         self._folder = folder
@@ -42,6 +51,7 @@ class CTestTree:
         """The targets whose tests cannot be listed yet."""
         self.unexpanded: set[str] = set()
         """The targets whose tests have not joined the run yet."""
+        self._first_ids: list[str] = []
         self.catalog = Catalog(entry, host, folder, self._arguments)
 
         cache = read_cache(folder)
@@ -60,28 +70,50 @@ class CTestTree:
     async def first_cases(self, executor: Executor) -> list[Case]:
         if self.builder:
             await self.builder.load()
+            self.tools.may_discover = may_discover(self._folder)
             self.catalog.targets = self.builder.targets
         listing = await self._first_listing()
         if self.builder:
-            deferred = await self._deferred(self.builder)
+            deferred = await self._deferred(self.builder, needs_all=bool(listing.before))
             if self.builder.built:
                 listing = await self.list_again()
         else:
             deferred = set(self._discovering if self.host.sharded else self._standing_in)
         self.unlisted, self.unexpanded = set(deferred), set(deferred)
-        if self._arguments.has_jobs:
-            self.host.notify("CTest's -j has no effect. --cards says how many tests run at once.")
-        for notice in listing.notices:
-            self.host.notify(notice)
+        if self._arguments.is_parallel:
+            self.host.notify("--cards says how many tests run at once, and CTest's -j does not.")
+        self.listing = listing
+        if self.host.will_run:
+            await self.run_custom(listing.before)
         await self._read_spec(listing, executor)
+        if deferred or any(test.values("RESOURCE_GROUPS") for test in self._tests):
+            self._fit_cards_to_spec()
 
         later = {test for target in deferred for test in self._discovered.get(target, ())}
         cases = self.catalog.add([test for test in self._tests if test not in later], self._tests)
-        cases.sort(key=lambda case: -self.catalog[case].test.properties.get("COST", 0))
-        cases += map(self.catalog.placeholder, sorted(deferred))
+        places = {test: place for place, test in enumerate(self._tests)}
+        placed = [(places[self.catalog[case].test], case) for case in cases]
+        for target in sorted(deferred):
+            place = min((places[test] for test in self._discovered.get(target, ())), default=0)
+            placed.append((place, self.catalog.placeholder(target)))
+        cases = [case for _, case in sorted(placed, key=lambda each: each[0])]
+        cases = self.catalog.in_ctest_order(cases)
+        self._first_ids = [case.id for case in cases]
         if not cases:
             raise InputError(f"{self._folder}: {self.why_empty()}")
         return cases
+
+    async def run_custom(self, commands: Iterable[str]) -> None:
+        """Run those of CTEST_CUSTOM_PRE_TEST or CTEST_CUSTOM_POST_TEST, which have no shell."""
+        variables = self.listing.variables
+        env = {name: value for name, value in variables.items() if value is not None}
+        unset = dict.fromkeys(variables.keys() - env.keys())
+        for command in commands:
+            try:
+                argv = shlex.split(command) or ["true"]
+                await self.tools.output(with_variables(unset, argv), self._folder, env)
+            except (InputError, ValueError) as error:
+                raise InputError(f"the command `{command}` of CTestCustom: {error}") from None
 
     async def _first_listing(self) -> TreeListing:
         """Discovery may run a program that is out of date, or need a file that is not built."""
@@ -122,7 +154,7 @@ class CTestTree:
         """Tests with edges between their targets all join at once."""
         return not self.unlisted or not (target in self.unlisted or self.links_to_others(target))
 
-    def expand(self, target: str) -> list[Case]:
+    def expand(self, placeholder: Case, target: str) -> list[Case]:
         """The new cases in the latest listing. Those of an unknown target come with the first."""
         assert self.builder
         targets = {target}
@@ -131,7 +163,14 @@ class CTestTree:
             targets -= self.builder.failures.keys()
         self.unexpanded -= {target}
         tests = [t for name in (*sorted(targets), None) for t in self._discovered.get(name, ())]
-        return self.catalog.add(tests, self._tests)
+        cases = self.catalog.add(tests, self._tests)
+        cases = self.catalog.in_ctest_order(cases)
+        earlier = self._first_ids[: self._first_ids.index(placeholder.id)]
+        known = {*earlier, *placeholder.after, *(case.id for case in cases)}
+        sequence = placeholder.sequence
+        if sequence and not all(known.issuperset(case.after) for case in cases):
+            sequence += target  # in the placeholder's turn, they would wait for ever
+        return [replace(c, after=(*c.after, *placeholder.after), sequence=sequence) for c in cases]
 
     def links_to_others(self, target: str | None) -> bool:
         """Whether its tests may have edges to tests that another target discovers."""
@@ -155,7 +194,7 @@ class CTestTree:
     def _standing_in(self) -> list[str]:
         return [n for n in self._discovering if any(t.stands_for for t in self._discovered[n])]
 
-    async def _deferred(self, builder: Builder) -> set[str]:
+    async def _deferred(self, builder: Builder, *, needs_all: bool) -> set[str]:
         """The targets whose tests join the run later. Any others are listed now, so built now."""
         targets, host = builder.targets, self.host
         named = {name for test in self._tests for name in targets.needed_by(test).targets}
@@ -164,7 +203,7 @@ class CTestTree:
         self._sort_by_discoverer()
 
         kinds = {targets[name].kind for name in self._discovering}
-        if has_silent_discovery(self._folder) or kinds - {"EXECUTABLE"}:
+        if needs_all or has_silent_discovery(self._folder) or kinds - {"EXECUTABLE"}:
             await self._build_now(builder, builder.wanted)
             return set(self._discovering).intersection(builder.failures)
         unsure = set(self._discovering) - fresh.difference(self._standing_in)
@@ -196,6 +235,19 @@ class CTestTree:
         if path:
             self.catalog.spec = None if writer and not path.exists() else read_spec(path)
 
+    def _fit_cards_to_spec(self) -> None:
+        host, catalog = self.host, self.catalog
+        catalog.card_ids = card_ids(catalog.spec or {}, host.cards, host.environ)
+        kinds = catalog.card_ids.values()
+        catalog.cards = tuple(card for card in host.cards if all(card in ids for ids in kinds))
+        # The other cases of a suite would lose these cards too.
+        if catalog.cards != host.cards and (len(host.suite.cases) > 1 or not catalog.cards):
+            absent = ",".join(card.id for card in host.cards if card not in catalog.cards)
+            raise InputError(
+                f"{self.listing.spec_file}: the cards {absent} of this run are not in it. "
+                "Add them, or choose others with --cards."
+            )
+
     async def _write_spec(self, test: ListedTest, executor: Executor) -> None:
         """The plan needs the cards' slots, so this test runs once ahead of its turn."""
         if self.builder:
@@ -205,7 +257,8 @@ class CTestTree:
         if program := self.catalog.program(test):
             placement = (await self.host.lock_cards(executor, 1, 1))[0]
             environment = environment_of(test, self.host.environ)
-            argv = argv_of(test, program, environment.unset)
+            shown = callers_cards(self.host.cards, self.host.environ)  # it counts them
+            argv = argv_of(test, program, {**dict.fromkeys(environment.unset), **shown})
             command = Command(
                 shlex.join(argv),
                 test.cwd,

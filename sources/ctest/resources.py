@@ -8,12 +8,15 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from npuflow.devices.card import Card
 from npuflow.sources.ctest.listing import ListedTest
+from npuflow.sources.ctest.visible_cards import shown_by
 from npuflow.suites.errors import InputError
 
 CARD_TYPES = ("gpus", "npus")
 
 Spec = Mapping[str, Mapping[str, int]]
 """The slots of each resource, by its type and its id."""
+CardIds = Mapping[str, Mapping[Card, str]]
+"""What a specification calls each card, by type."""
 
 
 class _Resource(BaseModel, defer_build=True):
@@ -41,6 +44,35 @@ def read_spec(path: Path) -> Spec:
     raise InputError(f"{path}: cannot be read as a resource specification: {problem}.")
 
 
+def card_ids(spec: Spec, cards: Sequence[Card], environ: Mapping[str, str]) -> CardIds:
+    """A card that the specification lacks has no id."""
+    shown = shown_by(environ, cards)
+    return {kind: _ids(list(spec[kind]), cards, shown) for kind in CARD_TYPES if spec.get(kind)}
+
+
+def _ids(ids: list[str], cards: Sequence[Card], shown: Sequence[str] | None) -> dict[Card, str]:
+    """An id is a card's number on the host, unless the ids just count the cards that are shown."""
+    by_number = {card: card.logical_id for card in cards if card.logical_id in ids}
+    are_numbers = all(map(str.isdecimal, ids))
+    if not any(card.env for card in cards):  # slots on the CPU have no numbers of their own
+        return by_number or dict(zip(cards, ids, strict=False))
+    counts = shown and set(ids) == set(map(str, range(min(len(ids), len(shown)))))
+    if are_numbers and not counts:
+        return by_number
+    ids = sorted(ids, key=int) if are_numbers else ids
+    entries = shown or map(str, range(len(ids)))
+    return {
+        card: name
+        for name, entry in zip(ids, entries, strict=False)
+        for card in cards
+        if entry == card.logical_id or (not entry.isdecimal() and _has_name(card, entry))
+    }
+
+
+def _has_name(card: Card, start: str) -> bool:
+    return any(value.startswith(start) for value in card.env.values())
+
+
 @dataclass(frozen=True, slots=True)
 class _Grant:
     group: int
@@ -61,7 +93,7 @@ class ResourceGrants:
     def other_types(self) -> list[str]:
         return sorted({grant.kind for grant in self.grants} - set(CARD_TYPES))
 
-    def variables(self, cards: Sequence[Card]) -> dict[str, str]:
+    def variables(self, cards: Sequence[Card], ids: CardIds) -> dict[str, str]:
         """An override may have given the test fewer cards than it declared, or none."""
         if not self.grants or (self.cards and not cards):
             return {}
@@ -69,7 +101,11 @@ class ResourceGrants:
         given: dict[str, list[str]] = {}
         for grant in self.grants:
             name, place = f"CTEST_RESOURCE_GROUP_{grant.group}", grant.resource
-            resource = place if isinstance(place, str) else cards[place % len(cards)].logical_id
+            if isinstance(place, str):
+                resource = place
+            else:
+                card = cards[place % len(cards)]
+                resource = ids.get(grant.kind, {}).get(card, card.logical_id)
             kinds.setdefault(name, set()).add(grant.kind)
             given.setdefault(f"{name}_{grant.kind.upper()}", []).append(
                 f"id:{resource},slots:{grant.slots}"
@@ -82,8 +118,8 @@ class ResourceGrants:
         return env
 
 
-def allocate(test: ListedTest, spec: Spec | None, cards: Sequence[Card]) -> ResourceGrants:
-    """`spec` is None while the test that generates it has not run. Cards are then taken whole."""
+def allocate(test: ListedTest, spec: Spec | None, ids: CardIds) -> ResourceGrants:
+    """With no specification, CTest limits nothing. Each group then takes a whole card."""
     wanted = [
         (group, each[".type"], each["slots"])
         for group, described in enumerate(test.values("RESOURCE_GROUPS"))
@@ -93,13 +129,13 @@ def allocate(test: ListedTest, spec: Spec | None, cards: Sequence[Card]) -> Reso
     grants = {}
     width = 0.0
     for number, (group, kind, slots) in sorted(enumerate(wanted), key=lambda each: -each[1][2]):
-        known = (spec or {}).get(kind, {})
+        known = spec.get(kind, {}) if spec is not None else {"0": sum(each[2] for each in wanted)}
         loads = used.setdefault(kind, [0] * len(wanted if kind in CARD_TYPES else known))
+        sizes = list(known.values())
         if kind in CARD_TYPES:
-            size = max(1, slots) if spec is None else _slots_per_card(known, cards)
-            sizes = [size] * len(wanted)
-        else:
-            sizes = list(known.values())
+            # A test may get any of the run's cards, so the smallest one counts.
+            least = min([known[n] for n in ids.get(kind, {}).values()] or sizes, default=0)
+            sizes = [max(1, slots) if spec is None else least] * len(wanted)
         place = next((n for n, size in enumerate(sizes) if loads[n] + slots <= size), None)
         if place is None:
             return ResourceGrants(shortage=_shortage(kind, slots, sizes))
@@ -112,16 +148,10 @@ def allocate(test: ListedTest, spec: Spec | None, cards: Sequence[Card]) -> Reso
     return ResourceGrants(whole_or_share, grants=tuple(grants[number] for number in sorted(grants)))
 
 
-def _slots_per_card(known: Mapping[str, int], cards: Sequence[Card]) -> int:
-    """The least, since a test may get any of the run's cards."""
-    own = [known[card.logical_id] for card in cards if card.logical_id in known]
-    return min(own or known.values(), default=1)
-
-
 def _shortage(kind: str, slots: int, sizes: Iterable[int]) -> str:
     most = max(sizes, default=0)
     have = "too few are left" if most >= slots else f"the largest has {most}"
     return (
         f'RESOURCE_GROUPS wants {slots} slots of one of the "{kind}", and {have}. '
-        "Give the slots with CTest's --resource-spec-file"
+        "See the resource specification"
     )

@@ -41,7 +41,8 @@ class CTestSource(Source):
 
         project = CTestTree(entry, host, _configured(entry.template.cwd / entry.settings.dir))
         executor = CTestExecutor(project)
-        return Listing(await project.first_cases(executor), executor)
+        cases, cards = await project.first_cases(executor), project.catalog.cards
+        return Listing(cases, executor, cards if cards != host.cards else None)
 
 
 def tree_suite(folder: Path, args: Sequence[str] = (), *, build: bool = True) -> Suite:

@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 
 from npuflow.processes.commands import Command, Finished
 from npuflow.records.logs import log_excerpt
+from npuflow.sources.ctest.visible_cards import callers_cards, with_variables
 from npuflow.sources.shell import exit_detail, full_disk
 from npuflow.sources.source import Host
 from npuflow.suites.errors import InputError, MachineError
@@ -22,9 +23,13 @@ class Call:
 
 class Tools:
     def __init__(self, host: Host, env: Mapping[str, str]) -> None:
+        self.may_discover = False
+        """Discovery may list a test for each card, and keeps that list in the tree for a later
+        `ctest`. So it sees the caller's cards, and not only the run's."""
         self.scratch = Path(mkdtemp(dir=host.scratch))
         self._supervisor = host.cpu.supervisor
         self._env = env
+        self._callers_cards = callers_cards(host.cards, host.environ)
         self._numbers = count()
 
     def new_path(self) -> Path:
@@ -40,6 +45,8 @@ class Tools:
         log: Path | None = None,
     ) -> Call:
         shell, log = shlex.join(argv), log or self.new_path()
+        if self.may_discover:
+            argv = with_variables(self._callers_cards, argv)
         if stdout:
             argv = ("/bin/sh", "-c", 'exec "$@" > "$0"', str(stdout), *argv)
         finished = await self._supervisor.run(

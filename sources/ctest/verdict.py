@@ -3,11 +3,11 @@
 import asyncio
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.processes.commands import Command, Finished, Supervisor
+from npuflow.processes.commands import Command, Finished, Running
 from npuflow.records.events import Ending
 from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.patterns import matches
@@ -15,6 +15,9 @@ from npuflow.sources.ctest.patterns import matches
 _PASS, _FAIL, _SKIP = (f"{name}_REGULAR_EXPRESSION" for name in ("PASS", "FAIL", "SKIP"))
 _AFTER_MATCH = "TIMEOUT_AFTER_MATCH"
 _WATCH_EVERY_S = 0.05
+_DEFAULT_GRACE_S = 1.0
+# How GoogleTest and Catch2 say that they skipped a test, or do not have it.
+_LEFT_OUT = (r"\[  SKIPPED \]", "Running 0 tests from 0", ": SKIPPED:", "No test cases matched")
 
 
 class CTestVerdict(NamedTuple):
@@ -23,28 +26,42 @@ class CTestVerdict(NamedTuple):
     detail: str = ""
 
 
+Start = Callable[[Command, Callable[[Finished], None]], Running]
+
+
 async def run_test(
     test: ListedTest,
     command: Command,
-    supervisor: Supervisor,
+    start: Start,
     scratch_file: Path,
     timeout_detail: str,
+    *,
+    is_strict: bool,
 ) -> tuple[Finished, CTestVerdict]:
+    """With `is_strict`, a program that passes counts as skipped if it left one of its tests out."""
+    if name := test.properties.get("TIMEOUT_SIGNAL_NAME"):
+        grace_s = test.properties.get("TIMEOUT_SIGNAL_GRACE_PERIOD", _DEFAULT_GRACE_S)
+        command = command._replace(timeout_signal=int(signal.Signals[name]), grace_s=grace_s)
+    patterns = {name: test.values(name) for name in (_PASS, _FAIL, _SKIP) if test.values(name)}
+    if is_strict:
+        patterns["left out"] = _LEFT_OUT
     ended: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
-    has_patterns = any(map(test.values, (_PASS, _FAIL, _SKIP)))
     trigger = test.properties.get(_AFTER_MATCH)
-    if has_patterns or trigger:
+    if patterns or trigger:
         command = command._replace(raw_output=scratch_file)
-    running = supervisor.start(command, ended.set_result)
+    running = start(command, ended.set_result)
     if trigger and await _is_printed(trigger["regex"], scratch_file, ended):
         running.set_timeout(trigger["timeout"] or None)
         timeout_detail = f"still running {trigger['timeout']:g} s after {_AFTER_MATCH} matched"
     finished = await asyncio.shield(ended)
-    matched = await asyncio.to_thread(_matched, test, scratch_file) if has_patterns else set()
+    matched = await asyncio.to_thread(_matched, patterns, scratch_file) if patterns else set()
     scratch_file.unlink(missing_ok=True)
     if finished.timed_out:
         return finished, CTestVerdict(Ending.TIMED_OUT, "timeout", timeout_detail)
-    return finished, _judge(test, finished, matched)
+    verdict = _judge(test, finished, matched)
+    if verdict.ending is Ending.PASSED and "left out" in matched:
+        verdict = _because(Ending.SKIPPED, "it left a test out, and may need more cards")
+    return finished, verdict
 
 
 async def _is_printed(
@@ -61,11 +78,11 @@ async def _is_printed(
     return False
 
 
-def _matched(test: ListedTest, output: Path) -> set[str]:
+def _matched(patterns: Mapping[str, Sequence[str]], output: Path) -> set[str]:
     text = _stored(output) if output.exists() else b""
     if text and not text.endswith(b"\n"):
         text += b"\n"
-    return {name for name in (_PASS, _FAIL, _SKIP) if matches(test.values(name), text)}
+    return {name for name, own in patterns.items() if matches(own, text)}
 
 
 def _stored(output: Path) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from commands import background, npuflow
+from fake_smi import FakeSmi
 
 from npuflow.records.journal import read_record
 
@@ -115,7 +116,8 @@ class Tree:
         return background(*self._words(args, results), env=self._environment, cwd=self._folder)
 
     def _words(self, args, results, command=None):
-        flags = ("--device", "host", "--no-prefect", "--results", results)
+        flags = ("--no-prefect", "--results", results)
+        flags += () if "--device" in args else ("--device", "host")
         flags += () if "--cards" in args else ("--cards", "0,1")
         flags += () if "--jobs" in args else ("--jobs", "2")
         return *(command or ("ctest", self.build)), *flags, *args
@@ -123,6 +125,11 @@ class Tree:
     def build_all(self, *args):
         command = ["cmake", "--build", self.build, *args]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    def on_cuda(self, cards):
+        """The variables with which a run finds this many cards."""
+        smi = FakeSmi(self._folder / "smi", cards, "cuda")
+        return {"PATH": smi.environ()["PATH"]}
 
     @property
     def linked(self):

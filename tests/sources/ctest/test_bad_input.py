@@ -33,7 +33,7 @@ def test_a_folder_that_is_not_configured_is_told_apart(tmp_path, file, message):
         ({}, ("--", "-L", "npu"), {}, "`-L npu` selects none of its 1 tests"),
         ({"CTestTestfile.cmake": CYCLE}, (), {}, "wait for each other"),
         ({"CTestTestfile.cmake": "add_tset(b)"}, (), {}, 'Unknown CMake command "add_tset"'),
-        ({"CTestCustom.cmake": "set(CTEST_CUSTOM_PRE_TEST x)"}, (), {}, "CTEST_CUSTOM_PRE_TEST"),
+        ({"CTestCustom.cmake": "set(CTEST_CUSTOM_PRE_TEST x)"}, (), {}, "`x` of CTestCustom"),
         ({"CMakeCache.txt": MULTI}, (), {}, "configurations Debug, Fast"),
         ({"CMakeCache.txt": "CMAKE_CACHEFILE_DIR:INTERNAL=/old"}, (), {}, "configured in /old"),
     ],

@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from fake_smi import uuid
 
 from npuflow.devices.card import Card
 from npuflow.sources.ctest.listing import ListedTest
-from npuflow.sources.ctest.resources import allocate
+from npuflow.sources.ctest.resources import allocate, card_ids
 
 TESTS = """
 macro(test name)
@@ -26,7 +27,7 @@ def spec(**types):
 
 def seen(tree, name):
     lines = (tree.build / f"{name}.env").read_text().splitlines()
-    wanted = ("CTEST_RESOURCE", "NPUFLOW_CARD=")
+    wanted = ("CTEST_RESOURCE", "NPUFLOW_CARD=", "CUDA_VISIBLE_DEVICES=")
     return dict(line.split("=", 1) for line in lines if line.startswith(wanted))
 
 
@@ -45,25 +46,28 @@ test(too_large RESOURCE_GROUPS gpus:101)
 test(too_many RESOURCE_GROUPS 3,npus:1)
 test(unknown RESOURCE_GROUPS widgets:1)
 """)
-    tree.build.with_name("spec.json").write_text("\ufeff" + spec(gpus=[100, 100], chips=[1, 4]))
-    return tree, tree.run("--cards", "4,5", "--", "--resource-spec-file", "spec.json")
+    tree.build.with_name("spec.json").write_text(
+        "\ufeff" + spec(gpus=[100, 100], npus=[1, 1], chips=[1, 4])
+    )
+    return tree, tree.run("--cards", "0,1,2", "--", "--resource-spec-file", "spec.json")
 
 
 @pytest.mark.slow
 def test_tests_take_what_they_declare_and_the_others_take_no_card(declared):
     _, ran = declared
+    assert ran.record.start.cards == ("0", "1")  # the specification has no other
     assert cards_of(ran).items() >= {"plain": 0, "share": 0.3, "pair": 2, "chip": 1}.items()
 
 
 def test_the_resource_variables_name_the_cards_that_were_locked(declared):
     tree, _ = declared
     assert seen(tree, "pair") == {
-        "NPUFLOW_CARD": "4,5",
+        "NPUFLOW_CARD": "0,1",
         "CTEST_RESOURCE_GROUP_COUNT": "2",
         "CTEST_RESOURCE_GROUP_0": "gpus",
-        "CTEST_RESOURCE_GROUP_0_GPUS": "id:4,slots:100",
+        "CTEST_RESOURCE_GROUP_0_GPUS": "id:0,slots:100",
         "CTEST_RESOURCE_GROUP_1": "gpus",
-        "CTEST_RESOURCE_GROUP_1_GPUS": "id:5,slots:100",
+        "CTEST_RESOURCE_GROUP_1_GPUS": "id:1,slots:100",
     }
     share, chip = seen(tree, "share"), seen(tree, "chip")
     assert share["CTEST_RESOURCE_GROUP_0_GPUS"] == f"id:{share['NPUFLOW_CARD']},slots:30"
@@ -81,8 +85,10 @@ def test_too_few_resources_fail_a_test_without_running_it(declared):
 
 @pytest.mark.slow
 def test_max_cards_skips_a_test_that_is_too_wide(tree):
-    tree.only_tests(f"{TESTS}test(plain)\ntest(wide RESOURCE_GROUPS 3,npus:1)")
-    assert tree.run("--max-cards", "2").statuses == {"plain": "PASS", "wide": "SKIP"}
+    tree.only_tests(f"""{TESTS}
+test(any RESOURCE_GROUPS gpus:30,chips:2)
+test(wide RESOURCE_GROUPS 3,npus:1)""")
+    assert tree.run("--max-cards", "2").statuses == {"any": "PASS", "wide": "SKIP"}
 
 
 @pytest.mark.slow
@@ -107,11 +113,75 @@ test(share RESOURCE_GROUPS gpus:15 FIXTURES_REQUIRED spec)
     assert (ran.code, cards_of(ran)) == (0, {"count": 1, "share": 0.15})
 
 
-def test_a_cuda_card_is_named_by_its_number_in_bus_order():
+def cuda(number):
+    return Card("cuda", number, number, "H100", number, {"CUDA_VISIBLE_DEVICES": f"GPU-a{number}"})
+
+
+@pytest.mark.parametrize(
+    ("ids", "shown", "expected"),
+    [
+        ("1 2", None, {"2": "2"}),
+        ("0 1 2 3", "2,3", {"2": "2", "3": "3"}),
+        ("2 3", "2,3", {"2": "2", "3": "3"}),
+        ("1 0", "3,2", {"3": "0", "2": "1"}),
+        ("0 1", "GPU-a1,GPU-a3", {"3": "1"}),
+        ("a b c d", None, {"2": "c", "3": "d"}),
+    ],
+)
+def test_a_card_gets_the_id_by_which_the_caller_would_reach_it(ids, shown, expected):
+    environ = {"CUDA_VISIBLE_DEVICES": shown} if shown else {}
+    found = card_ids({"gpus": dict.fromkeys(ids.split(), 1)}, [cuda("2"), cuda("3")], environ)
+    assert {card.id: name for card, name in found["gpus"].items()} == expected
+
+
+def test_cuda_counts_in_the_order_of_the_ids():
     groups = [{"requirements": [{".type": "gpus", "slots": 1}]}]
-    card = Card("cuda", "3", "3", "H100", "cuda-GPU-1", {"CUDA_VISIBLE_DEVICES": "GPU-1"})
-    env = allocate(ListedTest("t", ("t",), {"RESOURCE_GROUPS": groups}, ""), {}, [card]).variables(
-        [card]
-    )
-    assert env["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:3,slots:1"
+    test, ids = ListedTest("t", ("t",), {"RESOURCE_GROUPS": groups}, ""), {"gpus": {cuda("3"): "b"}}
+    env = allocate(test, {"gpus": {"b": 1}}, ids).variables([cuda("3")], ids)
+    assert env["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:b,slots:1"
     assert env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
+@pytest.mark.slow
+def test_only_a_test_with_an_id_from_a_specification_keeps_the_callers_cards(tree):
+    tree.only_tests(f"{TESTS}test(a RESOURCE_GROUPS gpus:1)")
+    tree.build.with_name("spec.json").write_text(spec(gpus=[1, 1]))
+    variables, flags = tree.on_cuda(2), ("--device", "cuda", "--cards", "1")
+    tree.run(*flags, "--", "--resource-spec-file", "spec.json", **variables)
+    assert seen(tree, "a")["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:1,slots:1"
+    assert "CUDA_VISIBLE_DEVICES" not in seen(tree, "a")
+    tree.run(*flags, **variables)
+    assert seen(tree, "a") == {"NPUFLOW_CARD": "1", "CUDA_VISIBLE_DEVICES": uuid(1)}
+
+
+COUNTS = """n=$(echo ${CUDA_VISIBLE_DEVICES-0,1,2} | tr , ' ' | wc -w)
+case $1 in
+--gtest_list*) printf 'Each/Card.\\n'; seq -f '  Adds/%g' $n;;
+--gtest_filter=*) test ${1##*/} -gt $n && echo 'Running 0 tests from 0' || test ${1##*/} = 1;;
+skips) test $n -ge 2 || exit 77;;
+inner) test $n -lt 2 && echo '[  SKIPPED ] Comm.Reduce';;
+*) test $n = $1;;
+esac"""
+
+
+@pytest.mark.slow
+def test_no_test_that_counts_the_cards_is_lost_in_the_run_or_in_the_tree(tree):
+    lists = """
+add_executable(counts counts.c)
+gtest_discover_tests(counts DISCOVERY_TIMEOUT 60)
+foreach(name skips inner 0 1 2)
+  add_test(NAME ${name} COMMAND counts ${name})
+endforeach()
+add_test(NAME never COMMAND sh -c "exit 77")
+set_tests_properties(skips never PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(0 PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+set_tests_properties(1 PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=2)
+set_tests_properties(2 PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=0,1)
+"""
+    ran = tree.configure(lists, counts=COUNTS).run("--device", "cuda", **tree.on_cuda(3))
+    expected = tree.ctest()
+    assert expected.pop("Each/Card.Adds/3") == "FAIL"  # that card is not the run's
+    assert ran.statuses.items() >= expected.items()
+    assert [expected[name] for name in ("skips", "inner", "never")] == ["PASS", "FAIL", "SKIP"]
+    definition = ran.record.cases["Each/Card.Adds/2"].case.definition
+    assert (definition.function, definition.params["value"]) == ("Card.Adds", "2")

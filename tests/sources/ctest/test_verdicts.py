@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 from commands import write_suite
+from process_marks import is_alive, pid_in
 
 pytestmark = pytest.mark.slow
 
@@ -101,19 +102,36 @@ test(open_output "while sleep 0.1 && echo\ndo :\ndone &" TIMEOUT 0.2)
 test(no_folder "true" WORKING_DIRECTORY /absent WILL_FAIL ON)
 test(variables "test $CTEST_INTERACTIVE_DEBUG_MODE$CMAKE_CONFIG_TYPE = 1Fast" TIMEOUT 100)
 test(ignored "false")
+set(ENV{SCRIPT} "a;b")
+test(shared [=[test "$CUSTOM/$SCRIPT/$OWN/${GONE-none}" = "1/a;b/3/none"]=]
+     ENVIRONMENT OWN=3 TIMEOUT 100)
+test(prepared "test -e before" TIMEOUT 100)
 add_test(words sh -c [=[test "$1/$2/$3/$#" = 'a;b//${c} "d" \/3']=] - "a;b" "" [=[${c} "d" \]=])
 set_tests_properties(words PROPERTIES TIMEOUT 100)
 """)
     (tree.build / "DartConfiguration.tcl").write_text("TimeOut: 1\n")
-    (tree.build / "CTestCustom.cmake").write_text("set(CTEST_CUSTOM_TESTS_IGNORE ignored)\n")
-    return tree, tree.run("--cards", "0,1,2,3", "--", "-C", "Fast")
+    (tree.build / "CTestCustom.ctest").write_text("""
+set(CTEST_CUSTOM_TESTS_IGNORE ignored)
+set(CTEST_CUSTOM_PRE_TEST "touch before")
+set(CTEST_CUSTOM_POST_TEST "rm before" "test -e 'a report'")
+set(ENV{CUSTOM} 1)
+set(ENV{OWN} 2)
+unset(ENV{GONE})
+""")
+    return tree, tree.run("--cards", "0,1,2,3", "--", "-C", "Fast", GONE="4")
 
 
 def test_limits_folders_and_odd_words_get_the_verdicts_of_ctest(special):
     tree, ran = special
-    assert ran.statuses == tree.ctest("-j", "8", "-C", "Fast")
+    assert ran.statuses == tree.ctest("-j", "8", "-C", "Fast", GONE="4")
     passed = [name for name, status in ran.statuses.items() if status == "PASS"]
-    assert passed == ["no_limit", "own_limit", "variables", "words"]
+    assert passed == ["no_limit", "own_limit", "variables", "shared", "prepared", "words"]
+
+
+def test_a_command_that_fails_after_the_tests_fails_the_run(special):
+    tree, ran = special
+    assert "`test -e 'a report'` of CTestCustom" in ran.record.stop.reason
+    assert not (tree.build / "before").exists()
 
 
 def test_a_failure_says_which_property_decided_it(special):
@@ -170,14 +188,34 @@ def test_each_repeat_has_a_fixture_of_its_own(ordered):
         assert clean.end_s <= set_up.start_s
 
 
-def test_a_set_up_with_no_card_may_leave_a_server_for_its_tests(tree):
+def test_on_one_card_the_tests_run_in_the_order_of_a_plain_ctest(tree):
+    rng, names = Random(2), [f"t{number}" for number in range(30)]
+    lists = "add_executable(found found.c)\n"
+    for name in names:
+        lists += f'add_test(NAME {name} COMMAND sh -c "echo {name} >> order")\n'
+        later = ";".join(other for other in names if other > name and rng.random() < 0.05)
+        cost = rng.choice((0, 0, 0, 2, 5))
+        lists += f'set_tests_properties({name} PROPERTIES COST {cost} DEPENDS "{later}")\n'
+    lists += "gtest_discover_tests(found DISCOVERY_TIMEOUT 60)"
+    found = r"case $1 in --gtest_list*) printf 'F.\n  b\n  a\n';; *) echo $1 >> order;; esac"
+    tree.configure(lists, found=found).run("--cards", "0", "--schedule", "auto")
+    ours = (tree.build / "order").read_text()
+    tree.ctest()
+    assert (ours.count("\n"), (tree.build / "order").read_text()) == (32, ours * 2)
+
+
+def test_a_server_lives_for_the_tests_that_follow_and_no_longer_than_the_run(tree):
     tree.only_tests("""
-add_test(set_up sh -c "sleep 100 > /dev/null 2>&1 & echo $! > pid")
-add_test(use sh -c "kill -0 $(cat pid)")
+foreach(name set_up first stray)
+  add_test(${name} sh -c "sleep 100 > /dev/null 2>&1 & echo $! > ${name}")
+endforeach()
+add_test(use sh -c "test -e /proc/$(cat set_up)/cwd -a -e /proc/$(cat first)/cwd")
 set_tests_properties(set_up PROPERTIES FIXTURES_SETUP db)
-set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db RESOURCE_GROUPS gpus:1)
+set_tests_properties(use PROPERTIES FIXTURES_REQUIRED db DEPENDS first)
 """)
-    assert tree.run().statuses == {"set_up": "PASS", "use": "PASS"}
+    ran = tree.run()
+    assert (ran.code, ran.runs("stray")[0].leaked) == (0, 1)
+    assert not any(is_alive(pid_in(tree.build / name)) for name in ("set_up", "first"))
 
 
 def test_a_set_up_that_failed_before_a_resume_still_blocks_its_tests(tree):
@@ -220,10 +258,14 @@ test(fails RESOURCE_GROUPS gpus:2 RESOURCE_ERROR_ACTION FAIL)
 test(good_signal TIMEOUT_SIGNAL_NAME SIGINT TIMEOUT_SIGNAL_GRACE_PERIOD 3)
 test(bad_signal TIMEOUT_SIGNAL_NAME SIGNONE)
 test(bad_period TIMEOUT_SIGNAL_GRACE_PERIOD 100)
+add_test(saves sh -c "trap 'sleep 1.5; touch saved; exit' USR1; sleep 100 > /dev/null 2>&1 & wait")
+set_tests_properties(saves PROPERTIES
+  TIMEOUT 2 TIMEOUT_SIGNAL_NAME SIGUSR1 TIMEOUT_SIGNAL_GRACE_PERIOD 60)
 test(not_built _CMAKE_TEST_BUILD_DEPENDS /absent)
 """)
     spec = tree.build / "spec.json"
     spec.write_text('{"version": {"major": 1, "minor": 0}, "local": [{"gpus": [{"id": "0"}]}]}')
     ran = tree.run("--", "--resource-spec-file", spec)
+    assert (tree.build / "saved").exists()
     assert ran.statuses == tree.ctest("--resource-spec-file", spec)
-    assert Counter(ran.statuses.values()) == {"SKIP": 1, "PASS": 1, "FAIL": 4}
+    assert Counter(ran.statuses.values()) == {"SKIP": 1, "PASS": 1, "FAIL": 5}
