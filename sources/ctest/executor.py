@@ -133,6 +133,7 @@ class CTestExecutor(Executor):
             doubt=doubt,
             cards_wanted=self._most_cards if doubt is Doubt.TOO_FEW_CARDS else 0,
             leaked=finished.leaked,
+            device_memory_bytes=finished.device_bytes,
             survivors=finished.survivors,
             machine_fault=fault,
         )

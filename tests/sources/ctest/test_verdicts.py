@@ -103,8 +103,8 @@ test(no_folder "true" WORKING_DIRECTORY /absent WILL_FAIL ON)
 test(variables "test $CTEST_INTERACTIVE_DEBUG_MODE$CMAKE_CONFIG_TYPE = 1Fast" TIMEOUT 100)
 test(ignored "false")
 set(ENV{SCRIPT} "a;b")
-test(shared [=[test "$CUSTOM/$SCRIPT/$OWN/${GONE-none}" = "1/a;b/3/none"]=]
-     ENVIRONMENT OWN=3 TIMEOUT 100)
+add_test(shared sh -c [=[test "$CUSTOM/$SCRIPT/$OWN/${GONE-none}" = "1/a;b/3/none"]=])
+set_tests_properties(shared PROPERTIES ENVIRONMENT OWN=3 TIMEOUT 100)
 test(prepared "test -e before" TIMEOUT 100)
 add_test(words sh -c [=[test "$1/$2/$3/$#" = 'a;b//${c} "d" \/3']=] - "a;b" "" [=[${c} "d" \]=])
 set_tests_properties(words PROPERTIES TIMEOUT 100)
@@ -124,8 +124,8 @@ unset(ENV{GONE})
 def test_limits_folders_and_odd_words_get_the_verdicts_of_ctest(special):
     tree, ran = special
     assert ran.statuses == tree.ctest("-j", "8", "-C", "Fast", GONE="4")
-    passed = [name for name, status in ran.statuses.items() if status == "PASS"]
-    assert passed == ["no_limit", "own_limit", "variables", "shared", "prepared", "words"]
+    passed = sorted(name for name, status in ran.statuses.items() if status == "PASS")
+    assert passed == ["no_limit", "own_limit", "prepared", "shared", "variables", "words"]
 
 
 def test_a_command_that_fails_after_the_tests_fails_the_run(special):
