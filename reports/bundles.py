@@ -7,10 +7,10 @@ last of them did, and it is as long as all of them together. So every sum stays 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
-from npuflow.records.events import Ending, StepResult
-from npuflow.records.record import CaseRecord, Record, StageRecord
+from npuflow.records.events import StepResult
+from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import command_times
 from npuflow.suites.case import Stage
 
@@ -39,7 +39,7 @@ class _Bundle:
 
     def add(self, case: CaseRecord, start_s: float, end_s: float) -> None:
         stage = case.stages[0]
-        if stage.ending is Ending.FAILED and not self.case.stages[0].failed:
+        if stage.ending == "failed" and not self.case.stages[0].failed:
             self.case = case
         self.end_s = end_s
         self.busy_s += end_s - start_s
@@ -65,14 +65,14 @@ def bundled(record: Record) -> tuple[list[CaseRecord], dict[str, int]]:
     """The cases that started, and by id how many runs each bundle among them stands for."""
     edges = {case.needs + case.after for case in record.start.cases}
     waited_for = {name for names in edges for name in names}
-    apart, runs = [], list[tuple[float, float, StageRecord, CaseRecord | None]]()
+    apart, runs = [], []
     for name, case in record.cases.items():
-        if len(case.stages) == 1 and name not in waited_for and _is_ordinary(case.stages[0]):
-            runs.append((*command_times(case.stages[0]), case.stages[0], case))
+        if len(case.stages) == 1 and name not in waited_for and _is_ordinary(case):
+            runs.append(case)
         elif case.stages:
             apart.append(case)
-            runs += ((s.start_s, s.end_s, s, None) for s in case.stages if s.stage is Stage.RUN)
-    runs.sort(key=itemgetter(0))
+            runs += (CaseRecord(case.case, [s]) for s in case.stages if s.stage is Stage.RUN)
+    runs.sort(key=lambda case: case.stages[0].start_s)
     pools = record.start.pools
     in_a_lane = max(_LEAST_IN_A_LANE, _BUNDLES // (pools.cards * pools.slots or pools.cpu_slots))
     bundles = list(_joined(runs, longest_s=record.now_s / in_a_lane))
@@ -80,25 +80,26 @@ def bundled(record: Record) -> tuple[list[CaseRecord], dict[str, int]]:
     return apart + [bundle.as_case() for bundle in bundles], sizes
 
 
-def _is_ordinary(stage: StageRecord) -> bool:
+def _is_ordinary(case: CaseRecord) -> bool:
     """All the idle time within a bundle counts as hand-offs."""
-    if stage.stage != "run" or stage.worker_start_s or "," in (stage.card or ""):
+    (stage,) = case.stages
+    if not case.ended or stage.stage != "run" or stage.worker_start_s or "," in (stage.card or ""):
         return False
     if stage.ending == "failed":
         return stage.end_s - command_times(stage)[1] < _LONG_CHECK_S
     return stage.ending in ("passed", "skipped")
 
 
-def _joined(
-    runs: Sequence[tuple[float, float, StageRecord, CaseRecord | None]], longest_s: float
-) -> Iterator[_Bundle]:
-    """`runs` are in order of start. One with no case ends the bundles of its cards."""
+def _joined(runs: Sequence[CaseRecord], longest_s: float) -> Iterator[_Bundle]:
+    """`runs` are in order of start. One with no result stays apart, and ends its cards' bundles."""
     growing: dict[str, dict[int, list[_Bundle]]] = defaultdict(lambda: defaultdict(list))
-    for start_s, end_s, stage, case in runs:
-        if case is None:
+    for case in runs:
+        (stage,) = case.stages
+        if not case.ended:
             for card in stage.cards or [""]:
                 growing.pop(card, None)
             continue
+        start_s, end_s = command_times(stage)
         # Runs on the CPU, and shares of a card, overlap in one slot.
         lane, constraints = growing[stage.card or ""][stage.slot], _constraints(case.case)
         for bundle in tuple(lane):

@@ -72,8 +72,6 @@ class CaseResult(AttemptReport, OptionalFields):
 
 
 def case_result(record: Record, case: CaseRecord) -> CaseResult:
-    if results.is_quiet(case):
-        return _quiet_result(record, case)
     last = case.last_attempt
     earlier = [attempt for attempt in case.attempts if attempt != last]
     return {
@@ -89,33 +87,6 @@ def case_result(record: Record, case: CaseRecord) -> CaseResult:
         "earlier_attempts": [_earlier(record, case, stages) for stages in earlier],
         **_optional_fields(record, case),
     }
-
-
-def _quiet_result(record: Record, case: CaseRecord) -> CaseResult:
-    """The same as any other result, in a fifth of the time."""
-    planned, (stage,) = case.case, case.stages
-    result: CaseResult = {
-        "id": planned.name,
-        "status": "PASS",
-        "outcome": Outcome.PASSED,
-        "reason": "",
-        "detail": "",
-        "rc": 0,
-        "tags": list(planned.tags),
-        "cards": planned.cards,
-        "failing_step": None,
-        "duration_s": rounded(stage.end_s - stage.start_s),
-        "card": stage.card,
-        "log_file": "",
-        "stage_log_files": [],
-        "steps": _steps(record, case, stage),
-        "earlier_attempts": [],
-    }
-    if stage.device_memory_bytes:
-        result["device_memory_bytes"] = stage.device_memory_bytes
-    if planned.chosen_because:
-        result["chosen_because"] = planned.chosen_because
-    return result
 
 
 def _optional_fields(record: Record, case: CaseRecord) -> OptionalFields:
@@ -171,7 +142,7 @@ def _attempt(record: Record, case: CaseRecord, stages: list[StageRecord]) -> Att
 def _steps(record: Record, case: CaseRecord, stage: StageRecord) -> list[StepReport]:
     steps: list[StepReport] = []
     for step in stage.steps:
-        waited = stage.stage == "run" and not steps
+        waited = stage.stage is Stage.RUN and not steps
         steps.append(
             {
                 "command": step.command,
@@ -180,7 +151,7 @@ def _steps(record: Record, case: CaseRecord, stage: StageRecord) -> list[StepRep
                 "rc": step.rc,
                 "start_s": rounded(step.start_s),
                 "duration_s": rounded(step.duration_s),
-                "wait_s": rounded(_wait_s(record, case, stage)) if waited else 0.0,
+                "wait_s": rounded(wait_s(record, case, stage)) if waited else 0.0,
                 "card": stage.card,
                 "timeout": step.timed_out,
                 "peak_bytes": step.peak_bytes,
@@ -189,7 +160,7 @@ def _steps(record: Record, case: CaseRecord, stage: StageRecord) -> list[StepRep
     return steps
 
 
-def _wait_s(record: Record, case: CaseRecord, stage: StageRecord) -> float:
+def wait_s(record: Record, case: CaseRecord, stage: StageRecord) -> float:
     """For its card, once its earlier stages and its prerequisites had ended."""
     start_s, ready_s = stage.steps[0].start_s, 0.0
     for earlier in case.stages:

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii as _text
 from operator import attrgetter
 from typing import Any
 
 from npuflow.records.edits import edits_digest
-from npuflow.records.record import Record
+from npuflow.records.record import CaseRecord, Record
 from npuflow.records.report_version import REPORT_VERSION
 from npuflow.reports import presmoke_fields, results
-from npuflow.reports.case_result import case_result
+from npuflow.reports.case_result import case_result, wait_s
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.health_document import health_document
 from npuflow.reports.problems import Problem
@@ -31,11 +32,38 @@ def report_json(record: Record, explanation: Explanation) -> Iterator[str]:
         cases.sort(key=lambda own: (own.case.name, presmoke_fields.mode_of(own.case)))
     separator = "\n    "
     for case in cases:
-        row = presmoke_fields.with_case_fields(case_result(record, case), case.case, record.start)
-        yield separator + compact_json(row)
+        yield separator + (_quiet_row if results.is_quiet(case) else _row)(record, case)
         separator = ",\n    "
     # The health comes last, so that its total includes the time for the results.
     yield f'\n  ],\n  "health": {_with_rounding(health_document(record, explanation))}\n}}\n'
+
+
+def _row(record: Record, case: CaseRecord) -> str:
+    result = case_result(record, case)
+    return compact_json(presmoke_fields.with_case_fields(result, case.case, record.start))
+
+
+def _quiet_row(record: Record, case: CaseRecord) -> str:
+    """What `_row` would give, in a fifth of the time."""
+    planned, (stage,) = case.case, case.stages
+    (step,) = stage.steps
+    name, card = _text(planned.name), "null" if stage.card is None else _text(stage.card)
+    optional = f',"chosen_because":{_text(why)}' if (why := planned.chosen_because) else ""
+    if stage.device_memory_bytes:
+        optional += f',"device_memory_bytes":{stage.device_memory_bytes}'
+    return (
+        f'{{"example":{name},"arch":{_text(record.start.card_kind)},'
+        f'"mode":"{"npu" if planned.cards else "cpu"}","source":"suite","id":{name},'
+        f'"status":"PASS","outcome":"passed","reason":"","detail":"","rc":0,'
+        f'"tags":[{",".join(map(_text, planned.tags))}],"cards":{planned.cards},'
+        f'"failing_step":null,"duration_s":{stage.end_s - stage.start_s:.6f},"card":{card},'
+        f'"log_file":"","stage_log_files":[],"steps":[{{"command":{_text(step.command)},'
+        f'"kind":{_text(step.kind)},"stage":"run","rc":{step.rc},"start_s":{step.start_s:.6f},'
+        f'"duration_s":{step.duration_s:.6f},"wait_s":{wait_s(record, case, stage):.6f},'
+        f'"card":{card},"timeout":false,"peak_bytes":{step.peak_bytes},'
+        f'"npu_slot":{"false" if stage.card is None else "true"}}}],'
+        f'"earlier_attempts":[]{optional}}}'
+    )
 
 
 def _with_rounding(value: object) -> str:

@@ -92,6 +92,7 @@ class Explanation:
         self._record = record
         self._has_just_ended = has_just_ended
         self.notable = [case for case in record.cases.values() if not is_quiet(case)]
+        """All but the quiet passes."""
         self.counts = outcome_counts(self.notable, len(record.cases) - len(self.notable))
         self.measured = [case for case in self.notable if case.metrics]
         self.start = record.start
@@ -102,7 +103,7 @@ class Explanation:
         self.lanes = lanes_of(run, self.health)
         self.device = device_use(record, run)
         self.changes = changes_against_history(record)
-        self.repeats = repeats_of(record)
+        self.repeats = repeats_of(record, self.notable)
         advice = self._advise()
         self.advice = [item for item in advice if item.change is not Change.FEWER_CARDS]
         """The changes that save time, the largest first."""

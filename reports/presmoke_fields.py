@@ -15,7 +15,7 @@ from npuflow.suites.quantities import split_ids
 def mode_of(case: PlannedCase) -> str:
     if case.variant:
         return case.variant.mode
-    return "npu" if case.uses_card else "cpu"
+    return "npu" if case.cards else "cpu"
 
 
 def with_case_fields(result: CaseResult, case: PlannedCase, start: RunStarted) -> dict[str, Any]:

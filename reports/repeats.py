@@ -1,6 +1,7 @@
 """How often each case of a `--repeat` run failed, and on which cards."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from npuflow.records.record import CaseRecord, Record
@@ -26,10 +27,10 @@ class RepeatRates(NamedTuple):
     """A run on several cards counts for each of them."""
 
 
-def repeats_of(record: Record) -> list[RepeatRates]:
+def repeats_of(record: Record, cases: Iterable[CaseRecord]) -> list[RepeatRates]:
     """The highest failure rate first. Copies that were skipped or never ran do not count."""
     copies: dict[str, list[CaseRecord]] = defaultdict(list)
-    for case in record.cases.values():
+    for case in cases:
         if case.case.repeat_of and case.status != "SKIP":
             copies[case.case.original_id].append(case)
     repeats = [RepeatRates(id, _rate(own), _by_card(record, own)) for id, own in copies.items()]

@@ -89,7 +89,7 @@ def is_quiet(case: CaseRecord) -> bool:
     if not ended or ended.outcome != "passed" or ended.reason or len(case.stages) != 1:
         return False
     stage = case.stages[0]
-    if stage.logged or stage.leaked or stage.tests or stage.metrics or len(stage.steps) > 1:
+    if stage.logged or stage.leaked or stage.tests or stage.metrics or len(stage.steps) != 1:
         return False
     is_plain = not (planned.variant or planned.repeat_of or planned.repeat)
     return is_plain and planned.stages == ("run",) and planned.name.isprintable()
@@ -180,9 +180,11 @@ def command_times(stage: StageRecord) -> tuple[float, float]:
     """When the stage's commands began and ended. What surrounds them is our own cost."""
     if not stage.steps:
         return min(stage.start_s + stage.worker_start_s, stage.end_s), stage.end_s
-    first, last = stage.steps[0], stage.steps[-1]
-    start_s = min(max(stage.start_s, first.start_s), stage.end_s)
-    return start_s, max(start_s, min(stage.end_s, last.start_s + last.duration_s))
+    start_s, end_s = stage.steps[0].start_s, stage.steps[-1].start_s + stage.steps[-1].duration_s
+    if stage.start_s <= start_s <= end_s <= stage.end_s:
+        return start_s, end_s
+    start_s = min(max(stage.start_s, start_s), stage.end_s)
+    return start_s, max(start_s, min(stage.end_s, end_s))
 
 
 def wall_s(attempt: list[StageRecord]) -> float:

@@ -30,8 +30,8 @@ def size(size_bytes: float) -> str:
 
 
 def rounded(value: float) -> float:
-    """For JSON."""
-    return round(value, 6)
+    """For JSON. A small metric keeps its digits."""
+    return round(value, 6) if abs(value) >= 1e-3 else float(f"{value:.6g}")
 
 
 def compact_json(value: object) -> str:

@@ -1,5 +1,6 @@
 """timeline.svg: one picture of a run, for pages that run no script."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
@@ -172,7 +173,7 @@ class _Plot:
         title = f"<title>{escape(one_line(name, 100))}</title>"
         bar = f'<rect width="100%" height="100%" rx="2" fill="{colour}">{title}</rect>'
         if width >= 38 and height >= 14:
-            label = one_line(name.rpartition("/")[2] or name, 60)
+            label = one_line(re.sub(r"^[^[]*(/|::)(?=.)", "", name), 60)
             bar += _text(4, height / 2 + 3.5, label, 'fill="#fff" font-size="10"')
         return f'<svg x="{x:.1f}" y="{y:g}" width="{width:.1f}" height="{height:g}">{bar}</svg>'
 

@@ -110,10 +110,12 @@ const timeline = $("#timeline") && (() => {
     let { name, cards } = cases[index];
     if (runs > 1) name += ` and ${grouped(runs - 1)} more`;
     if (cards > 1 && row.pool === "cards") name += ` (${cards} cards)`;
-    if (pen.measureText(name).width > span - 10) name = name.split("/").pop() || name;
-    const fits = Math.floor((name.length * (span - 10)) / pen.measureText(name).width);
+    if (pen.measureText(name).width > span - 10) name = name.replace(/^[^[]*(\/|::)(?=.)/, "");
+    const fits = Math.floor((name.length * (span - 10)) / pen.measureText(name).width) - 2;
+    // The cases of one function differ only in their parameters, which come last.
+    const cut = name.endsWith("]") ? `…${name.slice(name.length - fits)}` : `${name.slice(0, Math.max(0, fits))}…`;
     pen.fillStyle = "#fff";
-    pen.fillText(fits < name.length ? `${name.slice(0, Math.max(0, fits - 2))}…` : name, from + 5, y + height / 2 + 0.5, span - 8);
+    pen.fillText(fits + 2 < name.length ? cut : name, from + 5, y + height / 2 + 0.5, span - 8);
   }
 
   function drawLabels(label, figure, y, isMain) {

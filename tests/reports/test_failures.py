@@ -239,3 +239,10 @@ def test_a_hang_that_passed_on_another_card_is_reported_by_the_attempt_that_hung
     assert (result["card"], result["rc"], result["earlier_attempts"][0]["card"]) == ("0", 124, "1")
     for text in (reports.terminal, reports.markdown, reports.junit.findtext(".//system-out")):
         assert "stuck in sync" in text and "all fine" not in text
+
+
+def test_a_very_small_metric_keeps_its_digits(tmp_path):
+    run = StagedRun(tmp_path, [planned("a", "r", usual_metrics={"error": 1.5e-9})])
+    report = reports_of(run.ran("a", 0, 1, metrics={"error": 4.5e-9}).finish()).json
+    (drift,) = report["health"]["changes"]["drifts"]
+    assert (drift["usual"], drift["value"]) == (1.5e-9, 4.5e-9)

@@ -239,9 +239,10 @@ def test_the_trace_fills_each_card_track_without_gap_or_overlap(tmp_path):
 def test_the_short_way_for_quiet_passes_gives_what_the_long_way_does(tmp_path, monkeypatch):
     names = ["plain", 'it\'s <a> & "b"', "-1", "矩阵", "tab\there", "bad\udcff"]
     cases = [planned(name, "r", tags=("x",), chosen_because="new") for name in names]
-    run = StagedRun(tmp_path, [*cases, planned("last", "r", needs=("plain",))])
+    run = StagedRun(tmp_path, [*cases, planned("last", "r", needs=("plain",), cards=0)])
     for at_s, case in enumerate(run.start.cases):
-        run.ran(case.id, at_s, at_s + 0.5, logged=False)
+        place = {"card": "0" if case.cards else None, "device_memory_bytes": at_s}
+        run.ran(case.id, at_s, at_s + 0.5, logged=False, **place)
 
     def written():
         write_reports(run.finish().record())
