@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
 from importlib import import_module
+from itertools import groupby
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
@@ -202,7 +203,8 @@ class LiveView(Listener):
 
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
-        self._waiting: SimpleQueue[Event] = SimpleQueue()
+        self._waiting: SimpleQueue[Event | str] = SimpleQueue()
+        self._shows_tool = self._is_amid_line = False
         self._thread = threading.Thread(target=self._show_all, daemon=True)
         self._closing = threading.Event()
 
@@ -221,27 +223,49 @@ class LiveView(Listener):
     def hear(self, event: Event) -> None:
         self._waiting.put(event)
 
+    def show(self, text: str) -> None:
+        self._shows_tool = True
+        self._waiting.put(text)
+
     def _show_all(self) -> None:
         with suppress(OSError):
             # The first commands start meanwhile, without sharing the interpreter with an import.
             self._closing.wait(_REFRESH_S / 2)
             import_module("npuflow.reports.page")  # while they run, rather than after the last
             with self._terminal.status() as set_status:
-                while not self._closing.is_set():
-                    self._terminal.say(*self._news())
+                while not (self._closing.is_set() or self._shows_tool):
+                    self._print_news()
                     set_status(self._progress.status())
                     self._closing.wait(_REFRESH_S)
-                self._terminal.say(*self._news())
+            while not self._closing.wait(_REFRESH_S / 2):
+                self._print_news()
+            self._print_news()
+            self._terminal.write("\n" if self._is_amid_line else "")
 
-    def _news(self) -> Iterator[Line]:
+    def _print_news(self) -> None:
+        for is_tools, news in groupby(self._news(), key=lambda each: isinstance(each, str)):
+            if not is_tools:
+                self._terminal.write("\n" if self._is_amid_line else "")
+                self._terminal.say(*news)
+                self._is_amid_line = False
+            elif text := "".join(map(str, news)):
+                self._terminal.write(text)
+                self._is_amid_line = not text.endswith("\n")
+
+    def _news(self) -> Iterator[Line | str]:
+        """Our own lines, and a tool's text."""
         for _ in range(self._waiting.qsize()):
-            event = self._waiting.get()
-            self._progress.apply(event)
-            yield from self._lines(event)
+            if isinstance(news := self._waiting.get(), str):
+                yield news
+                continue
+            self._progress.apply(news)
+            yield from self._lines(news)
 
     def _lines(self, event: Event) -> Iterator[Line]:
         progress = self._progress
         match event:
+            case StageEnded() | CaseEnded() if self._shows_tool:
+                pass
             case StageEnded(ending=Ending.FAILED | Ending.TIMED_OUT):
                 if progress.total <= _LARGE_RUN:
                     what = f"{one_line(event.case)}: {event.stage}: {one_line(event.detail)}"

@@ -41,7 +41,7 @@ class LiveOutput(LiveView):
         super().__init__(terminal)
         self._logs: dict[str, _FollowedLog] = {}
 
-    def _news(self) -> Iterator[Line]:
+    def _news(self) -> Iterator[Line | str]:
         yield from super()._news()
         for log in self._logs.values():
             yield from log.new_lines(is_complete=False)

@@ -5,14 +5,16 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from npuflow.cli.options import NoPrefect, RunFlags
+from npuflow.cli.options import NoPrefect, RunFlags, notify
 from npuflow.cli.run import shown_run
 from npuflow.runner.options import RunOptions
 from npuflow.sources.project.source import project_suite
-from npuflow.sources.pytest.source import Isolation
+from npuflow.sources.pytest.arguments import needs_terminal
+from npuflow.sources.pytest.settings import Isolation
 from npuflow.suites.errors import InputError
 
 _OWN = Parameter(group=Group("pytest", sort_key=-1))
+_BAD_INPUT = (4, 5)  # pytest's own statuses
 
 
 def pytest(
@@ -48,5 +50,12 @@ def pytest(
 
         show_plan(suite, options or RunOptions())
         return None
+    if needs_terminal(pytest_args):
+        from npuflow.runner.debug import run_on_all_cards
+
+        settings = suite.entries[0].settings
+        words = (settings.program, "-m", "pytest", *settings.args)
+        status = run_on_all_cards(suite, words, options or RunOptions(), notify)
+        return InputError.exit_code if status in _BAD_INPUT else min(status, 1)
     with shown_run(suite, options or RunOptions(), no_prefect) as record:
         return record.exit_code

@@ -201,7 +201,7 @@ def stage_text(stage: StageRecord) -> str:
 def why(case: CaseRecord) -> str:
     """One line on a result that is not a plain pass."""
     stage, outcome = last_stage(case), case.outcome
-    if outcome is Outcome.FLAKY:
+    if outcome is Outcome.FLAKY and case.own_failures:  # or else its own tool has run it again
         return f"passed on attempt {len(case.attempts)}, after {stage_text(case.own_failures[-1])}"
     if outcome is Outcome.LEAKY:
         leaked = sum(stage.leaked for stage in case.last_attempt)

@@ -24,8 +24,8 @@ from npuflow.runner.options import RunOptions
 from npuflow.runner.results.folder import results_folder
 from npuflow.runner.results.recorder import Listener
 from npuflow.runner.run import run_suite
-from npuflow.runner.selection.case_options import build_only
-from npuflow.runner.setup import RunSetup
+from npuflow.runner.selection.case_options import build_only, most_cards
+from npuflow.runner.setup import RunSetup, set_up
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell_syntax import guarded, programs, wrapped
 from npuflow.suites.case import Case, Stage
@@ -137,6 +137,17 @@ def run_on_terminal(
         if checks and not wrapper:
             notify("The verify stage was left out. Add --shell to run that too.")
     return 0
+
+
+def run_on_all_cards(
+    suite: Suite, command: Sequence[str], options: RunOptions, notify: Notify
+) -> int:
+    """Run a command on the user's terminal, with the cards that a run of the suite would have."""
+    setup = set_up(suite, options, notify, count_only=False)
+    case = replace(suite.cases[0], cards=most_cards(len(setup.cards), options))
+    with locked_for(case, setup.cards, 1, options.priority, notify) as (cards, fds):
+        env = {**setup.environ, **case.env, **card_env(cards), "PWD": str(case.cwd)}
+        return _call(command, case.cwd, env, fds)
 
 
 def _to_paste(command: str) -> str:

@@ -143,8 +143,6 @@ class _HostRun:
                 planned.history.add(record)
             with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):
                 explanation = write_reports(record)
-            for executor in () if options.dry_run else setup.executors.values():
-                executor.reports_written(self._folder)
         return RunResult(record, explanation)
 
     def _selected(self, setup: RunSetup) -> RunSetup:

@@ -47,6 +47,8 @@ class RunSetup:
     """Under `--shard`, the selection of which `cases` are a part."""
     admit: Callable[[Sequence[Case]], Sequence[Case]] = list
     """Applies the selection and the options to tests that are discovered during the run."""
+    is_ordered: bool = False
+    """As in `Listing`, for any entry."""
     executors: Mapping[str, Executor] = field(default_factory=dict)
     """By the name of each entry whose tests have been listed."""
     cards_for_builds: tuple[Card, ...] = ()

@@ -39,6 +39,8 @@ class StageRequest:
     """The case's own folder. The executor makes it if the case needs one."""
     retries_left: int = 0
     """How many of the user's retries a failure of this attempt could still use."""
+    is_known_failure: bool = False
+    """Whether the user has pinned a failure of the case, which may then be excused."""
 
     def make_work_dir(self) -> None:
         """An attempt starts with an empty folder, so that of an earlier one is moved aside."""
@@ -119,10 +121,16 @@ class RunControl(Protocol):
 
     def notify(self, message: str) -> None: ...
 
+    def show(self, text: str) -> None:
+        """Print a tool's own account of the run as it is, in place of our line for each case."""
+
     def fail(self, reason: str) -> None:
         """The run goes on, and ends with exit 1 whatever its cases do."""
 
     def stop(self, why: Stop) -> None: ...
+
+    def stop_after(self, failures: int, why: Stop) -> None:
+        """Once so many cases have failed, start no more, and let those that are running end."""
 
 
 class Executor:
@@ -160,9 +168,6 @@ class Executor:
 
     async def leave(self, slot: int) -> None:
         """End every idle process that has seen this slot's card, which is about to be unlocked."""
-
-    def reports_written(self, results: Path) -> None:
-        """The reports are in `results`. This comes last, after `close`, and may block."""
 
     async def close(self) -> None:
         """No stage is left. The run still has its cards, and can still be failed.

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from npuflow.devices.card import Card
 from npuflow.devices.discovery import Found
+from npuflow.history.store import History
 from npuflow.records.events import Status
 from npuflow.sources.executor import Executor, Placement
 from npuflow.suites.case import Case, Step
@@ -55,6 +56,7 @@ class Host:
     scratch: Path
     """A private folder that lasts as long as the executor."""
     notify: Notify
+    history: History | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,8 @@ class Listing:
     executor: Executor
     cards: Sequence[Card] | None = None
     """If the tests of a suite's only entry may use just some of the run's cards, those."""
+    is_ordered: bool = False
+    """Whether the cases must start in this order, whatever a plan could gain."""
 
 
 class Source:

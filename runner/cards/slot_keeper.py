@@ -194,7 +194,6 @@ class SlotKeeper:
         return bool(self.unchecked) or any(s.state is SlotState.STARTING for s in self.slots)
 
     async def _probe_alone(self, slot: Slot) -> None:
-        await asyncio.gather(*(s.end_idle_processes() for s in self._cards[slot.card_number]))
         await self._probe(slot)
         self.probing.remove(slot.card_number)
         self.vacate([slot])

@@ -92,6 +92,7 @@ class Pipeline:
         self._search: asyncio.Task[None] | None = None
         self._spill: tuple[int, float, int] | None = None
         self._stop: Stop | None = None
+        self._limit: tuple[int, Stop] | None = None
         self._is_waking = False
         self._over = asyncio.Event()
         self._wait_notices = WaitNotices(recorder.notify)
@@ -165,6 +166,10 @@ class Pipeline:
         executors = self._executors.values()
         return bool(self._dispatcher.unfinished) or any(each.is_busy for each in executors)
 
+    def stop_after(self, failures: int, why: Stop) -> None:
+        if not self._limit or failures < self._limit[0]:
+            self._limit = failures, why
+
     def _add_cases(self, placeholder: str, cases: Sequence[Case]) -> None:
         number, first = self._numbers[placeholder], len(self._cases)
         try:
@@ -199,6 +204,9 @@ class Pipeline:
 
     def notify(self, message: str) -> None:
         self._recorder.notify(message)
+
+    def show(self, text: str) -> None:
+        self._recorder.listener.show(text)
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self._keeper.paused and not self._over.is_set():
@@ -270,13 +278,17 @@ class Pipeline:
     def _advance(self) -> None:
         if self._over.is_set():
             return
-        for card in self._tracker.record_decisions():
+        for card in self._tracker.record_decisions(self._limit and self._limit[0]):
             self._keeper.request_probe(card)
+        is_winding_down = self._limit and self._tracker.failures >= self._limit[0]
+        is_busy = self._running or self._keeper.probing or self._policy.held_failures
+        if self._limit and is_winding_down and self._dispatcher.unfinished and not is_busy:
+            self._stop = self._stop or self._limit[1]
         if not self._stop and (why := self._tracker.reason_to_stop() or self._recorder.fault):
             self.stop(why)
         if not self._stop:
             self._deadline.check()
-            if not self._keeper.paused:
+            if not (self._keeper.paused or is_winding_down):
                 for case, stage, slot in self._dispatcher.starts(time.monotonic()):
                     if self._deadline.leaves_out(self._cases[case]):
                         self._pass_over(case, STAGES[stage])
@@ -420,6 +432,9 @@ class Pipeline:
     async def _probe(self, slot: Slot) -> None:
         if self._stop:
             return
+        if self._setup.suite.probe:  # a command, which needs the card to itself
+            own = (each for each in self._keeper.slots if each.card_number == slot.card_number)
+            await asyncio.gather(*(each.end_idle_processes() for each in own))
         fault = await probe(slot, self._context, self._survey, self._recorder.notify)
         if fault or not self._stop:  # a probe that was cut short clears no card
             self._policy.probed(slot.card_number, fault)

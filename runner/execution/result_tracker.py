@@ -42,7 +42,7 @@ class ResultTracker:
             rooted_groups=rooted_groups,
             earlier={n: self._failures_of(case) for n, case in enumerate(earlier) if case.stages},
         )
-        self._failures = 0
+        self.failures = 0
 
     def cases_added(self, blocked: list[tuple[int, int]]) -> None:
         """Follow `Dispatcher.extend`, which returned `blocked`."""
@@ -59,10 +59,10 @@ class ResultTracker:
         self._recorder.add(event)
         self._recorder.flush()
 
-    def record_decisions(self) -> list[int]:
-        """Return the cards that the policy wants probed."""
-        most = self._options.max_failures
-        if most and self._failures + self.policy.held_failures >= most:
+    def record_decisions(self, limit: int | None = None) -> list[int]:
+        """Return the cards that the policy wants probed. `limit` is a tool's `max_failures`."""
+        limits = [most for most in (self._options.max_failures or None, limit) if most is not None]
+        if limits and self.failures + self.policy.held_failures >= min(limits):
             self.policy.hurry()
         decisions, self.policy.decisions = self.policy.decisions, []
         for decision in decisions:
@@ -83,7 +83,7 @@ class ResultTracker:
         if not self._dispatcher.unfinished:
             return None
         most = self._options.max_failures
-        if most and self._failures >= most:
+        if most and self.failures >= most:
             if self._options.until_fail:
                 return Stop("--until-fail stopped at the first failure", 1)
             return Stop(f"--max-failures {most} was reached", 1)
@@ -122,7 +122,7 @@ class ResultTracker:
         return [FailedAttempt(stage, cards_of(stage.attempt)) for stage in failures]
 
     def _end(self, case: int, outcome: Outcome, reason: str) -> None:
-        self._failures += outcome.status == "FAIL"
+        self.failures += outcome.status == "FAIL"
         self._record(case, outcome, reason)
         if blocked := self._dispatcher.case_ended(case, outcome.status == "PASS"):
             self._block(blocked, {case: "failed" if outcome.status == "FAIL" else "skipped"})

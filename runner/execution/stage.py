@@ -58,6 +58,7 @@ class RunContext:
             log=log,
             work_dir=Path(env["NPUFLOW_WORK_DIR"]),
             retries_left=retries_left,
+            is_known_failure=bool(self.outputs.known.entries_of(case.id)),
         )
         self.outputs.stage_starts(request)
         return request

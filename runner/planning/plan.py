@@ -87,7 +87,7 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
     listed = _listed(setup, cases, options, notify)
     may_stop = isinstance(options, RunOptions) and options.max_failures
     planner = Planner(
-        options.schedule,
+        "default" if setup.is_ordered and options.schedule == "auto" else options.schedule,
         workload,
         setup.pools,
         timings,

@@ -11,13 +11,16 @@ from npuflow.suites.errors import MachineError
 
 
 class Listener:
-    """Someone who looks on. Neither method may block."""
+    """Someone who looks on. No method may block."""
 
     def begin(self, record: Record) -> None:
         """The record so far, which is not empty if the run is being resumed."""
 
     def hear(self, event: Event) -> None:
         pass
+
+    def show(self, text: str) -> None:
+        """As `RunControl.show` describes."""
 
 
 class Recorder:
@@ -28,8 +31,8 @@ class Recorder:
         self.origin = time.monotonic() - record.now_s
         self.fault: Stop | None = None
         """Set once the journal cannot be written. The record in memory stays whole."""
-        self._listener = listener
         self._journal = Journal(record.folder, record.planned_ids)
+        self.listener = listener
         self._unwritten: list[tuple[Event, bool]] = []
         listener.begin(record)
 
@@ -56,7 +59,7 @@ class Recorder:
         for event, is_news in events:
             self.record.apply(event)
             if is_news:
-                self._listener.hear(event)
+                self.listener.hear(event)
 
     def close(self) -> None:
         self.flush()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from npuflow.devices.card import no_card_env
+from npuflow.history.store import History
 from npuflow.records.events import Status
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.options import PlanOptions, RunOptions
@@ -44,6 +45,7 @@ def with_entries_listed(
         will_run=will_run,
         scratch=resources.scratch,
         notify=notify,
+        history=None if options.no_history else History.of(setup.suite, setup.card_kind, notify),
     )
     tests: dict[str, Sequence[Case]] = {}
     executors: dict[str, Executor] = {}
@@ -59,6 +61,7 @@ def with_entries_listed(
         if listing.cards:
             setup = on_cards(setup, listing.cards)
             resources.keep_cards(setup.card_ids)
+        setup = replace(setup, is_ordered=setup.is_ordered or listing.is_ordered)
     suite = replace(setup.suite, cases=with_tests(setup.suite.cases, tests))
     selection = chosen_cases(suite, options, notify)
     return replace(

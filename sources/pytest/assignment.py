@@ -1,14 +1,14 @@
 """Give each test of one stage its worker: a warm one, a spare or a new one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from npuflow.sources.executor import StageRequest
 from npuflow.sources.pytest.backlog import Backlog, Unit
-from npuflow.sources.pytest.collected import Test
-from npuflow.sources.pytest.pool import Pool, SessionEnd, Setting, Tail, Worker
-from npuflow.sources.pytest.source import PytestEntry
+from npuflow.sources.pytest.collected import Collected
+from npuflow.sources.pytest.pool import Pool, Setting, Worker
+from npuflow.sources.pytest.settings import PytestEntry
 from npuflow.suites.case import Case, Stage
 
 
@@ -17,47 +17,44 @@ class Assignment:
         self,
         stage: Stage,
         cases: Sequence[Case],
-        tests: Mapping[str | None, Test],
+        collected: Collected,
         settings: PytestEntry,
         pool: Pool,
     ) -> None:
         self._precompile = settings.precompile if stage is Stage.BUILD else None
         self._isolate = settings.isolate
-        self._tests = tests
+        self._collected = collected
+        self._tests = tests = collected.tests
         self._pool = pool
         self.backlog = Backlog([case for case in cases if case.steps(stage)], self._unit_of)
-        self.running = 0
         self._collects_all = False
         self._files: defaultdict[str | None, set[str]] = defaultdict(set)
         for case in cases:
             self._files[case.sequence].add(tests[case.original_id].path)
-
-    @property
-    def is_over(self) -> bool:
-        return not self.backlog and not self.running
 
     def setting(self, request: StageRequest) -> Setting:
         if self._precompile:
             return Setting((), {**request.case.env, **self._precompile.env}, precompiles=True)
         return Setting(request.placement.slots, request.case.env)
 
-    async def take(self, request: StageRequest, fresh: bool = False) -> Worker:
+    async def take(self, request: StageRequest) -> Worker:
         """The worker is busy until `put_back`, and holds no fixture that the test must not find."""
         case, setting = request.case, self.setting(request)
-        while fits := [
-            worker
-            for worker in self._pool.idle(setting)
-            if self._fits(worker, case) and not (fresh and worker.last)
-        ]:
+        while fits := [worker for worker in self._pool.idle(setting) if self._fits(worker, case)]:
             worker = max(fits, key=lambda each: _affinity(each, case))
             worker.is_busy = True
-            if await self._tear_down_for(worker, case):
-                break
-        else:
-            files = None if self._unit_of(case) is None else self._files_of([case])
-            worker = self._start(request, files)
-        await self._pool.end_idle(lambda other: self._is_done(other, request))
-        return worker
+            if worker.expects and worker.expects.original_id != case.original_id:
+                await self._pool.tear_down(worker, self._tests[case.original_id].key)
+            if not worker.process.finished:
+                await self._pool.end_idle(lambda other: self._is_in_the_way(other, request))
+                return worker
+            await self._pool.end(worker)
+        return await self.start(request, collects_little=self._unit_of(case) is not None)
+
+    async def start(self, request: StageRequest, *, collects_little: bool) -> Worker:
+        """A new worker. With `collects_little`, it has only the files of the test's sequence."""
+        await self._pool.end_idle(lambda other: self._is_in_the_way(other, request))
+        return self._start(request, self._files_of([request.case]) if collects_little else None)
 
     async def put_back(self, worker: Worker, *, is_ruined: bool) -> None:
         worker.is_busy = False
@@ -66,6 +63,8 @@ class Assignment:
 
     def start_spare(self, request: StageRequest, card_count: int) -> None:
         """Have the next fresh process import while this test runs."""
+        if self._collected.is_crowded or self._pool.all_cards:
+            return
         # Which card gets which of the next files is not known yet, so a spare collects several.
         coming = islice(self.backlog.needing_fresh_processes(request.case), 2 * max(1, card_count))
         if not (files := self._files_of(coming)):
@@ -77,13 +76,13 @@ class Assignment:
                 self._pool.end_soon(spare)
             self._start(request, files).is_busy = False
 
-    async def widen(self, worker: Worker, request: StageRequest) -> Worker:
+    async def collect_all(self, worker: Worker, request: StageRequest) -> Worker:
         """Replace a worker that found other tests in its few files than the whole suite has there.
 
         A plugin that keeps one part of all the tests does that.
         """
         self._collects_all = True
-        await self._pool.end(worker)
+        await self._pool.end(worker, is_trusted=False)
         return self._start(request, None)
 
     def _start(self, request: StageRequest, files: frozenset[str] | None) -> Worker:
@@ -93,6 +92,10 @@ class Assignment:
     def _fits(self, worker: Worker, case: Case) -> bool:
         unit, last = self._unit_of(case), worker.last
         if worker.files is not None and (unit is None or self._files_of([case]) - worker.files):
+            return False
+        if (wide := self._pool.all_cards) and 0 < len(worker.process.placement.cards) < len(
+            wide.cards
+        ):
             return False
         if not last or self._precompile:
             return True
@@ -106,35 +109,24 @@ class Assignment:
             return False
         return expected in self.backlog and expected.sequence == last.sequence
 
-    def _is_done(self, worker: Worker, request: StageRequest) -> bool:
+    def _is_in_the_way(self, worker: Worker, request: StageRequest) -> bool:
         """An idle worker keeps its device memory, which the test on its cards may need."""
         slots, last = request.placement.slots, worker.last
-        if not last or worker.setting.precompiles or self._precompile:
+        if worker.setting.precompiles or self._precompile or worker.number is None:
             return False
+        if worker.setting.slots != slots and set(slots).isdisjoint(worker.setting.slots):
+            return False
+        if self._collected.is_crowded or self._pool.all_cards:
+            return True
         if worker.setting.slots != slots:
-            return not set(slots).isdisjoint(worker.setting.slots)
+            return bool(last) or self._collected.found["reads_worker_id"]
+        if not last:
+            return False
         is_other_file = last.sequence != request.case.sequence
         return bool(self._unit_of(last)) and is_other_file and not self._is_amid_file(worker)
 
-    async def _tear_down_for(self, worker: Worker, case: Case) -> bool:
-        """Return whether the worker is still alive."""
-        process = worker.process
-        if (
-            worker.expects
-            and worker.expects.original_id != case.original_id
-            and not process.finished
-        ):
-            output = Tail()
-            order = {"next": self._tests[case.original_id].key}
-            reply = await process.ask(order, worker.limit_s, output)
-            error = reply["teardown_error"] if reply else ""
-            self._pool.on_session_end(worker, SessionEnd(bytes(output), error))
-        if process.finished:
-            await self._pool.end(worker)
-        return not process.finished
-
     def _unit_of(self, case: Case) -> Unit:
-        if self._precompile:
+        if self._precompile or self._collected.is_one_session:
             return None
         if self._tests[case.original_id].isolate or (
             self._isolate == "test" and not self._tests[case.original_id].group

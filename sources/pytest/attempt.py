@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from npuflow.devices.named_locks import LOCKS_VARIABLE
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.output import Log
-from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, StepResult
+from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, Raised, StepResult
 from npuflow.sources.executor import StageRequest, StageResult
-from npuflow.sources.pytest.collected import Test
-from npuflow.sources.pytest.process import START_LIMIT_S, WorkerProcess
+from npuflow.sources.pytest.collected import CollectedTest
+from npuflow.sources.pytest.process import Message, SessionProcess
+from npuflow.suites.text import counted
 
 _TIMED_OUT = 124
+_NO_WAIT_S = 0.01
 _ENDINGS = {
     "passed": Ending.PASSED,
     "failed": Ending.FAILED,
@@ -20,50 +23,50 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+@dataclass(slots=True)
+class TestVerdict:
     ending: Ending
     message: str = ""
     outcome: Outcome | None = None
     rc: int = 0
     start_s: float = 0.0
     duration_s: float = 0.0
-    has_run: bool = True
-    raised: bool = False
-    """Whether it met an exception other than a failed assertion."""
-    ruined_worker: bool = False
-    teardown_error: str = ""
-    ended_shared_fixture: bool = False
-    """Whether its teardown ended a fixture that other tests had used too."""
+    reply: Message = field(default_factory=dict)
+    """What worker/running.py has said. It is empty if the process was lost."""
+    by: str = ""
+    """The name of the session."""
+    is_lost: bool = False
     marker: str = ""
+    doubt: Doubt | None = None
     culprit: str = ""
-    stop: str = ""
-    """Why a plugin wants the session to stop."""
+    cards_wanted: int = 0
     survivors: int = 0
     machine_fault: str = ""
-    properties: Sequence[Sequence[str]] = ()
-    """The names and values that it gave to `record_property`."""
 
     @property
     def has_failed(self) -> bool:
         return self.ending in FAILED_ENDINGS
 
     @property
-    def shared_error(self) -> str:
-        """An error that may come from what earlier tests did, so that no second try meets it."""
-        is_shared = self.ended_shared_fixture and self.has_failed and not self.ruined_worker
-        return self.teardown_error if is_shared else ""
+    def ruins_worker(self) -> bool:
+        return self.is_lost or "is_poisoned" in self.reply
+
+    @property
+    def is_shared_error(self) -> bool:
+        """Whether it may come from what earlier tests did, so that no second try would meet it."""
+        is_shared = "ended_shared_fixture" in self.reply and "teardown_error" in self.reply
+        return is_shared and not self.ruins_worker
 
 
-INTERRUPTED = Verdict(Ending.INTERRUPTED, "interrupted")
-
-
-class Attempt:
+class TestAttempt:
     """One attempt at a stage. Only output makes a log file."""
 
-    def __init__(self, request: StageRequest, test: Test, fatal_markers: Sequence[str]) -> None:
+    def __init__(
+        self, request: StageRequest, test: CollectedTest, fatal_markers: Sequence[str]
+    ) -> None:
         self.request = request
         self.test = test
+        self._began_s = time.monotonic()
         self._command = request.case.steps(request.stage)[0]
         self._patterns = fatal_markers
         self._markers: OutputCheck | None = None
@@ -80,56 +83,49 @@ class Attempt:
     def say(self, text: str) -> None:
         self.write(f"\n{text}\n".encode(errors="backslashreplace"))
 
-    async def not_started(self, process: WorkerProcess) -> Verdict:
-        await process.copy_output(self.write)
-        how = f"stuck for {START_LIMIT_S:g} s" if process.timed_out else process.how_it_ended
-        message = f"pytest did not get through collection: {how}"
-        return replace(self._lost(process, message), has_run=False)
+    def not_started(self, process: SessionProcess) -> TestVerdict:
+        self.write(bytes(process.tail))
+        return _lost(process, f"pytest did not get through collection: {process.how_it_ended}")
 
     async def run(
-        self, process: WorkerProcess, upcoming: Test | None, limit_s: float | None
-    ) -> Verdict:
+        self, process: SessionProcess, order: Message, limit_s: float | None
+    ) -> TestVerdict:
         request = self.request
-        # The case's own variables were set at the start, and a conftest.py may have added to them.
-        env = {name: value for name, value in request.env.items() if name not in request.case.env}
-        order = {"test": self.test.key, "next": upcoming.key if upcoming else (), "env": env}
-        self._markers = markers = OutputCheck(self._patterns) if self._patterns else None
-        start_s = time.monotonic()
-        reply = await process.ask(order, limit_s, self.write)
-        duration_s, self._markers = time.monotonic() - start_s, None
-        if reply is None:
-            verdict = self._timed_out(process) if process.timed_out else self._died(process)
-            self.say(f"npuflow: {verdict.message}.")
-            return replace(verdict, start_s=start_s, duration_s=duration_s)
-        ending, message = _ENDINGS[reply["status"]], reply["message"]
-        if marker := markers.finish()[0] if markers and ending is not Ending.FAILED else "":
-            ending, message = Ending.FAILED, f"fatal log marker: {marker}"
-        return Verdict(
-            ending,
-            message,
-            Outcome.XFAILED if reply["status"] == "xfailed" and not marker else None,
-            rc=int(reply["status"] == "failed"),
-            start_s=start_s,
-            duration_s=duration_s,
-            has_run=not reply.get("is_missing"),
-            raised=bool(reply.get("raised") or marker),
-            ruined_worker=reply.get("is_poisoned", False),
-            teardown_error=reply.get("teardown_error", ""),
-            ended_shared_fixture=reply.get("ended_shared_fixture", False),
-            marker=marker,
-            stop=reply.get("stop") or "",
-            properties=reply.get("properties", ()),
-        )
+        # The other variables were set at the start, and a conftest.py may have changed them.
+        at_start = {*request.case.env, *request.placement.env} - {LOCKS_VARIABLE}
+        env = {name: value for name, value in request.env.items() if name not in at_start}
+        self._markers = OutputCheck(self._patterns) if self._patterns else None
+        start_s, process.log = time.monotonic(), self.write
+        reply = await process.ask({"do": "run", "env": env, **order}, limit_s)
+        process.log = process.tail
+        verdict = self._verdict_without_reply(process) if reply is None else self.verdict(reply)
+        verdict.start_s, verdict.duration_s = start_s, time.monotonic() - start_s
+        verdict.by, self._markers = process.name, None
+        return verdict
 
-    def result(self, verdict: Verdict) -> StageResult:
+    def verdict(self, reply: Message) -> TestVerdict:
+        status = reply["status"]
+        verdict = TestVerdict(_ENDINGS[status], reply["message"], rc=int(status == "failed"))
+        verdict.reply = reply
+        if self._markers and status != "failed" and (marker := self._markers.finish()[0]):
+            message = f"fatal log marker: {marker}"
+            return replace(verdict, ending=Ending.FAILED, message=message, marker=marker)
+        if status == "xfailed":
+            verdict.outcome = Outcome.XFAILED
+        elif status == "passed" and (reruns := reply.get("reruns")):
+            verdict.outcome = Outcome.FLAKY
+            verdict.message = f"passed after {counted(reruns, 'rerun')} in pytest"
+        return verdict
+
+    def result(self, verdict: TestVerdict) -> StageResult:
         """This ends the attempt."""
         if self._log:
             self._log.close()
             if self._log.error:
-                verdict = replace(INTERRUPTED, machine_fault=f"cannot write to {self._log.error}")
+                verdict = interrupted(f"cannot write to {self._log.error}")
         timed_out = verdict.ending is Ending.TIMED_OUT
-        start_s = verdict.start_s or time.monotonic()
-        step = self._command
+        start_s, step = verdict.start_s or time.monotonic(), self._command
+        waited_s = start_s - self._began_s
         return StageResult(
             verdict.ending,
             (
@@ -141,29 +137,39 @@ class Attempt:
             detail=verdict.message,
             outcome=verdict.outcome,
             marker=verdict.marker,
-            doubt=Doubt.DAMAGED_PROCESS if verdict.culprit else None,
+            worker_start_s=waited_s if waited_s > _NO_WAIT_S else 0.0,
+            error=self._raised(verdict.reply["error"]) if "error" in verdict.reply else None,
+            device_memory_bytes=verdict.reply.get("device_memory_bytes", 0),
+            doubt=verdict.doubt,
             culprit=verdict.culprit,
+            cards_wanted=verdict.cards_wanted,
             logged=self._log is not None,
             survivors=verdict.survivors,
             machine_fault=verdict.machine_fault,
         )
 
-    def _timed_out(self, process: WorkerProcess) -> Verdict:
-        message = self.request.timeout_detail if self.request.timeout_s else "it took too long"
-        return replace(self._lost(process, message), ending=Ending.TIMED_OUT, rc=_TIMED_OUT)
+    def _raised(self, error: Message) -> Raised:
+        file = error.get("file", "").removeprefix(f"{self.request.case.cwd}/")
+        return Raised(error.get("type", ""), file and f"{file}:{error['line']}", error["message"])
 
-    def _died(self, process: WorkerProcess) -> Verdict:
-        return self._lost(process, f"its process ended during the test: {process.how_it_ended}")
+    def _verdict_without_reply(self, process: SessionProcess) -> TestVerdict:
+        if process.timed_out:
+            message = self.request.timeout_detail if self.request.timeout_s else "it took too long"
+            verdict = replace(_lost(process, message), ending=Ending.TIMED_OUT, rc=_TIMED_OUT)
+        else:
+            verdict = _lost(process, f"its process ended during the test: {process.how_it_ended}")
+        self.say(f"npuflow: {verdict.message}.")
+        return verdict
 
-    def _lost(self, process: WorkerProcess, message: str) -> Verdict:
-        assert process.finished
-        if process.finished.shortage:
-            return replace(INTERRUPTED, ruined_worker=True, machine_fault=process.finished.shortage)
-        return Verdict(
-            Ending.FAILED,
-            message,
-            rc=process.finished.rc or 1,
-            raised=True,
-            ruined_worker=True,
-            survivors=process.finished.survivors,
-        )
+
+def interrupted(machine_fault: str = "") -> TestVerdict:
+    return TestVerdict(Ending.INTERRUPTED, "interrupted", machine_fault=machine_fault)
+
+
+def _lost(process: SessionProcess, message: str) -> TestVerdict:
+    finished = process.finished
+    assert finished
+    if finished.shortage:
+        return replace(interrupted(finished.shortage), is_lost=True)
+    rc = finished.rc or 1
+    return TestVerdict(Ending.FAILED, message, rc=rc, is_lost=True, survivors=finished.survivors)

@@ -1,203 +1,209 @@
-"""Carry out the stages of pytest's tests, so that only a guilty test fails."""
+"""Carry out the stages of pytest's tests, and give the main session each final result."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.sources.executor import Executor, RunControl, StageRequest, StageResult
-from npuflow.sources.pytest.assignment import Assignment
-from npuflow.sources.pytest.attempt import INTERRUPTED, Attempt, Verdict
-from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
+from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted
+from npuflow.sources.pytest.card_needs import CardNeeds
 from npuflow.sources.pytest.collected import Collected
-from npuflow.sources.pytest.junit_file import copy_junit
-from npuflow.sources.pytest.last_failed import update_last_failed
-from npuflow.sources.pytest.pool import Pool, SessionEnd, Worker
-from npuflow.sources.pytest.rechecks import Rechecks
-from npuflow.sources.pytest.session_ends import SessionEnds
+from npuflow.sources.pytest.launcher import Launcher
+from npuflow.sources.pytest.main_session import MainSession
+from npuflow.sources.pytest.pool import Pool
+from npuflow.sources.pytest.process import Message
+from npuflow.sources.pytest.stages import Precompiler, TestRunner
 from npuflow.sources.pytest.work_folders import WorkFolders
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.entry import Entry
+from npuflow.suites.errors import MachineError
 
-_SKIPPED_BY_PYTEST = (Outcome.SKIPPED, Outcome.XFAILED)
+_EXPLAINED_BY_FAILURES = (1, 2)
 
 
 class PytestExecutor(Executor):
+    collected: Collected
+
     def __init__(self, entry: Entry, host: Host) -> None:
-        self.pool = Pool(entry, host)
-        self.collected = Collected()
+        self.launcher = Launcher(entry, host)
+        self.main = MainSession(entry, self.launcher, is_first=host.earlier is None)
+        self.pool = Pool(host, self.launcher, self.main)
         self._entry = entry
         self._host = host
-        self._rechecks = Rechecks()
         self._folders = WorkFolders()
-        self._has_failed: dict[str, bool] = {}
-        self._properties: dict[str, Sequence[Sequence[str]]] = {}
-        self._doubted: dict[str, Verdict] = {}
-        """The failures that may be a victim's, until the case has had a fresh process."""
-        self._failures = 0
-        self._can_precompile = True
-        self._is_stopping = False
+        self._needs = CardNeeds(host)
+        self._verdicts: dict[str, list[TestVerdict]] = {}
+        """Of the cases that have no final result."""
+        self._unfinished = self._failures = 0
+        self._interruption = ""
+        self._has_begun = self._is_stopping = False
+        self._finishing: asyncio.Task[None] | None = None
 
     def begin(self, cases: Sequence[Case], run: RunControl) -> None:
-        self._run = run
-        self._ends = SessionEnds(self._entry.name, run)
-        self.pool.on_session_end = self._session_ended
-        tests = self.collected.tests
-        turns = {name: turn for turn, name in enumerate(dict.fromkeys(c.sequence for c in cases))}
-        places = {test_id: place for place, test_id in enumerate(tests)}
-        cases = sorted(cases, key=lambda case: (turns[case.sequence], places[case.original_id]))
-        self._builds, self._runs = (
-            Assignment(stage, cases, tests, self._entry.settings, self.pool)
-            for stage in (Stage.BUILD, Stage.RUN)
-        )
-        self._is_whole_suite = {case.original_id for case in cases} >= self.collected.runnable
+        self._run, self._has_begun, self._unfinished = run, True, len(cases)
+        collected, entry = self.collected, self._entry
+        places = {test_id: place for place, test_id in enumerate(collected.tests)}
+        in_order = sorted(cases, key=lambda case: places[case.original_id])
+        firsts = dict.fromkeys(case.sequence for case in cases)
+        turns = {name: turn for turn, name in enumerate(firsts)}
+        cases = sorted(in_order, key=lambda case: turns[case.sequence])
+        self._builds = Precompiler(entry, cases, collected, self.pool, run)
+        self._tests = TestRunner(entry, self._host, cases, collected, self.pool, self.main)
+        self.pool.on_fault = self._fail
+        try:
+            self.main.begin(run, self._beginning(in_order), {case.id for case in cases})
+        except OSError as error:
+            raise MachineError(f"Cannot write {error.filename}: {error.strerror}.") from None
+        if most := collected.options.max_failures:
+            run.stop_after(most, Stop(f"pytest's --maxfail={most} was reached", 1))
+        if not cases:
+            self._finishing = self.launcher.spawn(self._finish())
 
     def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
-        stage = self._builds if request.stage is Stage.BUILD else self._runs
-        stage.running += 1
-        self.pool.spawn(self._carry_out(stage, request, done))
+        self.launcher.spawn(self._carry_out(request, done))
 
     def case_ended(self, case: Case, outcome: Outcome) -> None:
-        for stage in (self._builds, self._runs):
-            stage.backlog.remove(case)
-        node_id, has_failed = (
-            self.collected.tests[case.original_id].node_id,
-            outcome.status == "FAIL",
-        )
-        if has_failed or outcome.status == "PASS" or outcome in _SKIPPED_BY_PYTEST:
-            self._has_failed[node_id] = has_failed or self._has_failed.get(node_id, False)
-        if has_failed:
-            self._failures += 1
-            if self._failures == self.collected.options.max_failures:
-                self._run.stop(Stop(f"pytest's --maxfail={self._failures} was reached", 1))
-        if self._runs.is_over:
-            self._ends.blame_run(has_failures=bool(self._failures))
+        self._builds.workers.backlog.remove(case)
+        self._tests.case_ended(case)
+        verdicts = self._verdicts.pop(case.id, [])
+        self._needs.case_ended(case, outcome, verdicts[-1].message if verdicts else "")
+        self._failures += outcome.status == "FAIL"
+        try:
+            self.main.record(self._record(case, outcome, verdicts))
+        except OSError as error:
+            why = f"cannot write to {self._run.results}: {error.strerror}"
+            self._run.stop(Stop(why, MachineError.exit_code))
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._finishing = self.launcher.spawn(self._finish())
 
     def stop(self) -> None:
-        self._is_stopping = True
+        self._is_stopping = self.pool.is_stopping = True
+
+    def keeps(self, slot: int) -> bool:
+        process = self.main.process
+        if not (process and process.greeting and slot in process.placement.slots):
+            return False
+        if self.collected.is_one_session:
+            return bool(self.collected.gate) or not self._unfinished
+        return bool(process.greeting["keeps_cards"] or self.pool.all_cards)
 
     async def leave(self, slot: int) -> None:
+        self.pool.has_lost_a_card = True
         await self.pool.end_idle(lambda worker: slot in worker.setting.slots)
+        if (main := self.main.process) and slot in main.placement.slots:
+            main.tell({"do": "hide_cards"})
+
+    async def dismiss(self) -> None:
+        """End every process before the run has begun."""
+        await self.pool.dismiss(
+            *(w for w in self.pool.workers if w.process is not self.main.process)
+        )
+        self.pool.workers.clear()
+        await self.main.dismiss()
 
     async def close(self) -> None:
-        self._is_stopping = True
-        await self.pool.end_idle()
+        if self._has_begun:
+            self._finishing = self._finishing or self.launcher.spawn(self._finish())
+            await self._finishing
+        else:
+            await self.dismiss()
         self._folders.remove_empty()
 
-    def reports_written(self, results: Path) -> None:
-        if cache := self.collected.options.cache:
-            update_last_failed(Path(cache), self._has_failed)
-        if junit := self.collected.options.junit:
-            copy_junit(results / "junit.xml", Path(junit), self._properties)
+    def _beginning(self, cases: Sequence[Case]) -> Message:
+        collected = self.collected
+        found, tests = collected.found, [collected.tests[case.original_id] for case in cases]
+        chosen = [test for test in tests if test.is_collected]
+        is_part = len(chosen) < sum(test.is_collected for test in collected.tests.values())
+        return {
+            "count": len(chosen),
+            "keys": [test.key for test in chosen] if is_part and collected.is_one_session else None,
+            "ids": [test.node_id for test in chosen] if collected.options.wants_ids else [],
+            "has_workers": not collected.is_one_session,
+            "max_failures": collected.options.max_failures,
+            "error_count": sum("error" in each for each in found["uncollected"]),
+            "deselected_count": found["deselected_count"],
+            "events": found.get("events"),
+        }
 
-    async def _carry_out(
-        self, stage: Assignment, request: StageRequest, done: Callable[[StageResult], None]
-    ) -> None:
-        case, suite, is_build = request.case, self._host.suite, stage is self._builds
-        markers = () if is_build else suite.fatal_markers
-        attempt = Attempt(request, self.collected.tests[case.original_id], markers)
-        stage.backlog.remove(case)
+    async def _carry_out(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+        case, is_build = request.case, request.stage is Stage.BUILD
+        markers = () if is_build else self._host.suite.fatal_markers
+        attempt = TestAttempt(request, self.collected.tests[case.original_id], markers)
         try:
             self._folders.make(request)
-            verdict = await (self._precompile(attempt) if is_build else self._test(attempt))
-            if stage.running == 1 and not stage.backlog and not self._is_stopping:
-                await self.pool.end_idle(lambda worker: worker.setting.precompiles == is_build)
-                verdict = verdict if is_build else await self._wrap_up(attempt, verdict)
+            verdict = await (self._builds if is_build else self._tests).run(attempt)
         except OSError as error:
-            fault = f"cannot use {error.filename or 'a file'}: {error.strerror}"
-            verdict = replace(INTERRUPTED, machine_fault=fault)
-        stage.running -= 1
+            verdict = interrupted(f"cannot use {error.filename or 'a file'}: {error.strerror}")
         self._folders.give_back(request.work_dir)
-        if verdict.properties:
-            self._properties[case.id] = verdict.properties
-        if stop := verdict.stop and f"pytest stopped its session: {verdict.stop}":
-            self._run.fail(stop)
+        if not is_build and verdict.ending is not Ending.INTERRUPTED:
+            self._verdicts.setdefault(case.id, []).append(verdict)
+            if verdict.cards_wanted and not (verdict.reply["sees_no_card"] or self.pool.all_cards):
+                self._needs.tried_with(case, verdict.cards_wanted)
+        self._stop_if_pytest_does(verdict)
         done(attempt.result(verdict))
-        if stop:
-            self._run.stop(Stop(stop, 1))
 
-    async def _wrap_up(self, attempt: Attempt, verdict: Verdict) -> Verdict:
-        """The entry's last test waits for the end of every session, which may still fail it."""
-        if self.collected.options.coverage and not self._is_stopping:
-            setting, placement = self._runs.setting(attempt.request), attempt.request.placement
-            await self._ends.report_coverage(
-                self.pool, setting, placement, is_whole_suite=self._is_whole_suite
-            )
-        if self._is_stopping and not verdict.has_failed:
-            return INTERRUPTED
-        return self._ends.blame(attempt, verdict)
+    def _stop_if_pytest_does(self, verdict: TestVerdict) -> None:
+        main, reply = self.main.process, verdict.reply
+        why = reply.get("interruption") or reply.get("stop") or (main and main.news.get("stop"))
+        if main and main.finished and not self.collected.is_one_session:
+            why = f"its controller ended with {main.how_it_ended}"
+        if why and not self._interruption:
+            self._interruption = why
+            self._run.stop_after(0, Stop(f"pytest stopped its session: {why}", 1))
 
-    async def _precompile(self, attempt: Attempt) -> Verdict:
-        if not self._can_precompile:
-            return Verdict(Ending.PASSED)
-        worker = await self._builds.take(attempt.request)
-        verdict = await self._run_in(worker, self._builds, attempt)
-        await self._builds.put_back(worker, is_ruined=verdict.ruined_worker)
-        if verdict.ending is Ending.INTERRUPTED:
-            return verdict
-        if not worker.process.greeting and self._can_precompile:
-            self._can_precompile = False
-            self._run.notify(
-                "Nothing is compiled ahead, because pytest does not start with the variables of "
-                f"`precompile` and no card. See {attempt.request.log}."
-            )
-        return Verdict(Ending.PASSED, start_s=verdict.start_s, duration_s=verdict.duration_s)
-
-    async def _test(self, attempt: Attempt) -> Verdict:
-        test, request = attempt.test, attempt.request
+    def _record(self, case: Case, outcome: Outcome, verdicts: Sequence[TestVerdict]) -> Message:
+        """The attempt that the result rests on, as worker/playback.py reads it."""
+        test = self.collected.tests[case.original_id]
+        record: Message = {"case": case.id, "path": test.path}
         if test.error:
-            attempt.say(test.output)
-            return Verdict(Ending.FAILED, test.error, Outcome.FAILED, rc=2)
-        first = self._doubted.pop(request.case.id, None)
-        worker = await self._runs.take(request, fresh=first is not None)
-        if not self._is_stopping:
-            self._runs.start_spare(request, len(self._host.cards))
-        follows_error = worker.has_just_raised
-        verdict = await self._run_in(worker, self._runs, attempt)
-        if not verdict.has_run and worker.files is not None and worker.process.greeting:
-            attempt.say("npuflow: trying a process that collects the whole suite.")
-            worker = await self._runs.widen(worker, request)
-            verdict = await self._run_in(worker, self._runs, attempt)
-        # The worker's failures include this one. With the worker lost, an import is due anyway.
-        if verdict.has_failed and verdict.has_run and len(worker.failures) > 1:
-            is_assertion = not (verdict.raised or follows_error)
-            message = verdict.message
-            if verdict.ruined_worker or self._rechecks.is_due(message, test.function, is_assertion):
-                culprit = [str(name) for name in worker.failures if name != request.case.id][-1]
-                attempt.say(f"npuflow: this process had already failed in {culprit}.")
-                self._doubted[request.case.id] = verdict
-                await self._runs.put_back(worker, is_ruined=True)
-                return replace(verdict, culprit=culprit)
-        if first and verdict.ending is Ending.PASSED:
-            self._rechecks.found_victim(first.message)
-            self._ends.doubt(first.shared_error)
-        self._ends.note(verdict)
-        await self._runs.put_back(worker, is_ruined=verdict.ruined_worker)
-        return replace(verdict, outcome=Outcome.FAILED) if verdict.shared_error else verdict
+            return record | ({"is_uncollected": True} if outcome.status == "FAIL" else {})
+        if not verdicts:
+            return record | {"node_id": test.node_id, "lost": ("skipped", "it did not run")}
+        verdict = verdicts[-1]
+        if outcome.status == "FAIL":
+            verdict = next((each for each in verdicts if each.culprit), None) or next(
+                (each for each in reversed(verdicts) if each.has_failed), verdict
+            )
+        if outcome is Outcome.XFAILED and verdict.has_failed:
+            record["excuse"] = "a known failure"
+        if verdict.is_lost or "is_missing" in verdict.reply:
+            lost = ("failed" if verdict.has_failed else "skipped", verdict.message)
+            return record | {"node_id": test.node_id, "lost": lost}
+        own = {name: verdict.reply[name] for name in ("events", "is_held") if name in verdict.reply}
+        return record | own | {"by": verdict.by}
 
-    async def _run_in(self, worker: Worker, stage: Assignment, attempt: Attempt) -> Verdict:
-        request, process = attempt.request, worker.process
-        is_ready = not self._is_stopping and await process.until_ready()
+    async def _finish(self) -> None:
+        main, collected = self.main, self.collected
+        await self.pool.end_idle(lambda worker: worker.process is not main.process)
+        for worker in self.pool.workers:  # the main session, if it has run the tests
+            await self.pool.tear_down(worker, None)
+        self.pool.workers.clear()
         if self._is_stopping:
-            return INTERRUPTED
-        if not is_ready:
-            return await attempt.not_started(process)
-        upcoming = stage.backlog.expected_after(request.case)
-        limit_s = request.timeout_s or (DEFAULT_TIMEOUT_S if stage is self._builds else None)
-        tests = self.collected.tests
-        verdict = await attempt.run(
-            process, tests[upcoming.original_id] if upcoming else None, limit_s
-        )
-        if verdict.has_run:
-            worker.last, worker.limit_s, worker.expects = request.case, limit_s, upcoming
-            if verdict.has_failed or (verdict.outcome is Outcome.XFAILED and verdict.raised):
-                worker.failures[request.case.id] = request.case.name
-                worker.has_just_raised = verdict.raised
-        if self._is_stopping and process.finished and not process.timed_out:
-            return replace(INTERRUPTED, start_s=verdict.start_s, duration_s=verdict.duration_s)
-        return verdict
+            await main.dismiss()
+        else:
+            await self._end_main()
+            if collected.gate and not main.is_whole and not self._failures:
+                self._fail(f"pytest's session was cut in two, although {collected.gate}")
+        self._needs.close(self._run.notify)
+        main.close(is_complete=not self._unfinished)
 
-    def _session_ended(self, worker: Worker, end: SessionEnd) -> None:
-        if not self._is_stopping and not worker.setting.precompiles:
-            self._ends.add(worker, end)
+    async def _end_main(self) -> None:
+        main = self.main
+        if not main.process:
+            placement = self._host.cpu if self.pool.has_lost_a_card else self._tests.placement
+            await main.start(placement or self._host.cpu, lists=False).until_ready()
+            main.control()
+            main.catch_up()
+        process = await main.end(self._interruption)
+        assert process.finished
+        is_explained = process.finished.rc in _EXPLAINED_BY_FAILURES and (
+            self._failures or (self._interruption and self._unfinished)
+        )
+        if process.finished.rc and not is_explained and self.collected.tests:
+            self._fail(f"pytest failed after its tests, with {process.how_it_ended}")
+
+    def _fail(self, reason: str) -> None:
+        if not self._is_stopping:
+            self._run.fail(f"{reason}; see {self.main.log_path}")

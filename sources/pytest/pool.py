@@ -1,27 +1,21 @@
-"""An entry's workers: which are alive, which one takes a test, and how their sessions end."""
+"""An entry's workers: which are alive, what each is called, and how their sessions end."""
 
 import asyncio
-import os
-import secrets
-import tempfile
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass, field
-from itertools import count
-from pathlib import Path
-from typing import Any, TypeVar
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 
-from npuflow.devices.card import NO_CARD_ENV
 from npuflow.sources.executor import Placement
-from npuflow.sources.pytest.process import START_LIMIT_S, Launch, WorkerProcess
-from npuflow.sources.pytest.source import PytestEntry
+from npuflow.sources.pytest.launcher import Launcher, dismiss
+from npuflow.sources.pytest.main_session import MainSession
+from npuflow.sources.pytest.process import START_LIMIT_S, Message, SessionProcess
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case
-from npuflow.suites.entry import Entry
 
-_T = TypeVar("_T")
-
-_KEPT_OUTPUT_BYTES = 2**20
 _LEAST_TEARDOWN_S = 60.0
+_XDISTS_PATIENCE_S = 10.0
+_NO_TESTS_COLLECTED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +29,14 @@ class Setting:
 
 @dataclass(slots=True, eq=False)
 class Worker:
-    process: WorkerProcess
+    """A session that runs tests. In a run with one session, that is the main one."""
+
+    process: SessionProcess
     setting: Setting
-    files: frozenset[str] | None
+    files: frozenset[str] | None = None
     """The only files that it collects. None is the whole suite."""
+    number: int | None = None
+    """As in its id, such as gw0. Only a worker of the controller has one."""
     is_busy: bool = True
     last: Case | None = None
     """The test that it ran last."""
@@ -46,76 +44,67 @@ class Worker:
     """The timeout of that test."""
     expects: Case | None = None
     """The test for which it has kept its fixtures."""
-    failures: dict[str | None, str] = field(default_factory=dict)
-    """By test id, the cases that have failed in it, any of which may have damaged it."""
-    has_just_raised: bool = False
-    """Whether the latest of those met an exception other than a failed assertion."""
-    ending: "asyncio.Task[SessionEnd] | None" = None
-
-
-@dataclass(frozen=True, slots=True)
-class SessionEnd:
-    output: bytes = b""
-    teardown_error: str = ""
-    fault: str = ""
-    """How pytest ended, if that was badly and its tests do not explain it."""
-
-
-class Tail(bytearray):
-    """A sink that keeps the end of what it is given."""
-
-    def __call__(self, data: bytes) -> None:
-        self.extend(data)
-        del self[:-_KEPT_OUTPUT_BYTES]
+    failures: dict[str, tuple[Case, object]] = field(default_factory=dict)
+    """By kind of error, the first case that it failed in this process, with its function."""
+    ending: "asyncio.Task[None] | None" = None
 
 
 class Pool:
-    def __init__(self, entry: Entry, host: Host) -> None:
+    def __init__(self, host: Host, launcher: Launcher, main: MainSession) -> None:
         self.workers: list[Worker] = []
-        self.crashes: dict[str, str] = {}
-        """By path, the files whose collection kills a worker, with what they printed."""
-        self.seed = secrets.randbits(32)
-        self.on_session_end: Callable[[Worker, SessionEnd], None] = lambda *_: None
-        self._settings: PytestEntry = entry.settings
-        self._cwd = entry.template.cwd
-        self._folder = Path(tempfile.mkdtemp(prefix="pytest-", dir=host.scratch))
-        (self._folder / "coverage").mkdir()
-        self._numbers = count(1)
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.has_controller = True
+        self.xdist_count = 0
+        self.is_stopping = False
+        self.has_lost_a_card = False
+        """Whether a card that the main session saw has been unlocked since."""
+        self.all_cards: Placement | None = None
+        """Set for a suite that picks its device by its worker's id. Each worker then sees these."""
+        self.on_fault: Callable[[str], None] = lambda _: None
+        self._cards = [card.id for card in host.cards]
+        self._slots_per_card = host.slots
+        self._launcher = launcher
+        self._main = main
+        self._uid = uuid.uuid4().hex
+        self._started: dict[int, int] = {}
 
     def start(
         self,
         setting: Setting,
         placement: Placement,
         files: frozenset[str] | None = None,
-        **role: bool,
+        *,
+        lists: bool = False,
     ) -> Worker:
-        """The worker starts busy. The modules in worker/ say what each `role` means."""
-        settings = {
-            "arguments": self._settings.args,
-            "files": files and sorted(files),
-            "crashes": self.crashes,
-            "seed": self.seed,
-            "coverage_dir": str(self._folder / "coverage"),
-            "precompiles": setting.precompiles,
-            **role,
-        }
-        env = {**setting.env, **(placement.env if placement.cards else NO_CARD_ENV)}
-        stem = self._folder / f"worker-{next(self._numbers)}"
-        launch = Launch(python_of(self._settings), self._cwd, env, stem, settings)
-        self.workers.append(Worker(WorkerProcess(launch, placement), setting, files))
-        return self.workers[-1]
+        """The worker starts busy."""
+        own = {"files": files and sorted(files), "lists": lists}
+        if setting.precompiles or not self.has_controller:
+            process = self._launcher.start("aside", placement, setting.env, **own)
+            return self.adopt(Worker(process, setting, files))
+        number = self._free_number(placement)
+        if self.all_cards and placement.cards:
+            placement = replace(placement, cards=self.all_cards.cards, env=self.all_cards.env)
+        most = max(self.xdist_count, len(self._cards) * self._slots_per_card, 1)
+        identity = {"workerid": f"gw{number}", "workercount": most, "testrunuid": self._uid}
+        again = self._started[number] = self._started.get(number, -1) + 1
+        own |= {"identity": identity, "folder_suffix": f"-{again}" if again else ""}  # type: ignore[dict-item]
+        process = self._launcher.start("worker", placement, setting.env, **own)
+        self._launcher.spawn(self._brief(process, identity))
+        return self.adopt(Worker(process, setting, files, number))
+
+    def adopt(self, worker: Worker) -> Worker:
+        self.workers.append(worker)
+        return worker
 
     def idle(self, setting: Setting) -> list[Worker]:
         return [w for w in self.workers if not (w.is_busy or w.ending) and w.setting == setting]
 
-    async def end(self, worker: Worker, *, is_trusted: bool = True) -> SessionEnd:
+    async def end(self, worker: Worker, *, is_trusted: bool = True) -> None:
         """What goes wrong as a damaged worker ends says nothing about the suite."""
-        return await asyncio.shield(self.end_soon(worker, is_trusted=is_trusted))
+        await asyncio.shield(self.end_soon(worker, is_trusted=is_trusted))
 
-    def end_soon(self, worker: Worker, *, is_trusted: bool = True) -> "asyncio.Task[SessionEnd]":
+    def end_soon(self, worker: Worker, *, is_trusted: bool = True) -> "asyncio.Task[None]":
         worker.is_busy = False
-        worker.ending = worker.ending or self.spawn(self._end(worker, is_trusted))
+        worker.ending = worker.ending or self._launcher.spawn(self._end(worker, is_trusted))
         return worker.ending
 
     async def end_idle(self, chosen: Callable[[Worker], bool] = lambda _: True) -> None:
@@ -123,52 +112,84 @@ class Pool:
         if endings := [self.end_soon(w) for w in self.workers if not w.is_busy and chosen(w)]:
             await asyncio.wait(endings)
 
-    def spawn(self, work: Coroutine[None, None, _T]) -> "asyncio.Task[_T]":
-        """A task whose error reaches the event loop's handler, even if nobody awaits it."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
+    async def dismiss(self, *workers: Worker) -> None:
+        """As if they had never started."""
+        for worker in workers:
+            self.workers.remove(worker)
+        await asyncio.gather(*(dismiss(worker.process) for worker in workers))
 
-    def _reap(self, task: "asyncio.Task[Any]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.result()
+    async def tear_down(self, worker: Worker, key: object, *, is_trusted: bool = True) -> None:
+        """End the fixtures that the test with this key does not need."""
+        process, last = worker.process, worker.last
+        if not (last and worker.expects) or process.finished:
+            return
+        worker.expects = None
+        reply = await process.ask({"do": "tear_down", "key": key}, _limit_of(worker))
+        if not is_trusted or worker.setting.precompiles:
+            return
+        if reply is None:
+            self.on_fault(f'pytest was lost in the teardown after "{last.name}"')
+        elif reply:
+            self._main.record({"case": "", "by": process.name, "path": "", **reply})
+            self.on_fault(f'the teardown after "{last.name}" failed: {reply["teardown_error"]}')
 
-    async def _end(self, worker: Worker, is_trusted: bool) -> SessionEnd:
-        end = await _end_session(worker)
-        worker.process.close()
+    def _free_number(self, placement: Placement) -> int:
+        """If it is free, the one that xdist would give a worker for that card."""
+        taken = {worker.number for worker in self.workers}
+        own = []
+        if len(placement.slots) == 1:
+            card, slot = divmod(placement.slots[0], self._slots_per_card)
+            own.append(slot * len(self._cards) + card)
+        return next(number for number in chain(own, count()) if number not in taken)
+
+    async def _brief(self, process: SessionProcess, identity: Message) -> None:
+        main, briefing = self._main.process, None
+        if main and await main.until_ready():
+            briefing = await main.ask(
+                {"do": "add_node", "name": process.name, "identity": identity}
+            )
+        if not (main and main.greeting and briefing):
+            await process.until_gone(0)
+            return
+        self._launcher.basetemp = briefing["basetemp"]
+        process.tell({**briefing, "variables": main.greeting["variables"]})
+
+    async def _end(self, worker: Worker, is_trusted: bool) -> None:
+        process, is_main = worker.process, worker.process is self._main.process
+        await self.tear_down(worker, None, is_trusted=is_trusted)
+        if is_main:
+            self._main.lose(has_run_tests=bool(worker.last))
+            process.terminal = None
+        if worker.last and (is_main or worker.number is not None):
+            is_trusted = is_trusted and not process.finished
+            await self._end_session(worker, "hand_over" if is_main else "end", is_trusted)
+        elif process.greeting and worker.number is not None:  # plugins may want its data
+            await self._end_session(worker, "end", is_trusted=False)
+        else:
+            await dismiss(process)
         self.workers.remove(worker)
-        if worker.last and is_trusted:
-            self.on_session_end(worker, end)
-        return end
+
+    async def _end_session(self, worker: Worker, how: str, is_trusted: bool) -> None:
+        process = worker.process
+        process.tail.clear()
+        process.tell({"do": how})
+        patience_s = _XDISTS_PATIENCE_S if self.xdist_count or not is_trusted else START_LIMIT_S
+        await process.until_ended(
+            _limit_of(worker) if is_trusted else _LEAST_TEARDOWN_S, patience_s
+        )
+        process.close()
+        self._main.keep(bytes(process.tail))
+        assert process.finished
+        rc, farewell = process.finished.rc, process.news.get("farewell")
+        if worker.number is not None and (main := self._main.process):
+            error = None if farewell or not rc else "Not properly terminated"
+            output = farewell and farewell["output"]
+            main.tell({"do": "node_down", "name": process.name, "output": output, "error": error})
+        # xdist ignores the status with which a worker's session ends.
+        is_ignored = rc in (0, _NO_TESTS_COLLECTED) or (self.xdist_count and rc < 128)
+        if is_trusted and (process.timed_out or not (is_ignored or process.finished.stopped)):
+            self.on_fault(f"pytest failed after its tests, with {process.how_it_ended}")
 
 
-def python_of(settings: PytestEntry) -> str:
-    return os.path.expanduser(settings.python or "python")  # noqa: PTH111 - Path drops a "./"
-
-
-async def _end_session(worker: Worker) -> SessionEnd:
-    process, output = worker.process, Tail()
-    if process.greeting is None:
-        await process.until_gone(patience_s=0)
-        await process.copy_output(output)
-        return SessionEnd(bytes(output))
-    limit_s = max(worker.limit_s or START_LIMIT_S, _LEAST_TEARDOWN_S)
-    torn_down = await process.ask({"next": ()}, limit_s, output)
-    last_words = await process.ask({}, limit_s, output)
-    await process.until_gone()
-    await process.copy_output(output)
-    assert process.finished
-    fault = ""
-    if process.timed_out:
-        fault = f"still running after {limit_s:g} s"
-    elif last_words and not last_words["is_explained"]:
-        fault = f"exit {last_words['status']}"
-    elif not last_words or not (
-        process.finished.stopped or process.finished.rc == last_words["status"]
-    ):
-        fault = process.how_it_ended
-    if not torn_down:
-        return SessionEnd(bytes(output), teardown_error=f"its worker was lost: {fault}")
-    return SessionEnd(bytes(output), torn_down["teardown_error"], fault)
+def _limit_of(worker: Worker) -> float:
+    return max(worker.limit_s or START_LIMIT_S, _LEAST_TEARDOWN_S)

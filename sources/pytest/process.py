@@ -1,4 +1,4 @@
-"""The runner's end of one worker: start it, ask it, read its output and end it."""
+"""The runner's end of one pytest session: start it, ask it, read its output and end it."""
 
 import asyncio
 import json
@@ -12,7 +12,6 @@ import struct
 import time
 from array import array
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,9 @@ from npuflow.processes.descendants import Process, descendant
 from npuflow.processes.shortages import shortage
 from npuflow.processes.signals import send_signal
 from npuflow.sources.executor import Placement
+from npuflow.sources.pytest.worker.channels import TO_BOTH, TO_LOG, TO_TERMINAL
 from npuflow.sources.shell import exit_detail
+from npuflow.suites.text import printable
 
 Message = dict[str, Any]
 Sink = Callable[[bytes], None]
@@ -32,13 +33,28 @@ START_LIMIT_S = 1800.0
 SCRIPT = Path(__file__).with_name("worker") / "__main__.py"
 _DUMP_SIGNAL = signal.SIGRTMAX - 1  # tests have their own uses for SIGUSR1 and SIGABRT
 _DUMP_S = 2.0
-_EXIT_S = 10.0  # for Python to exit after pytest has ended; a stray thread could hold it for ever
 _CHUNK_BYTES = 2**16
-_MOST_COPIED_BYTES = 2**24  # or the output of a whole night would stay in the scratch folder
+_MOST_COPIED_BYTES = 2**24
+_KEPT_OUTPUT_BYTES = 2**20
+_NEWS = {"collecting", "stop", "farewell"}
+_MARK = re.compile(b"(%b|%b|%b)" % (TO_BOTH, TO_LOG, TO_TERMINAL))
+_CUT_MARK = re.compile(rb"\x1b[_npu]{0,4}\Z")
 # In a stack dump, some forty of these would hide the few lines that are the test's.
 _PYTESTS_FRAME = re.compile(
     rb'(?m)^  File "(?:.*/(?:_pytest|pluggy|pytest/worker)/|<frozen ).*", line \d+ in .*\n'
 )
+
+
+class Tail(bytearray):
+    """A sink that keeps the end of what it is given."""
+
+    def __call__(self, data: bytes) -> None:
+        self.extend(data)
+        del self[:-_KEPT_OUTPUT_BYTES]
+
+    def last_lines(self, count: int = 40) -> str:
+        lines = self.decode(errors="replace").strip().splitlines()
+        return "\n".join(map(printable, lines[-count:]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,32 +63,41 @@ class Launch:
     cwd: Path
     env: Mapping[str, str]
     stem: Path
-    """The worker's own files are this path with various endings."""
+    """The session's own files are this path with various endings."""
     settings: Message
 
 
-class WorkerProcess:
+class SessionProcess:
     def __init__(self, launch: Launch, placement: Placement) -> None:
+        self.name = launch.stem.name
+        self.placement = placement
         self.greeting: Message | None = None
-        """What it said once it had collected."""
-        self.collecting = ""
-        """The file that it is collecting, if it was told to list its tests."""
+        self.news: Message = {}
+        """The latest of what it says unasked: `collecting` a file, `stop` and `farewell`."""
+        self.tail = Tail()
+        """What it has printed outside its tests."""
+        self.log: Sink = self.tail
+        self.terminal: Sink | None = None
         self.finished: Finished | None = None
         self.timed_out = False
         self._loop = asyncio.get_running_loop()
-        self._messages: list[Message] = []
+        self._replies: dict[int, Message] = {}
+        """By the number of their request. The greeting is 0."""
+        self._asked = self._answered = 0
+        self._unsent = b""
         self._unfinished = bytearray()
-        self._news: asyncio.Future[None] | None = None
+        self._waiters: set[asyncio.Future[None]] = set()
         self._socket: socket.socket | None = None
         self._process: Process | None = None
         self._shortage = ""
         self._captures = array("i")
         self._copied = 0
+        self._channel = TO_BOTH
 
         self._files = [launch.stem.with_suffix(ending) for ending in (".json", ".sock", ".out")]
         settings, address, output = self._files
         paths = {"socket": str(address), "output": str(output), "dump_signal": _DUMP_SIGNAL}
-        settings.write_text(json.dumps(launch.settings | paths | {"name": launch.stem.name}))
+        settings.write_text(json.dumps(launch.settings | paths | {"name": self.name}))
         self._output = os.open(output, os.O_RDWR | os.O_CREAT, 0o600)
         self._listener = _listen(address)
         self._loop.add_reader(self._listener, self._accept)
@@ -84,87 +109,140 @@ class WorkerProcess:
     @property
     def how_it_ended(self) -> str:
         assert self.finished
+        if self.timed_out:
+            return "it took too long"
         return self.finished.error or exit_detail(self.finished.rc)
 
     async def until_ready(self) -> bool:
-        """Wait until it has collected. If it never does, its output says why."""
+        """Wait for its greeting. If that never comes, `tail` says why."""
         if self.greeting is None:
-            message = await self.reply(START_LIMIT_S, None)
-            if message and "tests" in message:
-                self.greeting = message
-                self._forget_output()
-            else:
-                await self.until_gone()
+            self.greeting = await self._reply(0, START_LIMIT_S) or self.greeting
         return self.greeting is not None
 
-    async def ask(self, request: Message, limit_s: float | None, sink: Sink) -> Message | None:
-        """None if it died, or was killed for being late. Its output meanwhile goes to `sink`."""
-        if self._socket:
-            with suppress(ConnectionError):
-                self._socket.sendall(json.dumps(request).encode() + b"\n")
-        reply = await self.reply(limit_s, sink)
-        await self.copy_output(sink)
-        if self._copied > _MOST_COPIED_BYTES:
-            self._forget_output()
-        return reply
+    def tell(self, request: Message) -> None:
+        """For a request that has no reply."""
+        self._unsent += json.dumps(request).encode() + b"\n"
+        self._send()
 
-    async def reply(self, limit_s: float | None, sink: Sink | None) -> Message | None:
-        clock = Clock()
-        while not self._messages and not self.finished:
-            if (left_s := (limit_s or math.inf) - clock.now()) <= 0:
-                self.timed_out = True
+    async def ask(self, request: Message, limit_s: float | None = START_LIMIT_S) -> Message | None:
+        """None if it died, or was killed for being late."""
+        self._asked += 1
+        self.tell(request)
+        return await self._reply(self._asked, limit_s)
+
+    async def until_ended(self, limit_s: float, patience_s: float = math.inf) -> None:
+        """Wait for its exit. `patience_s` is how long a stray thread may then hold it up."""
+        clock, limit_after_s = Clock(), math.inf
+        while not self.finished:
+            if limit_after_s == math.inf and self.news.get("farewell", {}).get("has_threads"):
+                limit_after_s = clock.now() + patience_s
+            if clock.now() > limit_after_s:
+                await self.until_gone(0)
+            elif clock.now() > limit_s:
                 await self._dump_and_kill()
-                return None
-            await self._wait(min(left_s, TICK_S))
-            if sink and not self._messages:
-                await self.copy_output(sink)
-        return self._messages.pop(0) if self._messages else None
+            else:
+                await self._wait(TICK_S)
+            await self.copy_output()
+        await self.copy_output()
 
-    async def until_gone(self, patience_s: float = _EXIT_S) -> None:
+    async def until_gone(self, patience_s: float) -> None:
         deadline = time.monotonic() + patience_s
         while not self.finished and (left_s := deadline - time.monotonic()) > 0:
             await self._wait(left_s)
         if not self.finished:
             self._running.stop()
         while not self.finished:
-            await self._wait(_EXIT_S)
+            await self._wait(TICK_S)
 
-    async def copy_output(self, sink: Sink) -> None:
-        """Pass on what is new. Of a dead worker, that includes what pytest was still capturing."""
-        if not self.finished:
-            self._copied = await _copy(self._output, self._copied, sink)
-            return
-        for capture in self._captures:
-            await _copy(capture, 0, sink)
-            os.close(capture)
-        del self._captures[:]
-        self._copied = await _copy(
-            self._output, self._copied, lambda data: sink(_PYTESTS_FRAME.sub(b"", data))
-        )
+    async def copy_output(self) -> None:
+        """Pass on what is new. Of a dead session, that includes what pytest was still capturing."""
+        while self.finished and self._captures:
+            with open(self._captures.pop(0), "rb") as capture:  # noqa: PTH123
+                capture.seek(max(0, capture.seek(0, os.SEEK_END) - _MOST_COPIED_BYTES))
+                if data := capture.read():
+                    self.log(data)
+        # Only up to where the file ends now, for its writer may never stop.
+        end = os.lseek(self._output, 0, os.SEEK_END) if self._output >= 0 else 0
+        while self._copied < end and self._output >= 0:
+            data = os.pread(self._output, min(_CHUNK_BYTES, end - self._copied), self._copied)
+            if not data:
+                break
+            if is_cut := self._copied + len(data) < end:
+                data = _CUT_MARK.sub(b"", data)
+            self._copied += len(data)
+            self._route(_PYTESTS_FRAME.sub(b"", data) if b'  File "' in data else data)
+            if is_cut:
+                await asyncio.sleep(0)
 
     def close(self) -> None:
         for fd in (self._output, *self._captures):
             os.close(fd)
+        self._output = -1
+        del self._captures[:]
         for file in self._files:
             file.unlink(missing_ok=True)
 
-    def _forget_output(self) -> None:
-        os.ftruncate(self._output, 0)
-        self._copied = 0
+    def forget_output(self) -> None:
+        """Call it between two tests, or a whole night's output would stay in the scratch folder."""
+        if self._copied > _MOST_COPIED_BYTES:
+            os.ftruncate(self._output, 0)
+            self._copied = 0
+
+    def _route(self, data: bytes) -> None:
+        for piece in _MARK.split(data):
+            if piece in (TO_BOTH, TO_LOG, TO_TERMINAL):
+                self._channel = piece
+            elif piece:
+                if self._channel != TO_TERMINAL or self.log is self.tail:
+                    self.log(piece)
+                if self._channel != TO_LOG and self.terminal:
+                    self.terminal(piece)
+
+    async def _reply(self, number: int, limit_s: float | None) -> Message | None:
+        clock = Clock()
+        while number >= self._answered and not self.finished:
+            if (left_s := (limit_s or math.inf) - clock.now()) <= 0:
+                await self._dump_and_kill()
+                break
+            await self._wait(min(left_s, TICK_S))
+            if number >= self._answered:
+                await self.copy_output()
+        await self.copy_output()
+        return None if self.timed_out else self._replies.pop(number, None)
+
+    def _send(self) -> None:
+        if self._socket:
+            data, self._unsent = self._unsent, b""
+            try:
+                self._unsent = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+            except BlockingIOError:
+                self._unsent = data
+            except ConnectionError:
+                return
+            if self._unsent:
+                self._loop.add_writer(self._socket, self._send_rest)
+
+    def _send_rest(self) -> None:
+        assert self._socket
+        self._loop.remove_writer(self._socket)
+        self._send()
 
     async def _dump_and_kill(self) -> None:
+        self.timed_out = True
         send_signal(self._process, _DUMP_SIGNAL)  # it prints every thread's stack, and dies
         await self.until_gone(_DUMP_S)
 
     async def _wait(self, most_s: float) -> None:
-        self._news = self._loop.create_future()
+        woken = self._loop.create_future()
+        self._waiters.add(woken)
         timer = self._loop.call_later(most_s, self._wake)
-        await self._news
+        await woken
         timer.cancel()
 
     def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        while self._waiters:
+            if not (woken := self._waiters.pop()).done():
+                woken.set_result(None)
 
     def _accept(self) -> None:
         try:
@@ -180,6 +258,7 @@ class WorkerProcess:
             self._process = descendant(struct.unpack("3i", peer)[0])
             self._loop.remove_reader(self._listener)
             self._loop.add_reader(self._socket, self._read)
+            self._send()
 
     def _read(self) -> bool:
         """Return whether there may be more."""
@@ -199,10 +278,11 @@ class WorkerProcess:
         if b"\n" in data:
             *lines, self._unfinished = self._unfinished.split(b"\n")
             for message in map(json.loads, lines):
-                if "collecting" in message:
-                    self.collecting = message["collecting"]
+                if len(message) == 1 and not _NEWS.isdisjoint(message):
+                    self.news |= message
                 else:
-                    self._messages.append(message)
+                    self._replies[self._answered] = message
+                    self._answered += 1
                     self._wake()
         return bool(data)
 
@@ -214,6 +294,7 @@ class WorkerProcess:
             pass
         for each in filter(None, (self._listener, self._socket)):
             self._loop.remove_reader(each)
+            self._loop.remove_writer(each)
             each.close()
         self._socket = self._process = None
         self.finished = finished._replace(shortage=finished.shortage or self._shortage)
@@ -229,13 +310,3 @@ def _listen(address: Path) -> socket.socket:
         os.close(folder)
     listener.listen(1)
     return listener
-
-
-async def _copy(fd: int, start: int, sink: Sink) -> int:
-    """Return where the file ended as the copy began, for its writer may never stop."""
-    end = os.lseek(fd, 0, os.SEEK_END)
-    for offset in range(start, end, _CHUNK_BYTES):
-        if offset > start:
-            await asyncio.sleep(0)
-        sink(os.pread(fd, min(_CHUNK_BYTES, end - offset), offset))
-    return end

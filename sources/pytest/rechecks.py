@@ -1,43 +1,57 @@
 """Decide which failures are run again in a fresh process, at the price of an import each.
 
-A test that fails after another failure in its worker may only be a victim. A recheck that fails too
-was wasted, so failures of its kind are then rechecked less and less often. Once a kind of failure
-has vanished in a fresh process, it is always rechecked.
+Most failures are wrong numbers, and leave their process healthy. So there must be a sign of damage:
+the device's own error after an earlier failure, or the same error as another function had. A check
+that fails again settles its kind of error.
 """
 
 import re
-from collections import Counter
-from collections.abc import Hashable
 
-# How many rechecks are free: for failures that are new, and for those that repeat an earlier one.
-_ASSERTIONS = (8, 2)
-_ERRORS = (32, 8)
+from npuflow.sources.pytest.collected import Function
+from npuflow.sources.pytest.pool import Worker
+from npuflow.suites.case import Case
+
+_OF_THE_DEVICE = re.compile(
+    r"(?i)\b(cuda|hip|npu|acl|nccl|hccl)[ _]?(error|status)|cu(blas|dnn)_status|ai ?core"
+    r"|illegal (memory|instruction)|device-side assert|device (is )?lost|launch fail"
+)
 
 
 class Rechecks:
     def __init__(self) -> None:
-        self._counts: Counter[Hashable] = Counter()
-        self._seen: set[Hashable] = set()
+        self._settled: set[str] = set()
         self._symptoms: set[str] = set()
+        self._spent: set[bool] = set()
+        """Besides the device's errors, one check of an assertion and one of another exception may
+        find nothing. This has whether each of those was an exception."""
 
-    def is_due(self, message: str, function: Hashable, is_assertion: bool) -> bool:
+    def culprit(
+        self, worker: Worker, case: Case, function: Function, message: str, raised: bool
+    ) -> Case | None:
+        """Note a failure. If it is to be checked, return the test that may have caused it."""
         kind = _kind(message)
-        if kind in self._symptoms:
-            return True
-        # A device's error reads the same in the guilty tests as in their victims.
-        signs = {kind, function} if is_assertion else {(kind, function)}
-        is_new = self._seen.isdisjoint(signs)
-        self._seen |= signs
-        for_new, for_repeats = _ASSERTIONS if is_assertion else _ERRORS
-        return self._count((is_assertion, is_new), for_new if is_new else for_repeats)
+        latest = next(reversed(worker.failures.values()), None)
+        first, its_function = worker.failures.setdefault(kind, (case, function))
+        if not latest or kind in self._settled:
+            return None
+        if its_function == function and kind not in self._symptoms:
+            is_new = first is case and is_of_the_device(message)
+            return latest[0] if is_new and latest[1] != function else None
+        if kind not in self._symptoms and not is_of_the_device(message):
+            if raised in self._spent:
+                return None
+            self._spent.add(raised)
+        culprit = latest[0] if first.id == case.id else first
+        return None if culprit.id == case.id else culprit
 
-    def found_victim(self, message: str) -> None:
-        self._symptoms.add(_kind(message))
+    def checked(self, message: str, raised: bool, *, has_passed: bool) -> None:
+        (self._symptoms if has_passed else self._settled).add(_kind(message))
+        if has_passed:
+            self._spent.discard(raised)
 
-    def _count(self, key: Hashable, free: int) -> bool:
-        """True for the first `free` calls, and then each time that their number has doubled."""
-        self._counts[key] += 1
-        return self._counts[key] <= free or self._counts[key].bit_count() == 1
+
+def is_of_the_device(message: str) -> bool:
+    return bool(_OF_THE_DEVICE.search(message))
 
 
 def _kind(message: str) -> str:

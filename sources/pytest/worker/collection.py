@@ -1,29 +1,40 @@
-"""Collect the tests, and describe them to the runner."""
+"""Collect the tests, describe them to the runner, and find the one that it asks for.
+
+A test's key is its file, its function, a digest of its parameters, its place among the tests of
+that function, and their count. Its id is no part of it, since ids can differ between processes.
+"""
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, Tuple
+from typing import Any, Generator, Sequence
+from zlib import crc32
 
 import pytest
 
-from .link import Link
+from .card_needs import counts_cards
+from .link import Message, RunnerLink
+from .marks import describe_marks
+from .parameters import ParameterTexts
 from .verdict import failure_message, skip_reason
 
-Key = Tuple[str, str, int]
-
-_NOT_TAGS = ("filterwarnings", "npuflow", "parametrize", "skipif", "usefixtures")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+| id='\d{9,}'")
 
 
 class Collection:
-    def __init__(self, settings: dict[str, Any], link: Link) -> None:
-        self._link = link
-        self._is_listing = bool(settings.get("lists"))
-        self._files = settings.get("files") and set(settings["files"])
-        self._crashes: dict[str, str] = settings["crashes"]
-        self._paths: dict[str, str] = {}
-        self.uncollected: list[dict[str, Any]] = []
+    def __init__(self, settings: Message, link: RunnerLink) -> None:
+        self.uncollected: list[Message] = []
         """The files, classes and folders that were skipped, or that raised an error."""
+        self._link = link
+        self._settings = settings
+        self._files = settings["files"] and set(settings["files"])
+        self._paths: dict[str, str] = {}
+        self._unselected: list[pytest.Item] = []
+        self._functions: dict[tuple[str, str], list[pytest.Item]] = defaultdict(list)
+        self._digests: dict[tuple[str, str], dict[str, pytest.Item]] = {}
+        self._texts = ParameterTexts()
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """A process for a few tests need not collect the whole suite."""
@@ -35,19 +46,17 @@ class Collection:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> pytest.CollectReport | None:
-        path = self._paths[collector.nodeid] = str(collector.path)
+        if not isinstance(collector, pytest.Session):
+            path = self._paths[collector.nodeid] = str(collector.path)
         if not isinstance(collector, pytest.File):
             return None
-        if path in self._crashes:
-            return pytest.CollectReport(collector.nodeid, "failed", self._crashes[path], [])
-        if self._is_listing:
-            self._link.send({"collecting": path})
+        if last_words := self._settings["crashes"].get(path):
+            return pytest.CollectReport(collector.nodeid, "failed", last_words, [])
+        self._link.send({"collecting": path})
         return None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
-            if self._is_listing:
-                self._link.send({"collecting": ""})
             return
         entry = {"node_id": report.nodeid or ".", "path": self._paths.get(report.nodeid, "")}
         if report.skipped:
@@ -57,39 +66,85 @@ class Collection:
             entry["output"] = report.capstdout + report.capstderr + report.longreprtext
         self.uncollected.append(entry)
 
-    def describe(self, items: dict[Key, pytest.Item]) -> list[dict[str, Any]]:
-        if not self._is_listing:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        self._unselected = list(items)
+        self._link.send({"collecting": ""})
+        yield
+
+    def index(self, items: Sequence[pytest.Item]) -> None:
+        for item in items:
+            self._functions[_function_of(item)].append(item)
+
+    def find(self, key: Sequence[Any] | None, *, by_place: bool = False) -> list[pytest.Item]:
+        """`by_place` is for parameters that are drawn anew in each process.
+
+        The last place then also stands for any further tests that this process has.
+        """
+        if not key:
             return []
-        return self.uncollected + [_described(key, item) for key, item in items.items()]
+        path, function, digest, place, count = key
+        if item := self._by_digest((path, function)).get(digest):
+            return [item]
+        items = self._functions.get((path, function), []) if by_place else []
+        return items[place : None if place == count - 1 else place + 1]
+
+    def why_missing(self, key: Sequence[Any]) -> Message:
+        for parent in self.uncollected:
+            inner = parent["node_id"].partition("::")[2]
+            if parent["path"] == key[0] and key[1].startswith(inner):
+                if "skip" in parent:
+                    return {"status": "skipped", "message": parent["skip"]}
+                self._link.log(parent["output"])
+                return {"status": "failed", "message": parent["error"]}
+        if (key[0], key[1]) in self._functions:
+            return {"status": "skipped", "message": "its process drew fewer parameters"}
+        return {"status": "failed", "message": "its process did not collect it"}
+
+    def describe(self, items: Sequence[pytest.Item]) -> Message:
+        """A test is a row, and names its function by number, since a suite may have a million."""
+        functions: list[list[Any]] = []
+        rows = {}
+        for name, own in self._functions.items():
+            digests = {id(item): digest for digest, item in self._by_digest(name).items()}
+            for place, item in enumerate(own):
+                node_id = _ADDRESS.sub("", item.nodeid)
+                marks = describe_marks(item)
+                if node_id != item.nodeid:
+                    marks["is_unstable"] = True
+                row = [len(functions), node_id, digests[id(item)], place, self._params(item), marks]
+                rows[id(item)] = row
+            fixtures = getattr(own[0], "fixturenames", ())
+            measures_speed = any(each.startswith("benchmark") for each in fixtures)
+            functions.append([*name, len(own), counts_cards(own[0]), measures_speed])
+        as_found = dict.fromkeys(item.path for item in self._unselected if id(item) in rows)
+        deselected = [item for item in self._unselected if id(item) not in rows]
+        return {
+            "functions": functions,
+            "tests": [rows[id(item)] for item in items],
+            "is_reordered": list(dict.fromkeys(item.path for item in items)) != list(as_found),
+            "deselected_count": len(deselected),
+            "deselected": [
+                [str(item.path), item.nodeid, describe_marks(item)]
+                for item in (deselected if self._settings["lists_deselected"] else ())
+            ],
+        }
+
+    def _params(self, item: pytest.Item) -> dict[str, str]:
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        return {name: self._texts.of(value) for name, value in values.items()}
+
+    def _by_digest(self, function: tuple[str, str]) -> dict[str, pytest.Item]:
+        if function not in self._digests:
+            found = self._digests[function] = {}
+            copies: dict[int, int] = defaultdict(int)
+            items = self._functions.get(function, ())
+            for item in sorted(items, key=lambda item: _ADDRESS.sub("", item.nodeid)):
+                digest = crc32(ascii(self._params(item)).encode())
+                found[f"{digest:x}.{copies[digest]}"] = item
+                copies[digest] += 1
+        return self._digests[function]
 
 
-def by_key(items: list[pytest.Item]) -> dict[Key, pytest.Item]:
-    """Two tests may have one id, as the parameters 1, 1 and 10 have in pytest 7."""
-    keyed: dict[Key, pytest.Item] = {}
-    for item in items:
-        key = str(item.path), item.nodeid, 0
-        while key in keyed:
-            key = key[0], key[1], key[2] + 1
-        keyed[key] = item
-    return keyed
-
-
-def _described(key: Key, item: pytest.Item) -> dict[str, Any]:
-    test: dict[str, Any] = {"path": key[0], "node_id": key[1]}
-    if key[2]:
-        test["copy"] = key[2]
-    for mark in reversed(list(item.iter_markers())):  # the nearest comes last, and wins
-        if mark.name == "npuflow":
-            needs = test.setdefault("needs", {})
-            needs.update({key: _as_text(value) for key, value in mark.kwargs.items()})
-            needs.update({repr(value): "" for value in mark.args})
-        elif mark.name not in _NOT_TAGS:
-            test.setdefault("marks", []).append(mark.name)
-        if mark.name == "xdist_group":
-            test["group"] = str(mark.args[0] if mark.args else mark.kwargs.get("name", "default"))
-    return test
-
-
-def _as_text(value: object) -> str | list[str]:
-    """As it would be written in a suite file."""
-    return [str(item) for item in value] if isinstance(value, (list, tuple, set)) else str(value)
+def _function_of(item: pytest.Item) -> tuple[str, str]:
+    return str(item.path), item.nodeid.partition("::")[2].partition("[")[0]

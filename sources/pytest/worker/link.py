@@ -1,4 +1,4 @@
-"""The worker's end of its link with the runner: a line of JSON for each message, and its output."""
+"""A session's end of its link with the runner: a JSON line for each message, and its output."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ import socket
 import sys
 from array import array
 from os import _exit, getpid
-from typing import Any
+from typing import Any, Dict
+
+from .channels import TO_BOTH, TO_LOG, TO_TERMINAL
+
+Message = Dict[str, Any]
 
 
-class Link:
+class RunnerLink:
     def __init__(self, socket_path: str, output_path: str) -> None:
         # A file, so that all that a test wrote is there once the runner has the test's result.
         self._output = io.FileIO(output_path, "a")
@@ -21,6 +25,7 @@ class Link:
                 stream.reconfigure(line_buffering=True)
             os.dup2(self._output.fileno(), fd)
         self._streams = (sys.stdout, sys.stderr)
+        self.terminal = _TerminalFile(self._output)
 
         folder, name = os.path.split(socket_path)
         folder_fd = os.open(folder, os.O_PATH)
@@ -30,29 +35,37 @@ class Link:
         self._requests = io.BufferedReader(io.FileIO(self._socket.fileno(), closefd=False))
         # Not the socket's own method, which a suite may replace to keep its tests off the network.
         self._replies = io.BufferedWriter(io.FileIO(self._socket.fileno(), "w", closefd=False))
-        self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
+        self._encode, self.decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._pid = getpid()
 
     @property
     def output_fd(self) -> int:
         return self._output.fileno()
 
-    def write(self, text: str) -> None:
+    def log(self, text: str) -> None:
         """Add lines to the log of the current test, past pytest's capture."""
-        self._output.write(text.rstrip("\n").encode(errors="backslashreplace") + b"\n")
+        lines = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
+        self._output.write(TO_LOG + lines + TO_BOTH)
 
-    def send(self, message: dict[str, Any]) -> None:
-        if getpid() != self._pid:  # a test forked, and its child came back into pytest
-            _exit(0)
+    def end_if_forked(self, status: int) -> None:
+        """A test forked, and its child has come back into pytest. The parent waits for `status`."""
+        if getpid() != self._pid:
+            _exit(status)
+
+    def send(self, message: Message) -> None:
+        self.end_if_forked(1)
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
         self._replies.write(self._encode(message).encode() + b"\n")
         self._replies.flush()
 
-    def receive(self) -> dict[str, Any]:
-        """Empty once the runner has no more requests."""
-        request: dict[str, Any] = self._decode(self._requests.readline().decode() or "{}")
+    def receive(self) -> Message:
+        """If the runner is gone, or has no use for this session, the process ends here."""
+        line = self._requests.readline()
+        if not line:
+            _exit(1)
+        request: Message = self.decode(line.decode())
         return request
 
     def share_capture(self) -> None:
@@ -64,6 +77,20 @@ class Link:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", (1, 2)))
             self._socket.sendmsg([b" "], [rights])
 
-    def close(self) -> None:
-        self._socket.close()
-        self._output.close()
+
+class _TerminalFile(io.TextIOBase):
+    """What pytest's terminal writes to."""
+
+    encoding = "utf-8"
+
+    def __init__(self, output: io.FileIO) -> None:
+        self._output = output
+        self.is_muted = False
+
+    def write(self, text: str) -> int:
+        if not self.is_muted:
+            self._output.write(TO_TERMINAL + text.encode(errors="backslashreplace") + TO_BOTH)
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._output.fileno()

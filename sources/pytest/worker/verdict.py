@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import re
 import warnings
-from typing import Any, Generator
+from typing import Callable
 
 import pytest
 
-from .link import Link
+from .link import Message
 
 _MESSAGE_CHARS = 300
+_WHOLE_MESSAGE_CHARS = 4000
 _OWN_CHECKS = (AssertionError, pytest.fail.Exception, pytest.skip.Exception)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def failure_message(report: pytest.TestReport | pytest.CollectReport) -> str:
+    return first_line(_whole_message(report)) or "failed"
+
+
+def _whole_message(report: pytest.TestReport | pytest.CollectReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     text = crash.message if crash else getattr(report.longrepr, "errorstring", "")
     if not text:
         lines = report.longreprtext.splitlines()
         text = next((line[1:] for line in reversed(lines) if line.startswith("E ")), "")
-    return first_line(text or report.longreprtext) or "failed"
+    return _storable((text or report.longreprtext).strip()[:_WHOLE_MESSAGE_CHARS])
+
+
+def _error_of(report: pytest.TestReport) -> Message:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    place = {"file": _storable(str(crash.path)), "line": crash.lineno} if crash else {}
+    return {"message": _whole_message(report), **place}
 
 
 def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
@@ -28,22 +41,22 @@ def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def first_line(text: str) -> str:
-    line = text.strip().partition("\n")[0][:_MESSAGE_CHARS]
-    return line.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be stored
+    return _storable(text.strip().partition("\n")[0][:_MESSAGE_CHARS])
 
 
-class Verdict:
-    def __init__(self, link: Link, logs_failures: bool) -> None:
-        self._link = link
-        self._logs_failures = logs_failures
-        self._is_muted = False
-        self.begin()
+def _storable(text: str) -> str:
+    """A lone surrogate cannot be written as UTF-8."""
+    return _COLOUR.sub("", text).encode(errors="backslashreplace").decode()
 
-    def begin(self) -> None:
-        self.result: dict[str, Any] = {"status": "failed", "message": "pytest reported no result"}
+
+class VerdictReader:
+    """Hears the reports of one attempt at one test."""
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self.result: Message = {"status": "failed", "message": "pytest reported no result"}
         """`status` is passed, failed, skipped or xfailed."""
+        self._log = log
         self._has_failed = False
-        self._reruns = 0
         self._logged: set[object] = set()
 
     def fail(self, message: str) -> None:
@@ -52,79 +65,55 @@ class Verdict:
             self._has_failed = True
             self.result.update(status="failed", message=message)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Keep pytest's progress dots out of the logs. Plugins still read its statistics."""
-        if session.config.pluginmanager.has_plugin("terminalreporter"):
-            writer: Any = session.config.get_terminal_writer()
-            write = writer.write
-            writer.write = lambda *text, **style: None if self._is_muted else write(*text, **style)
-
-    def _muted(self) -> Generator[None]:
-        self._is_muted = True
-        yield
-        self._is_muted = False
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_logstart(self) -> Generator[None]:
-        self._has_failed = False  # pytest-rerunfailures starts each of its tries so
-        yield from self._muted()
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_logfinish(self) -> Generator[None]:
-        yield from self._muted()
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
-        yield from self._muted()
-        self._log(report)
-        if report.when == "teardown" and report.user_properties:
-            self.result["properties"] = [list(map(str, pair)) for pair in report.user_properties]
-        if report.failed:
-            message = failure_message(report)
-            if report.when == "teardown":
-                self.result["teardown_error"] = message
-            self.fail(message if report.when == "call" else f"error in {report.when}: {message}")
-        elif not (report.passed or report.skipped):
-            self._reruns += 1
-        elif not self._has_failed and not hasattr(report, "context"):  # which subtests have
+    def hear_report(self, report: pytest.TestReport) -> None:
+        for section in report.sections:  # a report repeats the sections of the ones before it
+            if section[1] and section not in self._logged:
+                self._logged.add(section)
+                self._log("----- {} -----\n{}".format(*section))
+        if report.passed or report.skipped:
             self._conclude(report)
+            return
+        self._log(f"----- {report.outcome} in {report.when} -----\n{report.longreprtext}")
+        if report.failed:
+            self._hear_failure(report)
+        elif report.when != "teardown":
+            self.result["reruns"] = self.result.get("reruns", 0) + 1
+
+    def hear_error(self, error: pytest.ExceptionInfo[BaseException]) -> None:
+        """This follows the report that the error has failed."""
+        if "error" in self.result:
+            self.result["error"].setdefault("type", error.typename)
+        if not isinstance(error.value, _OWN_CHECKS):
+            self.result["raised"] = True
+
+    def hear_warning(self, warning: warnings.WarningMessage) -> None:
+        text = f"{warning.filename}:{warning.lineno}: {warning.category.__name__}: "
+        text += str(warning.message)
+        if text not in self._logged:
+            self._logged.add(text)
+            self._log(text)
+
+    def _hear_failure(self, report: pytest.TestReport) -> None:
+        message = failure_message(report)
+        if report.when == "teardown":
+            self.result["teardown_error"] = message
+        self.result.setdefault("error", _error_of(report))
+        self.fail(message if report.when == "call" else f"error in {report.when}: {message}")
 
     def _conclude(self, report: pytest.TestReport) -> None:
-        if report.passed and report.when == "call":
-            reruns = f"passed on rerun {self._reruns} of a pytest plugin" if self._reruns else ""
-            self.result.update(status="passed", message=reruns)
+        if self._has_failed:
+            return
+        if hasattr(report, "context"):  # which subtests have
+            if report.skipped:
+                self.result["skipped_part"] = skip_reason(report)
+        elif report.passed and report.when == "call":
+            self.result.update(status="passed", message="")
         elif report.skipped and report.when != "teardown":
             if hasattr(report, "wasxfail"):
                 reason = first_line(report.wasxfail.split("reason: ", 1)[-1])
                 message = f"expected failure: {reason}" if reason else "expected failure"
                 self.result.update(status="xfailed", message=message)
+                if hasattr(report.longrepr, "reprcrash"):
+                    self.result["error"] = _error_of(report)
             else:
                 self.result.update(status="skipped", message=skip_reason(report))
-
-    def _log(self, report: pytest.TestReport) -> None:
-        for section in report.sections:  # a report repeats the sections of the ones before it
-            if section[1] and section not in self._logged:
-                self._logged.add(section)
-                self._link.write("----- {} -----\n{}".format(*section))
-        if self._logs_failures and not (report.passed or report.skipped):
-            self._link.write(f"----- {report.outcome} in {report.when} -----")
-            self._link.write(report.longreprtext)
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None]:
-        yield
-        if call.excinfo and not isinstance(call.excinfo.value, _OWN_CHECKS):
-            self.result["raised"] = True
-
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        if fixturedef.scope != "function":
-            self.result["ended_shared_fixture"] = True
-
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        warning = warning_message
-        text = f"{warning.filename}:{warning.lineno}: {warning.category.__name__}: "
-        text += str(warning.message)
-        if when == "runtest" and text not in self._logged:
-            self._logged.add(text)
-            self._link.write(text)

@@ -43,6 +43,12 @@ class Run:
     def failed(self):
         return {name for name, status in self.statuses.items() if status == "FAIL"}
 
+    @property
+    def started(self):
+        """A test's id for each attempt, in their order."""
+        events = map(json.loads, (self.folder / "out/journal.jsonl").read_text().splitlines())
+        return [e["case"].split("::")[-1] for e in events if e.get("event") == "stage_started"]
+
     def log(self, name):
         return (self.folder / "out" / self.results[name]["log_file"]).read_text()
 
@@ -57,14 +63,15 @@ class Project:
 
     folder: Path
     env: dict
+    device: str = "host"
 
     def write(self, files):
         for name, text in files.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(textwrap.dedent(text))
 
-    def npuflow(self, *words):
-        done = npuflow(*words, cwd=self.folder, env=self.env)
+    def npuflow(self, *words, **options):
+        done = npuflow(*words, cwd=self.folder, env=self.env, **options)
         assert "Traceback" not in done.stderr, done.stderr
         return Run(self.folder, done.returncode, done.stdout + done.stderr)
 
@@ -75,7 +82,7 @@ class Project:
         return self.npuflow("run", *self.flags(cards), *words)
 
     def flags(self, cards):
-        return "--no-prefect", "--device", "host", "--cards", cards, "--results", "out"
+        return "--no-prefect", "--device", self.device, "--cards", cards, "--results", "out"
 
 
 @pytest.fixture(scope="module")

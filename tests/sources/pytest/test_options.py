@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from npuflow.sources.pytest.source import PytestEntry
+from npuflow.sources.pytest.arguments import workers_asked
+from npuflow.sources.pytest.settings import PytestEntry
 
 pytestmark = pytest.mark.slow
 
@@ -47,11 +48,10 @@ def run(project):
     return suite.pytest("--timeout", "100", cards="0,1")
 
 
-def test_n_splits_files_and_starts_no_xdist_worker(run):
+def test_n_splits_files_and_has_a_worker_on_each_card(run):
     assert (run.rc, len(run.results)) == (0, 14), run.output
     assert {note["card"] for note in run.notes("test")} == {"0", "1"}
-    assert {note["worker"] for note in run.notes("test")} == {"gw0"}
-    assert len(run.notes("import")) == 2
+    assert {note["worker"] for note in run.notes("test")} == {"gw0", "gw1"}
 
 
 def test_an_xdist_group_shares_one_process(run):
@@ -61,12 +61,12 @@ def test_an_xdist_group_shares_one_process(run):
 def test_the_junit_file_has_the_tests_of_all_workers(run):
     file = ElementTree.parse(run.folder / "ci/tests.xml")
     assert len(list(file.iter("testcase"))) == 14
-    (recorded,) = file.findall(".//testcase[@name='test_a.py::test_it[3]']/properties/property")
+    (recorded,) = file.findall(".//testcase[@name='test_it[3]']/properties/property")
     assert recorded.attrib == {"name": "size", "value": "3"}
 
 
 def test_coverage_is_judged_over_all_workers(run):
-    assert "Total coverage: 100.00%" in (run.folder / "out/logs/pytest~sessions.log").read_text()
+    assert "Total coverage: 100.00%" in run.output
     assert [path.name for path in run.folder.glob(".coverage*")] == [".coverage"]
 
 
@@ -79,14 +79,7 @@ def test_too_little_coverage_fails_the_run_and_no_test(project):
     suite = project({"kernel.py": KERNEL, "test_a.py": tests})
     run = suite.pytest("--", *PLUGINS.split(), "--cov", "kernel", "--cov-fail-under=100")
     assert (run.rc, run.statuses) == (1, {"test_a": "PASS"})
-    assert "pytest-cov failed the run" in run.output
-
-
-def test_x_stops_the_run_at_the_first_failure(project):
-    tests = "def test_a(): pass\ndef test_b(): assert False\ndef test_c(): pass"
-    run = project({"test_a.py": tests}).pytest("--", "-x")
-    outcomes = [result["outcome"] for _, result in sorted(run.results.items())]
-    assert (run.rc, outcomes) == (1, ["passed", "failed", "not_run"])
+    assert "Required test coverage of 100% not reached" in run.output
 
 
 def test_lf_runs_what_failed_in_the_run_before(project):
@@ -100,3 +93,24 @@ def test_lf_runs_what_failed_in_the_run_before(project):
 def test_arguments_may_be_one_line_as_in_a_shell():
     assert PytestEntry(args='tests/ -m "not slow"').args == ("tests/", "-m", "not slow")
     assert PytestEntry(args=["my tests/", "-k", ""]).args == ("my tests/", "-k", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "files", "workers"),
+    [
+        ("tests -k n --no-header", {}, None),
+        ("-n 3 -qn4", {}, 4),
+        ("--numprocesses=auto --maxprocesses 5", {}, 5),
+        ("-n0", {"pytest.ini": "[pytest]\naddopts = -n 2"}, None),
+        ("", {"setup.cfg": "[tool:pytest]\naddopts =\n  -q\n  -n 2", "tox.ini": "[tox]"}, 2),
+        ("", {"pyproject.toml": "[tool.pytest.ini_options]\naddopts = ['-n', '6']"}, 6),
+        ("", {"pyproject.toml": "[tool.pytest]\naddopts = ['-n6']", "pytest.ini": ""}, None),
+        ("-c other.ini", {"other.ini": "[pytest]\naddopts = -n7"}, 7),
+        ("-o addopts=", {"pytest.ini": "[pytest]\naddopts = -n7"}, None),
+    ],
+)
+def test_n_is_found_wherever_pytest_finds_it(tmp_path, arguments, files, workers):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    environ = {"PYTEST_XDIST_AUTO_NUM_WORKERS": "9"}
+    assert workers_asked(arguments.split(), tmp_path, environ) == workers

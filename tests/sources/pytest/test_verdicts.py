@@ -48,7 +48,6 @@ FILES = {
                 pytest.skip()
         def test_sees_its_variables():
             assert os.environ["NPUFLOW_CASE"] == "test_kinds.py::test_sees_its_variables"
-            assert "PYTEST_XDIST_WORKER" not in os.environ
             assert sys.path[0] == os.getcwd()
             assert not [entry for entry in sys.path if entry.endswith("worker")]
             with open(os.environ["NPUFLOW_WORK_DIR"] + "/dump", "w"), \\
@@ -223,17 +222,10 @@ def test_the_example_passes_and_lists_its_marks_as_tags(project):
     [
         ("def test_a(): pass", ["--", "-k", "other"], "pytest collected no tests"),
         ("def test_a(): pass", ["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
-        ("def test_a(): pass", ["--", "--pdb"], "--pdb needs a terminal"),
         ("def test_a(): pass", ["-m", "slow"], "Put the arguments of pytest itself after --."),
-        ("def test_a(): pass", ["--", "--sw"], "--stepwise needs one order"),
-        ("def test_a(): pass", ["--", "-h"], "--help runs no test"),
+        ("def test_a(): pass", ["--", "-o", "addopts=--co"], "--collect-only runs no test"),
         ("def test_a(): pass", ["--python", "no-python"], "Name the Python of your tests"),
         ("def test_a(): pass", ["--python", "./bare"], "has no pytest. Install pytest 7"),
-        (
-            "import os\nglobals()['test_on_' + os.environ['NPUFLOW_CARD']] = lambda: None",
-            [],
-            'different tests. Only card 0 has "test_a.py::test_on_0".',
-        ),
         (
             "import pytest\n@pytest.mark.npuflow(card=2)\ndef test_a(): pass",
             [],
@@ -245,6 +237,6 @@ def test_the_example_passes_and_lists_its_marks_as_tags(project):
 def test_bad_input_gets_a_message_and_exit_2(project, text, words, expected):
     suite = project({"test_a.py": text, "bare": f'#!/bin/sh\nexec {sys.executable} -S "$@"'})
     (suite.folder / "bare").chmod(0o755)
-    run = suite.pytest(*words, cards="0,1" if "CARD" in text else "0")
+    run = suite.pytest(*words, cards="0")
     assert run.rc == 2
     assert expected in run.output

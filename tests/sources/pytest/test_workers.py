@@ -156,34 +156,34 @@ def test_compiling_ahead_sees_no_card_and_its_results_are_ignored(project):
     assert [(note["card"], note["visible"]) for note in run.notes("compile")] == [("", "")] * 3
 
 
-def test_a_plan_collects_once_on_one_card_and_runs_nothing(project):
+def test_a_plan_collects_once_with_all_cards_and_runs_nothing(project):
     run = project({"test_a.py": TWO_TESTS}).pytest("--plan", cards="0,1")
     assert run.rc == 0
     assert "2 cases" in run.output
-    assert [note["card"] for note in run.notes("import")] == ["0"]
+    assert [note["card"] for note in run.notes("import")] == ["0,1"]
     assert not run.notes("test")
 
 
 def test_a_stopped_run_leaves_no_worker_and_resumes_where_it_was(project):
     tests = """
         import os, time
-        from notes import note
 
-        def test_done(): note("done")
         def test_stopped():
             if not os.path.exists("waiting"):
                 open("waiting", "w").close()
                 time.sleep(600)
     """
-    suite = project({"test_a.py": tests})
+    done = "from notes import note\ndef test_done(): note('done')"
+    suite = project({"test_a.py": done, "test_b.py": tests})
     with background("pytest", *suite.flags("0"), cwd=suite.folder, env=suite.env) as process:
         eventually((suite.folder / "waiting").exists)
         send(process, signal.SIGTERM)
         assert process.wait(100) == 143
     run = suite.pytest("--resume")
     assert run.statuses == {"test_done": "PASS", "test_stopped": "PASS"}
-    (done,) = run.notes("done")
-    assert not psutil.pid_exists(done["pid"])
+    assert "= 2 passed in" in run.output
+    (note,) = run.notes("done")
+    assert not psutil.pid_exists(note["pid"])
 
 
 def test_a_test_and_a_doctest_can_be_repeated_in_one_worker(project):
