@@ -166,6 +166,9 @@ class Executor:
         """Whether later cases need a process on this slot's card, which must so stay locked."""
         return False
 
+    async def make_room(self, slot: int) -> None:
+        """End what it can spare on a slot that it keeps, since a run needs the card's memory."""
+
     async def leave(self, slot: int) -> None:
         """End every idle process that has seen this slot's card, which is about to be unlocked."""
 

@@ -46,10 +46,13 @@ class Slot:
     async def end_idle_processes(self, but: Executor | None = None) -> None:
         """A process keeps its memory on the card for as long as it lives."""
         others = [executor for executor in self.executors if executor is not but]
-        if not self.releasing:
-            others = [executor for executor in others if not executor.keeps(self.number)]
+        keepers = [each for each in others if each.keeps(self.number) and not self.releasing]
+        others = [executor for executor in others if executor not in keepers]
         idle = [executor for executor in others if not self.executors[executor]]
-        await asyncio.gather(*(executor.leave(self.number) for executor in others))
+        await asyncio.gather(
+            *(executor.leave(self.number) for executor in others),
+            *(executor.make_room(self.number) for executor in keepers),
+        )
         for executor in idle:
             if self.executors[executor] == 0:
                 del self.executors[executor]

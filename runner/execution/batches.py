@@ -55,7 +55,8 @@ class Batcher:
         """Whether nothing but its own pass decides its result."""
         case = self.cases[number]
         is_judged = case.xfail or case.junit or case.metrics or case.cleanup or case.repeat_of
-        return not (is_judged or self._attempts[number])
+        is_known = self.context.outputs.known.entries_of(case.id)
+        return not (is_judged or is_known or self._attempts[number])
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from npuflow.sources.executor import StageRequest
+from npuflow.sources.executor import Placement, StageRequest
 from npuflow.sources.pytest.backlog import Backlog, Unit
 from npuflow.sources.pytest.collected import Collected
 from npuflow.sources.pytest.pool import Pool, Setting, Worker
@@ -34,7 +34,8 @@ class Assignment:
 
     def setting(self, request: StageRequest) -> Setting:
         if self._precompile:
-            return Setting((), {**request.case.env, **self._precompile.env}, precompiles=True)
+            env = {**request.case.env, **self._precompile.env}
+            return Setting(request.placement.slots, env, precompiles=True)
         return Setting(request.placement.slots, request.case.env)
 
     async def take(self, request: StageRequest) -> Worker:
@@ -50,6 +51,16 @@ class Assignment:
                 return worker
             await self._pool.end(worker)
         return await self.start(request, collects_little=self._unit_of(case) is not None)
+
+    def ready_for(self, case: Case, placement: Placement) -> Worker | None:
+        """An idle worker that has kept its fixtures for this very test."""
+        idle = (w for w in self._pool.workers if not (w.is_busy or w.ending or w.process.finished))
+        fitting = (w for w in idle if w.expects is case and w.setting.slots == placement.slots)
+        return next((w for w in fitting if self.can_go_on(w, case)), None)
+
+    def can_go_on(self, worker: Worker, case: Case) -> bool:
+        is_plain = self._unit_of(case) is None and not self._tests[case.id].error
+        return is_plain and case.env == worker.setting.env and self._fits(worker, case)
 
     async def start(self, request: StageRequest, *, collects_little: bool) -> Worker:
         """A new worker. With `collects_little`, it has only the files of the test's sequence."""

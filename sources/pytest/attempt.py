@@ -1,16 +1,18 @@
 """Run one test in a worker, and turn what happens into a log and a result."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from npuflow.devices.named_locks import LOCKS_VARIABLE
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.output import Log
 from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, Raised, StepResult
-from npuflow.sources.executor import StageRequest, StageResult
+from npuflow.sources.executor import Placement, StageRequest, StageResult
+from npuflow.sources.pytest.batches import SentBatch
 from npuflow.sources.pytest.collected import CollectedTest
 from npuflow.sources.pytest.process import Message, SessionProcess
+from npuflow.suites.case import Case
 from npuflow.suites.text import counted
 
 _TIMED_OUT = 124
@@ -66,6 +68,8 @@ class TestAttempt:
     ) -> None:
         self.request = request
         self.test = test
+        self.batch: SentBatch | None = None
+        """The batch in which the test has started, if it has."""
         self._began_s = time.monotonic()
         self._command = request.case.steps(request.stage)[0]
         self._patterns = fatal_markers
@@ -91,12 +95,18 @@ class TestAttempt:
         self, process: SessionProcess, order: Message, limit_s: float | None
     ) -> TestVerdict:
         request = self.request
-        # The other variables were set at the start, and a conftest.py may have changed them.
-        at_start = {*request.case.env, *request.placement.env} - {LOCKS_VARIABLE}
-        env = {name: value for name, value in request.env.items() if name not in at_start}
+        reply: Message | None = {}
         self._markers = OutputCheck(self._patterns) if self._patterns else None
         start_s, process.log = time.monotonic(), self.write
-        reply = await process.ask({"do": "run", "env": env, **order}, limit_s)
+        if batch := self.batch:
+            start_s, self.batch = batch.since_s, None
+            if batch.output:
+                self.write(bytes(batch.output))
+            if (reply := await batch.last_reply(limit_s)) == {}:
+                request.make_work_dir()
+        if reply == {}:
+            env = variables_of_test(request.env, request.case, request.placement)
+            reply = await process.ask({"do": "run", "env": env, **order}, limit_s)
         process.log = process.tail
         verdict = self._verdict_without_reply(process) if reply is None else self.verdict(reply)
         verdict.start_s, verdict.duration_s = start_s, time.monotonic() - start_s
@@ -160,6 +170,15 @@ class TestAttempt:
             verdict = _lost(process, f"its process ended during the test: {process.how_it_ended}")
         self.say(f"npuflow: {verdict.message}.")
         return verdict
+
+
+def variables_of_test(env: Mapping[str, str], case: Case, placement: Placement) -> dict[str, str]:
+    """The others were set as the process started, and a conftest.py may have changed them."""
+    return {
+        name: value
+        for name, value in env.items()
+        if name not in case.env and (name not in placement.env or name == LOCKS_VARIABLE)
+    }
 
 
 def interrupted(machine_fault: str = "") -> TestVerdict:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.process import Message
 
 
@@ -80,8 +81,8 @@ class Collected:
     options: SessionOptions
     found: Message
     """The rest of what the session that listed them has said."""
-    width: int
-    """How many cards that session saw."""
+    placement: Placement
+    """All the cards that a test may have."""
     is_one_session: bool = False
     gate: str = ""
     """Why no second session may take over, if none may."""
@@ -89,6 +90,10 @@ class Collected:
     """Whether a process leaves no room on its card for a second one."""
     tests: dict[str | None, CollectedTest] = field(default_factory=dict)
     """By the id of its case, in the suite's order."""
+
+    @property
+    def width(self) -> int:
+        return len(self.placement.cards)
 
 
 def tests_in(found: Message) -> Iterator[CollectedTest]:

@@ -1,18 +1,22 @@
 """Carry out the stages of pytest's tests, and give the main session each final result."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from npuflow.records.events import Ending, Outcome, Stop
-from npuflow.sources.executor import Executor, RunControl, StageRequest, StageResult
+from npuflow.sources.executor import CaseBatch, Done, Executor, RunControl, StageRequest
+from npuflow.sources.pytest.arguments import workers_asked
 from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted
+from npuflow.sources.pytest.batches import SentBatch
 from npuflow.sources.pytest.card_needs import CardNeeds
 from npuflow.sources.pytest.collected import Collected
 from npuflow.sources.pytest.launcher import Launcher
 from npuflow.sources.pytest.main_session import MainSession
 from npuflow.sources.pytest.pool import Pool
+from npuflow.sources.pytest.precompile import Precompiler
 from npuflow.sources.pytest.process import Message
-from npuflow.sources.pytest.stages import Precompiler, TestRunner
+from npuflow.sources.pytest.stages import TestRunner
 from npuflow.sources.pytest.work_folders import WorkFolders
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Stage
@@ -28,7 +32,9 @@ class PytestExecutor(Executor):
     def __init__(self, entry: Entry, host: Host) -> None:
         self.launcher = Launcher(entry, host)
         self.main = MainSession(entry, self.launcher, is_first=host.earlier is None)
-        self.pool = Pool(host, self.launcher, self.main)
+        environ = {**host.environ, **entry.template.env}
+        asked = workers_asked(entry.settings.args, entry.template.cwd, environ)
+        self.pool = Pool(host, self.launcher, self.main, asked)
         self._entry = entry
         self._host = host
         self._folders = WorkFolders()
@@ -60,8 +66,14 @@ class PytestExecutor(Executor):
         if not cases:
             self._finishing = self.launcher.spawn(self._finish())
 
-    def start(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+    def start(self, request: StageRequest, done: Done) -> None:
         self.launcher.spawn(self._carry_out(request, done))
+
+    def start_batch(self, batch: CaseBatch) -> bool:
+        if self._interruption or not (worker := self._tests.worker_for(batch)):
+            return False
+        self.launcher.spawn(self._carry_out_batch(batch, SentBatch(worker)))
+        return True
 
     def case_ended(self, case: Case, outcome: Outcome) -> None:
         self._builds.workers.backlog.remove(case)
@@ -69,25 +81,26 @@ class PytestExecutor(Executor):
         verdicts = self._verdicts.pop(case.id, [])
         self._needs.case_ended(case, outcome, verdicts[-1].message if verdicts else "")
         self._failures += outcome.status == "FAIL"
-        try:
+        with self._writing():
             self.main.record(self._record(case, outcome, verdicts))
-        except OSError as error:
-            why = f"cannot write to {self._run.results}: {error.strerror}"
-            self._run.stop(Stop(why, MachineError.exit_code))
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._finishing = self.launcher.spawn(self._finish())
+        self._count_ended(1)
 
     def stop(self) -> None:
         self._is_stopping = self.pool.is_stopping = True
 
     def keeps(self, slot: int) -> bool:
         process = self.main.process
+        if self._has_begun and self._builds.keeps(slot):
+            return True
         if not (process and process.greeting and slot in process.placement.slots):
             return False
         if self.collected.is_one_session:
             return bool(self.collected.gate) or not self._unfinished
         return bool(process.greeting["keeps_cards"] or self.pool.all_cards)
+
+    async def make_room(self, slot: int) -> None:
+        kept = self.main.process
+        await self.pool.end_idle(lambda w: slot in w.setting.slots and w.process is not kept)
 
     async def leave(self, slot: int) -> None:
         self.pool.has_lost_a_card = True
@@ -127,12 +140,48 @@ class PytestExecutor(Executor):
             "events": found.get("events"),
         }
 
-    async def _carry_out(self, request: StageRequest, done: Callable[[StageResult], None]) -> None:
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            why = f"cannot write to {error.filename or self._run.results}: {error.strerror}"
+            self._run.stop(Stop(why, MachineError.exit_code))
+
+    def _count_ended(self, cases: int) -> None:
+        self._unfinished -= cases
+        if cases and not self._unfinished:
+            self._finishing = self.launcher.spawn(self._finish())
+
+    async def _carry_out_batch(self, batch: CaseBatch, sent: SentBatch) -> None:
+        orders, worker = self._tests.orders_of(batch, sent.worker), sent.worker
+        has_ended = await sent.run(orders)
+        passes, records = sent.take_passes()
+        with self._writing():
+            is_heard = worker.process is self.main.process and not orders[0]["hold"]
+            self.main.record_passes(records, are_heard=is_heard)
+        self._tests.passed(batch.cases[: len(passes)], worker)
+        batch.passed(passes)
+        if has_ended or len(passes) == len(orders):
+            await sent.last_reply(None)
+            worker.process.log, worker.is_busy = worker.process.tail, False
+            self._count_ended(len(passes))
+            self._stop_if_pytest_does({})
+            batch.end()
+        else:
+            self._count_ended(len(passes))
+            await self._carry_out(*batch.single(), sent)
+
+    async def _carry_out(
+        self, request: StageRequest, done: Done, batch: SentBatch | None = None
+    ) -> None:
         case, is_build = request.case, request.stage is Stage.BUILD
         markers = () if is_build else self._host.suite.fatal_markers
         attempt = TestAttempt(request, self.collected.tests[case.original_id], markers)
         try:
-            self._folders.make(request)
+            attempt.batch = batch
+            if not batch:
+                self._folders.make(request)
             verdict = await (self._builds if is_build else self._tests).run(attempt)
         except OSError as error:
             verdict = interrupted(f"cannot use {error.filename or 'a file'}: {error.strerror}")
@@ -141,11 +190,11 @@ class PytestExecutor(Executor):
             self._verdicts.setdefault(case.id, []).append(verdict)
             if verdict.cards_wanted and not (verdict.reply["sees_no_card"] or self.pool.all_cards):
                 self._needs.tried_with(case, verdict.cards_wanted)
-        self._stop_if_pytest_does(verdict)
+        self._stop_if_pytest_does(verdict.reply)
         done(attempt.result(verdict))
 
-    def _stop_if_pytest_does(self, verdict: TestVerdict) -> None:
-        main, reply = self.main.process, verdict.reply
+    def _stop_if_pytest_does(self, reply: Message) -> None:
+        main = self.main.process
         why = reply.get("interruption") or reply.get("stop") or (main and main.news.get("stop"))
         if main and main.finished and not self.collected.is_one_session:
             why = f"its controller ended with {main.how_it_ended}"

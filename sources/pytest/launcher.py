@@ -54,6 +54,7 @@ class Launcher:
             "is_first": False,
             "files": None,
             "lists": False,
+            "defers": False,
             "lists_deselected": bool(self._entry.overrides),
             **own,
         }

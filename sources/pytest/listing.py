@@ -9,6 +9,7 @@ import asyncio
 import math
 from dataclasses import replace
 
+from npuflow.devices.cpus import usable_cpus
 from npuflow.processes.shortages import shortage
 from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.cases import CaseMaker, differ_in_process
@@ -22,6 +23,8 @@ from npuflow.suites.case import ALL_CARDS, Case
 from npuflow.suites.entry import Entry
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
 from npuflow.suites.messages import quoted_list
+
+_MOST_WHOLE_COLLECTIONS = 4  # each takes memory for every test
 
 
 async def list_tests(entry: Entry, host: Host) -> Listing:
@@ -107,7 +110,7 @@ class _Lister:
 
     def _with(self, options: SessionOptions, found: Message, **shape: bool) -> Collected:
         is_crowded = self._is_exclusive or found["fills_card"]
-        return Collected(options, found, self._width, is_crowded=is_crowded, **shape)  # type: ignore[arg-type]
+        return Collected(options, found, self._wide, is_crowded=is_crowded, **shape)  # type: ignore[arg-type]
 
     async def _collected_aside(self, wants_workers: bool) -> Collected:
         """For a command that runs nothing."""
@@ -138,8 +141,11 @@ class _Lister:
         # Pretend cards hide nothing from a suite, unless it reads NPUFLOW_CARD.
         needs_own = width < self._width and any(card.env for card in self._host.cards)
         lister = None if needs_own else self._start_lister(placements.pop(0))
+        # With a core of its own, a worker can make all the tests while it waits for the lister.
+        defers = not 0 < len(placements) < min(usable_cpus(), _MOST_WHOLE_COLLECTIONS)
         for placement in placements:
-            self._pool.start(Setting(placement.slots, env), placement).is_busy = False
+            worker = self._pool.start(Setting(placement.slots, env), placement, defers=defers)
+            worker.is_busy = False
         return lister or self._start_lister(self._wide)
 
     def _start_lister(self, placement: Placement) -> Worker:

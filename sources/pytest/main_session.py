@@ -8,7 +8,7 @@ there. If the session is lost, or the run is resumed, the next one plays the who
 import asyncio
 import codecs
 import json
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -98,6 +98,11 @@ class MainSession:
         self._records.write(json.dumps(record).encode() + b"\n")
         is_heard = self.process and record.get("by") == self.process.name
         self._is_behind |= not is_heard or "is_held" in record
+
+    def record_passes(self, lines: Sequence[bytes], *, are_heard: bool) -> None:
+        assert self._records
+        self._records.writelines(lines)
+        self._is_behind |= not are_heard
 
     def play(self, *, is_muted: bool = False) -> None:
         assert self._records

@@ -46,11 +46,16 @@ class Worker:
     """The test for which it has kept its fixtures."""
     failures: dict[str, tuple[Case, object]] = field(default_factory=dict)
     """By kind of error, the first case that it failed in this process, with its function."""
+    holds_reports: bool = False
+    """Whether its latest batch kept its reports from its own plugins."""
     ending: "asyncio.Task[None] | None" = None
 
 
 class Pool:
-    def __init__(self, host: Host, launcher: Launcher, main: MainSession) -> None:
+    def __init__(
+        self, host: Host, launcher: Launcher, main: MainSession, asked: int | None
+    ) -> None:
+        """`asked` is the user's `-n`."""
         self.workers: list[Worker] = []
         self.has_controller = True
         self.xdist_count = 0
@@ -62,6 +67,7 @@ class Pool:
         self.on_fault: Callable[[str], None] = lambda _: None
         self._cards = [card.id for card in host.cards]
         self._slots_per_card = host.slots
+        self._count = asked or max(len(host.cards) * host.slots, 1)
         self._launcher = launcher
         self._main = main
         self._uid = uuid.uuid4().hex
@@ -74,17 +80,17 @@ class Pool:
         files: frozenset[str] | None = None,
         *,
         lists: bool = False,
+        defers: bool = True,
     ) -> Worker:
-        """The worker starts busy."""
-        own = {"files": files and sorted(files), "lists": lists}
+        """The worker starts busy. Unless it `lists`, it may put off making the tests of a file."""
+        own = {"files": files and sorted(files), "lists": lists, "defers": defers and not lists}
         if setting.precompiles or not self.has_controller:
             process = self._launcher.start("aside", placement, setting.env, **own)
             return self.adopt(Worker(process, setting, files))
         number = self._free_number(placement)
         if self.all_cards and placement.cards:
             placement = replace(placement, cards=self.all_cards.cards, env=self.all_cards.env)
-        most = max(self.xdist_count, len(self._cards) * self._slots_per_card, 1)
-        identity = {"workerid": f"gw{number}", "workercount": most, "testrunuid": self._uid}
+        identity = {"workerid": f"gw{number}", "workercount": self._count, "testrunuid": self._uid}
         again = self._started[number] = self._started.get(number, -1) + 1
         own |= {"identity": identity, "folder_suffix": f"-{again}" if again else ""}  # type: ignore[dict-item]
         process = self._launcher.start("worker", placement, setting.env, **own)
@@ -140,6 +146,7 @@ class Pool:
         if len(placement.slots) == 1:
             card, slot = divmod(placement.slots[0], self._slots_per_card)
             own.append(slot * len(self._cards) + card)
+        own = [number for number in own if number < self._count]
         return next(number for number in chain(own, count()) if number not in taken)
 
     async def _brief(self, process: SessionProcess, identity: Message) -> None:

@@ -36,6 +36,7 @@ _DUMP_S = 2.0
 _CHUNK_BYTES = 2**16
 _MOST_COPIED_BYTES = 2**24
 _KEPT_OUTPUT_BYTES = 2**20
+_ENDINGS = (".json", ".sock", ".out", ".passes")
 _NEWS = {"collecting", "stop", "farewell"}
 _MARK = re.compile(b"(%b|%b|%b)" % (TO_BOTH, TO_LOG, TO_TERMINAL))
 _CUT_MARK = re.compile(rb"\x1b[_npu]{0,4}\Z")
@@ -94,10 +95,11 @@ class SessionProcess:
         self._copied = 0
         self._channel = TO_BOTH
 
-        self._files = [launch.stem.with_suffix(ending) for ending in (".json", ".sock", ".out")]
-        settings, address, output = self._files
-        paths = {"socket": str(address), "output": str(output), "dump_signal": _DUMP_SIGNAL}
-        settings.write_text(json.dumps(launch.settings | paths | {"name": self.name}))
+        self._files = [launch.stem.with_suffix(ending) for ending in _ENDINGS]
+        settings, address, output, self.passes_file = self._files
+        paths = {"socket": str(address), "output": str(output), "passes": str(self.passes_file)}
+        own = {"name": self.name, "dump_signal": _DUMP_SIGNAL}
+        settings.write_text(json.dumps(launch.settings | paths | own))
         self._output = os.open(output, os.O_RDWR | os.O_CREAT, 0o600)
         self._listener = _listen(address)
         self._loop.add_reader(self._listener, self._accept)
@@ -116,7 +118,7 @@ class SessionProcess:
     async def until_ready(self) -> bool:
         """Wait for its greeting. If that never comes, `tail` says why."""
         if self.greeting is None:
-            self.greeting = await self._reply(0, START_LIMIT_S) or self.greeting
+            self.greeting = await self.reply(0, START_LIMIT_S) or self.greeting
         return self.greeting is not None
 
     def tell(self, request: Message) -> None:
@@ -126,9 +128,22 @@ class SessionProcess:
 
     async def ask(self, request: Message, limit_s: float | None = START_LIMIT_S) -> Message | None:
         """None if it died, or was killed for being late."""
+        return await self.reply(self.request(request), limit_s)
+
+    def request(self, request: Message) -> int:
+        """Return the number of its reply."""
         self._asked += 1
         self.tell(request)
-        return await self._reply(self._asked, limit_s)
+        return self._asked
+
+    def peek(self, number: int) -> Message | None:
+        return self._replies.get(number)
+
+    async def until_answered(self, number: int, at_most_until_s: float) -> None:
+        while number >= self._answered and not self.finished:
+            if (left_s := at_most_until_s - time.monotonic()) <= 0:
+                return
+            await self._wait(left_s)
 
     async def until_ended(self, limit_s: float, patience_s: float = math.inf) -> None:
         """Wait for its exit. `patience_s` is how long a stray thread may then hold it up."""
@@ -198,7 +213,7 @@ class SessionProcess:
                 if self._channel != TO_LOG and self.terminal:
                     self.terminal(piece)
 
-    async def _reply(self, number: int, limit_s: float | None) -> Message | None:
+    async def reply(self, number: int, limit_s: float | None) -> Message | None:
         clock = Clock()
         while number >= self._answered and not self.finished:
             if (left_s := (limit_s or math.inf) - clock.now()) <= 0:

@@ -4,7 +4,7 @@ import os
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator
 
 from npuflow.sources.suite_file import field_types as kinds
 from npuflow.sources.suite_file.document import Null
@@ -35,9 +35,17 @@ class _Section(BaseModel):
 
 
 class Precompile(_Section):
-    """Runs each test once without a card, as its build stage. The result is ignored."""
+    """Runs each test once before its real run, as its build stage. The result is ignored."""
 
     env: kinds.Env = Field(description="The variables that make a test only compile its kernels.")
+    cards: kinds.Cards = Field(0, description="The share of a card that each process takes.")
+
+    @field_validator("cards")
+    @classmethod
+    def _is_a_share(cls, cards: float) -> float:
+        if cards >= 1:
+            raise ValueError("expected a share of one card, such as 0.25.")
+        return cards
 
 
 class PytestEntry(_Section):

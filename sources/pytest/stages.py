@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from npuflow.records.events import Doubt, Ending, Outcome
-from npuflow.sources.executor import RunControl, StageRequest
+from npuflow.sources.executor import CaseBatch
 from npuflow.sources.pytest.assignment import Assignment
-from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted
+from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted, variables_of_test
 from npuflow.sources.pytest.card_needs import is_missing_card
 from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
 from npuflow.sources.pytest.collected import Collected
@@ -20,7 +21,7 @@ from npuflow.suites.case import Case, Stage
 from npuflow.suites.entry import Entry
 
 
-class _StageRunner:
+class StageRunner:
     def __init__(self, workers: Assignment, collected: Collected, pool: Pool) -> None:
         self.workers = workers
         self._collected = collected
@@ -31,7 +32,7 @@ class _StageRunner:
     ) -> TestVerdict:
         request, process, pool = attempt.request, worker.process, self._pool
         is_ready = process.greeting or (not pool.is_stopping and await process.until_ready())
-        if pool.is_stopping:
+        if pool.is_stopping and not attempt.batch:
             return interrupted()
         if not is_ready:
             return attempt.not_started(process)
@@ -48,39 +49,7 @@ class _StageRunner:
         return verdict
 
 
-class Precompiler(_StageRunner):
-    """Runs a test with the variables of `precompile`. Whatever happens, the stage passes."""
-
-    def __init__(
-        self, entry: Entry, cases: Sequence[Case], collected: Collected, pool: Pool, run: RunControl
-    ) -> None:
-        workers = Assignment(Stage.BUILD, cases, collected, entry.settings, pool)
-        super().__init__(workers, collected, pool)
-        self._notify = run.notify
-        self._can_start = True
-
-    async def run(self, attempt: TestAttempt) -> TestVerdict:
-        self.workers.backlog.remove(attempt.request.case)
-        if not self._can_start:
-            return TestVerdict(Ending.PASSED)
-        worker = await self.workers.take(attempt.request)
-        verdict = await self._run_in(worker, attempt, {"by_place": True})
-        is_ruined = verdict.ruins_worker or "interruption" in verdict.reply
-        await self.workers.put_back(worker, is_ruined=is_ruined)
-        if not self.workers.backlog:
-            await self._pool.end_idle(lambda other: other.setting.precompiles)
-        if verdict.ending is Ending.INTERRUPTED:
-            return verdict
-        if not worker.process.greeting and self._can_start:
-            self._can_start = False
-            self._notify(
-                "Nothing is compiled ahead, because pytest does not start with the variables of "
-                f"`precompile` and no card. See {attempt.request.log}."
-            )
-        return TestVerdict(Ending.PASSED, start_s=verdict.start_s, duration_s=verdict.duration_s)
-
-
-class TestRunner(_StageRunner):
+class TestRunner(StageRunner):
     def __init__(
         self,
         entry: Entry,
@@ -102,6 +71,8 @@ class TestRunner(_StageRunner):
         """The failures that may be a victim's, until the case has had a fresh process."""
         self._widened: set[str] = set()
         self._turn = asyncio.Lock()
+        self._has_retries = True
+        """Whether the run has `--retries`. The first attempt at a case tells."""
         self._own_loop: Message | None = None
 
     def case_ended(self, case: Case) -> None:
@@ -109,9 +80,47 @@ class TestRunner(_StageRunner):
         self._doubted.pop(case.id, None)
         self._widened.discard(case.id)
 
+    def worker_for(self, batch: CaseBatch) -> Worker | None:
+        """It is busy from now on."""
+        if self._collected.found["has_own_loop"] or self._turn.locked():
+            return None
+        if worker := self.workers.ready_for(batch.cases[0], batch.placement):
+            worker.is_busy = True
+        return worker
+
+    def orders_of(self, batch: CaseBatch, worker: Worker) -> list[Message]:
+        """For the batch's first cases, as far as this worker can run them."""
+        tests, process = self._collected.tests, worker.process
+        cases = list(takewhile(lambda case: self.workers.can_go_on(worker, case), batch.cases))
+        last = self.workers.backlog.expected_after(cases[-1])
+        keys = [tests[case.id].key for case in cases] + [last and tests[last.original_id].key]
+        self._main.play()
+        may_retry = self._has_retries or any(case.retries for case in cases)
+        hold = worker.holds_reports = process is self._main.process and may_retry
+        record = {"by": process.name, "is_held": True} if hold else {"by": process.name}
+        return [
+            {
+                "test": key,
+                "next": following,
+                "env": variables_of_test(batch.variables(case), case, batch.placement),
+                "hold": hold,
+                "record": {"case": case.id, "path": tests[case.id].path, **record},
+                **self._order(case, worker),
+            }
+            for case, key, following in zip(cases, keys, keys[1:], strict=False)
+        ]
+
+    def passed(self, cases: Sequence[Case], worker: Worker) -> None:
+        for case in cases:
+            self.workers.backlog.remove(case)
+        if cases:
+            worker.last, worker.expects = cases[-1], self.workers.backlog.expected_after(cases[-1])
+
     async def run(self, attempt: TestAttempt) -> TestVerdict:
         test, request = attempt.test, attempt.request
         self.workers.backlog.remove(request.case)
+        if request.case.retries is None and request.attempt == 1:
+            self._has_retries = bool(request.retries_left)
         if test.error:
             attempt.say(test.output)
             return TestVerdict(Ending.FAILED, test.error, Outcome.FAILED, rc=2)
@@ -120,29 +129,29 @@ class TestRunner(_StageRunner):
         if self._collected.is_one_session:
             async with self._turn:
                 return await self._run_in_main(attempt)
-        worker = await self.workers.take(request)
+        worker = attempt.batch.worker if attempt.batch else await self.workers.take(request)
         if not self._pool.is_stopping:
             self.workers.start_spare(request, len(self._host.cards))
-        verdict = await self._run_in(worker, attempt, self._order(attempt, worker))
+        verdict = await self._run_in(worker, attempt, self._order(request.case, worker))
         if worker.files is not None and "is_missing" in verdict.reply and verdict.has_failed:
             attempt.say("npuflow: trying a process that collects the whole suite.")
             worker = await self.workers.collect_all(worker, request)
-            verdict = await self._run_in(worker, attempt, self._order(attempt, worker))
-        if self._is_narrow(request, worker) and self._may_need_more(attempt, verdict):
+            verdict = await self._run_in(worker, attempt, self._order(request.case, worker))
+        if self._is_narrow(request.case, worker) and self._may_need_more(attempt, verdict):
             self._widened.add(request.case.id)
             verdict.doubt, verdict.cards_wanted = Doubt.TOO_FEW_CARDS, self._collected.width
             verdict.reply.setdefault("sees_no_card", False)
         return await self._judged(worker, attempt, verdict)
 
-    def _is_narrow(self, request: StageRequest, worker: Worker) -> bool:
+    def _is_narrow(self, case: Case, worker: Worker) -> bool:
         """Whether the test could have more cards. One that says what it needs gets just that."""
-        case, cards = request.case, len(worker.process.placement.cards)
+        cards = len(worker.process.placement.cards)
         is_usual = case.cards == self._entry.template.cards and case.id not in self._widened
         return is_usual and 0 < cards < self._collected.width
 
-    def _order(self, attempt: TestAttempt, worker: Worker) -> Message:
-        if self._is_narrow(attempt.request, worker) and self._hides_cards(self._collected.found):
-            return {"expects": attempt.test.expects}
+    def _order(self, case: Case, worker: Worker) -> Message:
+        if self._is_narrow(case, worker) and self._hides_cards(self._collected.found):
+            return {"expects": self._collected.tests[case.original_id].expects}
         return {"by_place": True}
 
     def _hides_cards(self, facts: Message) -> bool:
@@ -212,13 +221,15 @@ class TestRunner(_StageRunner):
     async def _run_in_main(self, attempt: TestAttempt, *, is_held: bool = False) -> TestVerdict:
         request, main = attempt.request, self._main
         worker = next((w for w in self._pool.workers if w.process is main.process), None)
-        if worker and (worker.ending or worker.process.finished):
+        if worker and not attempt.batch and (worker.ending or worker.process.finished):
             await self._pool.end(worker)
             worker = None
         if not worker:
             self.placement, self._pool.has_lost_a_card = request.placement, False
             process = main.start(request.placement, lists=False)
-            worker = self._pool.adopt(Worker(process, Setting(request.placement.slots, {})))
+            worker = self._pool.adopt(
+                Worker(process, Setting(request.placement.slots, self._entry.template.env))
+            )
             if not (await process.until_ready() and await main.collect()):
                 await self._pool.end(worker, is_trusted=False)
                 return interrupted() if self._pool.is_stopping else attempt.not_started(process)
@@ -226,13 +237,15 @@ class TestRunner(_StageRunner):
         worker.is_busy = True
         if self._collected.found["has_own_loop"]:
             return await self._result_of_own_loop(worker, attempt)
-        if worker.expects and worker.expects.original_id != request.case.original_id:
+        expected = worker.expects
+        if expected and expected.original_id != request.case.original_id and not attempt.batch:
             await self._pool.tear_down(worker, attempt.test.key)
         main.play()
         # A failure that may be forgiven must not turn pytest's own session red.
         case, usual = request.case, self._entry.template.env
         is_held |= bool(request.retries_left or case.xfail or case.metrics)
         is_held |= request.is_known_failure
+        is_held = worker.holds_reports if attempt.batch else is_held
         own_env = {name: value for name, value in case.env.items() if usual.get(name) != value}
         order = {"by_place": True, "hold": is_held, "own_env": own_env}
         verdict = await self._run_in(worker, attempt, order)

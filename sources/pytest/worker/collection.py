@@ -15,6 +15,7 @@ from zlib import crc32
 import pytest
 
 from .card_needs import counts_cards
+from .deferral import Deferral
 from .link import Message, RunnerLink
 from .marks import describe_marks
 from .parameters import ParameterTexts
@@ -35,6 +36,7 @@ class Collection:
         self._functions: dict[tuple[str, str], list[pytest.Item]] = defaultdict(list)
         self._digests: dict[tuple[str, str], dict[str, pytest.Item]] = {}
         self._texts = ParameterTexts()
+        self.deferral = Deferral()
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """A process for a few tests need not collect the whole suite."""
@@ -52,7 +54,8 @@ class Collection:
             return None
         if last_words := self._settings["crashes"].get(path):
             return pytest.CollectReport(collector.nodeid, "failed", last_words, [])
-        self._link.send({"collecting": path})
+        if self._settings["lists"]:
+            self._link.send({"collecting": path})
         return None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -68,8 +71,9 @@ class Collection:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        self._unselected = list(items)
-        self._link.send({"collecting": ""})
+        if self._settings["lists"]:
+            self._unselected = list(items)
+            self._link.send({"collecting": ""})
         yield
 
     def index(self, items: Sequence[pytest.Item]) -> None:
@@ -136,6 +140,7 @@ class Collection:
 
     def _by_digest(self, function: tuple[str, str]) -> dict[str, pytest.Item]:
         if function not in self._digests:
+            self.index(self.deferral.make(function[0]))
             found = self._digests[function] = {}
             copies: dict[int, int] = defaultdict(int)
             items = self._functions.get(function, ())

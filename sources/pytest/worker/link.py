@@ -35,7 +35,7 @@ class RunnerLink:
         self._requests = io.BufferedReader(io.FileIO(self._socket.fileno(), closefd=False))
         # Not the socket's own method, which a suite may replace to keep its tests off the network.
         self._replies = io.BufferedWriter(io.FileIO(self._socket.fileno(), "w", closefd=False))
-        self._encode, self.decode = json.JSONEncoder().encode, json.JSONDecoder().decode
+        self.encode, self.decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._pid = getpid()
 
     @property
@@ -47,6 +47,16 @@ class RunnerLink:
         lines = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
         self._output.write(TO_LOG + lines + TO_BOTH)
 
+    def logged_bytes(self) -> int:
+        """It grows with all output but that of pytest's terminal."""
+        self._flush()
+        return self._output.seek(0, 2) - self.terminal.written_bytes
+
+    def _flush(self) -> None:
+        for stream in self._streams:
+            if not stream.closed:
+                stream.flush()
+
     def end_if_forked(self, status: int) -> None:
         """A test forked, and its child has come back into pytest. The parent waits for `status`."""
         if getpid() != self._pid:
@@ -54,10 +64,8 @@ class RunnerLink:
 
     def send(self, message: Message) -> None:
         self.end_if_forked(1)
-        for stream in self._streams:
-            if not stream.closed:
-                stream.flush()
-        self._replies.write(self._encode(message).encode() + b"\n")
+        self._flush()
+        self._replies.write(self.encode(message).encode() + b"\n")
         self._replies.flush()
 
     def receive(self) -> Message:
@@ -86,10 +94,12 @@ class _TerminalFile(io.TextIOBase):
     def __init__(self, output: io.FileIO) -> None:
         self._output = output
         self.is_muted = False
+        self.written_bytes = 0
 
     def write(self, text: str) -> int:
         if not self.is_muted:
-            self._output.write(TO_TERMINAL + text.encode(errors="backslashreplace") + TO_BOTH)
+            data = TO_TERMINAL + text.encode(errors="backslashreplace") + TO_BOTH
+            self.written_bytes += self._output.write(data)
         return len(text)
 
     def fileno(self) -> int:

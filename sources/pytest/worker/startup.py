@@ -15,6 +15,7 @@ from typing import Any, Generator
 import pytest
 
 from . import device
+from .batch import run_batch
 from .collection import Collection
 from .gates import Gates, reads_worker_id
 from .link import Message, RunnerLink
@@ -54,7 +55,8 @@ class _Conversation:
         self._collection = Collection(settings, link)
         self._recording = Recording()
         self._runner = ItemRunner(link, self._collection, self._recording, self._variables)
-        self.plugins = [self._role, self._collection, self._recording, self._runner, self]
+        self.plugins: list[object] = [self._collection.deferral] if settings["defers"] else []
+        self.plugins += (self._role, self._collection, self._recording, self._runner, self)
         self._next_step = ""
         self._has_collected = False
         self._loops: list[Any] = []
@@ -75,6 +77,8 @@ class _Conversation:
         role, config = self._role, self._config
         self._gates = Gates(config)
         self._options = role.options(config)
+        if self._settings["defers"] and self._options["is_narrowed"]:
+            config.pluginmanager.unregister(self._collection.deferral)
         if role.is_main:
             self._nodes = Nodes(config, role.xdist_count, self._settings["basetemp"])
             self._playback = Playback(self._settings["name"], session, self._nodes, self._link)
@@ -191,6 +195,10 @@ class _Conversation:
         reply = self._runner.run(self._session, order)
         self._explained_failures += self._session.testsfailed - failures
         return {**reply, "stop": why} if (why := self._why_stop()) else reply
+
+    def _do_run_batch(self, orders: list[Message], until_s: float) -> Message:
+        passes = self._settings["passes"]
+        return run_batch(orders, until_s, passes, self._link, lambda order: self._do_run(**order))
 
     def _do_run_freely(self) -> Message:
         return self._runner.run_freely(self._session, self._loops)

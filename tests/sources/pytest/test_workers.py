@@ -225,3 +225,66 @@ def test_a_retry_sets_up_a_session_fixture_that_failed(project):
     """
     suite = project({"test_a.py": tests, "test_b.py": "def test_b(): pass"})
     assert suite.pytest("--retries", "1").results["test_a"]["outcome"] == "flaky"
+
+
+def test_compiling_ahead_can_have_a_share_of_a_card(project):
+    tests = """
+        import os, pytest
+        from notes import note
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_kernel(n): note(os.environ.get("STEP", "test"))
+    """
+    entry = suite_file(pytest={"precompile": {"env": {"STEP": "compile"}, "cards": 0.5}})
+    run = project({"test_a.py": tests, "npuflow.yaml": entry}).run("--jobs", "4")
+    assert (run.rc, [note["card"] for note in run.notes("compile")]) == (0, ["0"] * 4)
+    assert len({note["pid"] for note in run.notes("compile")}) <= 2
+
+
+def test_a_later_worker_imports_every_file_and_makes_only_the_tests_that_it_runs(project):
+    conftest = """
+        from notes import note
+
+        def pytest_generate_tests(metafunc): note("made", name=metafunc.function.__name__)
+
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.user_properties = [("marked", True)]
+    """
+    relies = """
+        import sys
+
+        def test_b(request): assert "test_a" in sys.modules and request.node.user_properties
+    """
+    files = {"test_a.py": "import os\ndef test_a(): os._exit(1)", "test_b.py": relies}
+    suite = project(files | {"conftest.py": conftest})
+    run = suite.pytest("--", "-p", "xdist.plugin", "-n1")
+    assert run.statuses == {"test_a": "FAIL", "test_b": "PASS"}
+    assert [note["name"] for note in run.notes("made")] == ["test_a", "test_b", "test_b"]
+
+
+@pytest.mark.parametrize("cards", ["0", "0,1"])
+def test_each_test_of_a_batch_keeps_its_own_result_log_and_files(project, cards):
+    tests = """
+        import os, pathlib, time, pytest
+
+        @pytest.mark.npuflow(timeout=5)
+        @pytest.mark.parametrize("n", range(300))
+        def test_it(n):
+            with open("ran", "a") as ran: print(n, file=ran)
+            folder = pathlib.Path(os.environ["NPUFLOW_WORK_DIR"])
+            assert os.environ["NPUFLOW_CASE"].endswith(f"[{n}]") and not any(folder.iterdir())
+            if n == 40: print("from 40")
+            if n == 80: (folder / "dump").touch()
+            if n == 120: pytest.skip()
+            if n == 160: os._exit(1)
+            if n == 200: time.sleep(0.3)
+            assert n != 240
+    """
+    run = project({"test_a.py": tests}).pytest(cards=cards)
+    assert (run.folder / "ran").read_text().split() == list(map(str, range(300)))
+    assert run.failed == {"test_it[160]", "test_it[240]"}
+    assert "2 failed, 297 passed, 1 skipped" in run.output
+    assert "from 40" in run.log("test_it[40]")
+    assert [path.name for path in run.folder.glob("out/work/*/*")] == ["dump"]
+    assert len(list(run.folder.glob("out/work/*"))) == 1
