@@ -47,6 +47,8 @@ class Host:
     to `most` that are free. They stay locked until the executor has been told to `leave` them."""
     skips_wide_cases: bool
     """Whether `--max-cards` was given, so that a case with more than `max_cards` is skipped."""
+    builds_only: bool
+    """Whether the run has `--stages build`, so that a case with no build is skipped."""
     sharded: bool
     """Whether other shards must list the same cases, whatever each host has built."""
     earlier: Mapping[str, Status] | None

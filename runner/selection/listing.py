@@ -40,6 +40,7 @@ def with_entries_listed(
         cpu=Placement(resources.cpu, env=no_card_env(setup.cards)),
         lock_cards=partial(resources.lock_cards, notify),
         skips_wide_cases=options.max_cards is not None,
+        builds_only=options.stages == "build",
         sharded=sharded or (isinstance(options, RunOptions) and options.shard is not None),
         earlier=earlier,
         will_run=will_run,

@@ -33,6 +33,8 @@ class BuildStages:
         """The cases that have missed a file, and so now wait for the whole build."""
         self._shown: set[str] = set()
         """The targets whose failure is that of a case."""
+        placeholders = (project.catalog[case] for case in cases if case.placeholder)
+        project.unexpanded &= {name for each in placeholders for name in each.needs.targets}
         if not cases and project.host.earlier:  # the earlier run may have ended in its last build
             self._start()
 

@@ -51,6 +51,10 @@ class BuildTool:
         """
         raise NotImplementedError
 
+    async def pending_commands(self, goals: Iterable[str]) -> list[str] | None:
+        """What a build of them would run, or None if the tool cannot tell."""
+        return None
+
 
 class Ninja(BuildTool):
     @property
@@ -85,22 +89,26 @@ class Ninja(BuildTool):
         }
 
     async def only_to_link(self, programs: Sequence[BuildTarget]) -> list[BuildTarget] | None:
-        # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
-        wrapper = self._tools.new_path()
-        wrapper.write_text(f"include {self._manifest}\n")
-        command = [self._program, "-f", str(wrapper), "-n", "-v", *(t.name for t in programs)]
-        try:
-            output = await self._tools.output(command, self.tree, {"NINJA_STATUS": _STEP})
-        except InputError:  # such as a missing source file, which the build will report
-            return []
-        if _STEP not in output:
+        commands = await self.pending_commands(program.name for program in programs)
+        if commands == []:
             return None
         linked = {
             str(self.tree / (link[1] or link[2]))
-            for command in re.findall(f"(?m)^{_STEP}(.*)", output)
+            for command in commands or ()
             if (link := _LINK.match(command)) and _are_harmless(command.split(" && ")[2:])
         }
         return [program for program in programs if linked.issuperset(program.artifacts)]
+
+    async def pending_commands(self, goals: Iterable[str]) -> list[str] | None:
+        # Where CMake watches a glob, a dry run of the manifest itself ends at "Re-running CMake".
+        wrapper = self._tools.new_path()
+        wrapper.write_text(f"include {self._manifest}\n")
+        command = [self._program, "-f", str(wrapper), "-n", "-v", *goals]
+        try:
+            output = await self._tools.output(command, self.tree, {"NINJA_STATUS": _STEP})
+        except InputError:  # such as a missing source file, which the build will report
+            return None
+        return re.findall(f"(?m)^{_STEP}(.*)", output)
 
 
 class Make(BuildTool):

@@ -115,6 +115,13 @@ class Builder:
                 Path(targets[name].artifacts[0]).resolve().unlink(missing_ok=True)
         return {program.name for program in programs} if late is None else set()
 
+    async def find_all_built(self) -> bool:
+        """Whether the build tool knows that it has nothing to do."""
+        if await self.tool.pending_commands(["all", *sorted(self.wanted - self.default)]) == []:
+            self.built, self.is_whole = set(self.wanted), True
+            return True
+        return False
+
     def steps(self, names: Iterable[str]) -> int:
         return sum(self.targets[name].steps for name in names)
 

@@ -75,7 +75,7 @@ class CTestTree:
         listing = await self._first_listing()
         if self.builder:
             deferred = await self._deferred(self.builder, needs_all=bool(listing.before))
-            if self.builder.built:
+            if self.builder.logs:
                 listing = await self.list_again()
         else:
             deferred = set(self._discovering if self.host.sharded else self._standing_in)
@@ -159,12 +159,11 @@ class CTestTree:
         assert self.builder
         targets = {target}
         if self.links_to_others(target):
-            targets = set(filter(self.links_to_others, self.unexpanded))
-            targets -= self.builder.failures.keys()
-        self.unexpanded -= {target}
-        tests = [t for name in (*sorted(targets), None) for t in self._discovered.get(name, ())]
-        cases = self.catalog.add(tests, self._tests)
-        cases = self.catalog.in_ctest_order(cases)
+            targets |= self.unexpanded - self.builder.failures.keys()
+        self.unexpanded.discard(target)
+        names = [name for name in self._discovered if name is None or name in targets]
+        tests = [test for name in names for test in self._discovered[name]]
+        cases = self.catalog.in_ctest_order(self.catalog.add(tests, self._tests))
         earlier = self._first_ids[: self._first_ids.index(placeholder.id)]
         known = {*earlier, *placeholder.after, *(case.id for case in cases)}
         sequence = placeholder.sequence
@@ -179,7 +178,7 @@ class CTestTree:
         return any(t.has_fixtures or not known.issuperset(t.values("DEPENDS")) for t in tests)
 
     def _discoverer_of(self, test: ListedTest) -> str | None:
-        if not self.catalog.build_command:
+        if not (self.builder or self.catalog.build_command):
             return None
         # A plan may not ask CMake for the targets, and then has only the placeholder's name.
         return self.catalog.targets.discoverer_of(test) or (
@@ -201,6 +200,12 @@ class CTestTree:
         fresh = await builder.put_off(named.union(self._discovering))
         self.catalog.targets = targets.only(builder.wanted)
         self._sort_by_discoverer()
+
+        # Another case may still change a source, and shards must agree on the stages.
+        is_alone = len(host.suite.cases) == 1 and not (host.sharded or host.builds_only)
+        if is_alone and fresh and await builder.find_all_built():
+            self.catalog.build_command = ()
+            return set()
 
         kinds = {targets[name].kind for name in self._discovering}
         if needs_all or has_silent_discovery(self._folder) or kinds - {"EXECUTABLE"}:

@@ -214,8 +214,13 @@ def built(new_tree):
 
 
 def test_a_failure_in_a_built_tree_gets_no_second_try(built):
-    assert built.run("--cards", "0").statuses == {"good": "PASS", "once": "FAIL"}
-    assert built.linked.count("good") == 1
+    ran = built.run("--cards", "0")
+    assert ran.statuses == {"good": "PASS", "once": "FAIL"}
+    assert (built.linked.count("good"), ran.record.cases["good"].case.stages) == (1, ("run",))
+
+
+def test_a_run_of_only_the_builds_passes_in_a_built_tree(built):
+    assert built.run("--stages", "build").code == 0
 
 
 def test_a_change_to_the_project_is_seen_before_the_tests_are_listed(tree):

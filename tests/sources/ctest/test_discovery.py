@@ -105,6 +105,14 @@ def test_a_fixture_holds_across_discovered_tests(tree, set_up):
     assert "set-up fixture" in ran.runs("A.one")[-1].detail
 
 
+def test_a_test_waits_for_one_that_a_later_target_discovers(tree):
+    ran = discovering(tree, lists=LISTS.replace("LABELS npu", "DEPENDS B.bad")).run(
+        "--jobs", "1", "--cards", "0"
+    )
+    assert ran.statuses == EVERYTHING
+    assert ran.runs("B.bad")[0].end_s <= ran.runs("A.one")[0].start_s
+
+
 def test_a_script_that_leaves_no_placeholder_loses_no_test(tree):
     tree.configure(
         """
