@@ -14,6 +14,9 @@ from statistics import fmean
 from npuflow.sources.ctest.project import CTestTree
 from npuflow.sources.ctest.targets import Needs
 
+_LEAST_GAIN = 0.1
+"""As a share of the time that the rest of the build takes."""
+
 
 class BuildLoop:
     def __init__(self, project: CTestTree, planned: Iterable[Needs]) -> None:
@@ -87,7 +90,10 @@ class BuildLoop:
             return max(jobs, done / 4)
         idle_s = elapsed_s * jobs / done / 4  # half of the workers, for half of a step
         tests_s = fmean(self.test_times_s) * self._served * left / late_done
-        builds = math.sqrt(tests_s / max(1, len(self._project.catalog.cards)) / idle_s)
+        tests_s /= max(1, len(self._project.catalog.cards))
+        # One slow file can leave the cores idle for far longer, so a small gain is not worth it.
+        is_worth_it = tests_s > _LEAST_GAIN * elapsed_s * left / done
+        builds = math.sqrt(tests_s / idle_s) if is_worth_it else 1
         # The first tests may have been the short ones, so the size only grows step by step.
         return max(jobs, min(left / max(builds, 1), 2 * done))
 

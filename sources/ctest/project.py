@@ -75,7 +75,7 @@ class CTestTree:
         listing = await self._first_listing()
         if self.builder:
             deferred = await self._deferred(self.builder, needs_all=bool(listing.before))
-            if self.builder.logs:
+            if self.builder.logs:  # something was built
                 listing = await self.list_again()
         else:
             deferred = set(self._discovering if self.host.sharded else self._standing_in)
