@@ -80,8 +80,11 @@ class ListingLocks:
             self._watcher.cancel()
 
     async def _candidates(self, width: int) -> list[Slot]:
-        """Listing may start the device, which fails on a card that is sick or full."""
-        if width >= len(self._slots):
+        """Listing may start the device, which fails on a card that is sick or full.
+
+        This also comes before a listing on every card. Later, a stranger's memory looks like ours.
+        """
+        if len(self._slots) == 1:
             return self._slots
         best = {self._survey.cards[card] for card in await self._survey.best_cards()}
         return [slot for slot in self._slots if slot.card in best or len(best) < width]

@@ -1,6 +1,7 @@
 """Ask the vendor's tool which of a run's cards are sick, and which are better left alone."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 
 from npuflow.devices.card import CardHealth, CardUsage
@@ -8,7 +9,10 @@ from npuflow.devices.discovery import check_health, read_usage
 from npuflow.devices.vendor_tool import off_the_loop
 from npuflow.runner.cards.slots import Slot
 
-_PATIENCE_S = 1.0  # how much longer than for its health a card waits for its memory to be known
+# How much longer than for its health a card waits for its memory to be known: this long, or on a
+# slow host, this many times as long as the health query took.
+_PATIENCE_S = 1.0
+_PATIENCE_IN_QUERIES = 3
 _FREEING_S = 3.0  # for the driver to take back the memory of a process that has just ended
 
 
@@ -96,10 +100,12 @@ class CardSurvey:
         return usage.free_bytes / usage.total_bytes if usage else 1.0
 
     async def _ask(self, card: int) -> None:
-        measuring = self.measure()
+        measuring, asked_at = self.measure(), time.monotonic()
         self._healths[card] = await off_the_loop(check_health, self.cards[card], self._environ)
-        if len(self.cards) > 1:  # with one card there is no choice to make
-            await asyncio.wait([measuring], timeout=_PATIENCE_S)
+        patience_s = max(_PATIENCE_S, _PATIENCE_IN_QUERIES * (time.monotonic() - asked_at))
+        has_choice = len(self.cards) > 1
+        if has_choice and self._state(card) != "unknown":
+            await asyncio.wait([measuring], timeout=patience_s)
 
     async def _read_usages(self) -> None:
         unused = self._unused()

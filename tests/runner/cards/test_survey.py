@@ -97,6 +97,12 @@ def test_tests_are_listed_on_a_card_with_room(host):
     assert placement.env["NPUFLOW_CARD"] == "2"
 
 
+def test_a_stranger_is_seen_before_tests_are_listed_on_every_card(host):
+    host.smi.fill(0, 15_000)
+    asyncio.run(ListingLocks(host.slots, [], host.survey).lock_cards(print, Executor(), 3, 1))
+    assert list(host.survey.passed_over) == [0]
+
+
 @pytest.mark.slow
 def test_a_filled_card_gets_only_the_case_that_needs_every_card(tmp_path):
     smi = FakeSmi(tmp_path / "smi", 2, "cuda")
