@@ -123,7 +123,11 @@ def _retries(played, case, results, ledger, report):
             failures.append(cards)
     own = sum(map(sick.isdisjoint, failures))
     unseen = played.restarts  # a runner may die before it hears of a failure
-    if results[name]["status"] == "PASS" and own > case.get("retries", 0) + unseen:
+    tests = (each["name"] for each in played.plan.cases if "is_test" in each)
+    allowed = case.get("retries", 0) + unseen
+    if played.plan.tool == "pytest" and "is_test" in case:  # a failed test may damage its process
+        allowed += any(results[test]["status"] == "FAIL" for test in tests)
+    if results[name]["status"] == "PASS" and own > allowed:
         yield f"false green: {name} passed, though it had failed on a healthy card"
     is_crowded = any(line[:2] == ["crowded", name] for line in ledger)
     played.struck["out of memory beside others"] += is_crowded
