@@ -12,7 +12,8 @@ from typing import TypeVar
 from npuflow.history.schema import SCHEMA_VERSION, migrate
 from npuflow.records.home import home
 
-BUSY_TIMEOUT_S = 15.0
+BUSY_TIMEOUT_S = 60.0
+"""Long enough for another run to store a million results."""
 
 _BROKEN = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median, median_low
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from npuflow.records.record import CaseRecord, Record
 from npuflow.suites.case import STAGES, Stage
 
 USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
+
+_DURATION = attrgetter("duration_s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,16 +117,18 @@ def listed_families(record: Record) -> set[str]:
 def _sample(run_id: str, at_epoch_s: float, case: CaseRecord) -> Sample:
     """A stage teaches its first pass, since a retry finds the build half done."""
     seconds: list[float | None] = [None, None, None]
-    peak_bytes = 0
-    # A run that exited 0 and then failed to verify may have hung until the driver gave up.
-    unsound = {stage.attempt for stage in case.stages if stage.ending is not Ending.PASSED}
+    peak_bytes, has_metrics, unsound_attempt = 0, False, 0
     for stage in reversed(case.stages):
+        has_metrics = has_metrics or bool(stage.metrics)
         is_build = stage.stage is Stage.BUILD
-        if stage.ending is Ending.PASSED and (is_build or stage.attempt not in unsound):
-            spent_s = sum(step.duration_s for step in stage.steps) or stage.duration_s
+        if stage.ending is not Ending.PASSED:
+            # A run that exited 0 and then failed to verify may have hung until the driver gave up.
+            unsound_attempt = stage.attempt
+        elif is_build or stage.attempt != unsound_attempt:
+            spent_s = sum(map(_DURATION, stage.steps)) or stage.duration_s
             seconds[STAGES.index(stage.stage)] = round(spent_s, 4)
             peak_bytes = stage.peak_bytes if is_build else peak_bytes
-    metrics = case.metrics if any(stage.metrics for stage in case.stages) else None
+    metrics = case.metrics if has_metrics else None
     return Sample(run_id, at_epoch_s, case.outcome, seconds, peak_bytes, metrics)
 
 
