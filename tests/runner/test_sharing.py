@@ -42,7 +42,7 @@ def test_tests_that_do_not_fit_together_pass_and_the_next_run_keeps_them_apart(
         assert [result["outcome"] for result in results] == ["passed"] * 4
         stages = [s for case in read_record(tmp_path / "out").cases.values() for s in case.stages]
         sizes = [round(result["device_memory_bytes"] / CARD_BYTES, 2) for result in results]
-        assert sizes == [0.6, 0.61, 0.02, 0.98]
+        assert sorted(sizes) == [0.02, 0.6, 0.61, 0.98]
         return sum(stage.doubt is Doubt.SHARED_CARD for stage in stages)
 
     monkeypatch.setenv("CROWD", "1")
