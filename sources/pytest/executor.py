@@ -13,7 +13,7 @@ from npuflow.sources.pytest.card_needs import CardNeeds
 from npuflow.sources.pytest.collected import Collected
 from npuflow.sources.pytest.launcher import Launcher
 from npuflow.sources.pytest.main_session import MainSession
-from npuflow.sources.pytest.pool import Pool
+from npuflow.sources.pytest.pool import NO_TESTS_COLLECTED, Pool
 from npuflow.sources.pytest.precompile import Precompiler
 from npuflow.sources.pytest.process import Message
 from npuflow.sources.pytest.stages import TestRunner
@@ -56,15 +56,22 @@ class PytestExecutor(Executor):
         cases = sorted(in_order, key=lambda case: turns[case.sequence])
         self._builds = Precompiler(entry, cases, collected, self.pool, run)
         self._tests = TestRunner(entry, self._host, cases, collected, self.pool, self.main)
+        to_run = {case.id for case in cases if case.run}
+        self._has_tests = bool(to_run)
         self.pool.on_fault = self._fail
         try:
-            self.main.begin(run, self._beginning(in_order), {case.id for case in cases})
+            self.main.begin(run, self._beginning(in_order), to_run)
         except OSError as error:
             raise MachineError(f"Cannot write {error.filename}: {error.strerror}.") from None
         if most := collected.options.max_failures:
             run.stop_after(most, Stop(f"pytest's --maxfail={most} was reached", 1))
         if not cases:
             self._finishing = self.launcher.spawn(self._finish())
+
+    @property
+    def is_busy(self) -> bool:
+        """The main session has the last word, so a run that is stopped before it is not green."""
+        return bool(self._finishing and not self._finishing.done())
 
     def start(self, request: StageRequest, done: Done) -> None:
         self.launcher.spawn(self._carry_out(request, done))
@@ -81,8 +88,9 @@ class PytestExecutor(Executor):
         verdicts = self._verdicts.pop(case.id, [])
         self._needs.case_ended(case, outcome, verdicts[-1].message if verdicts else "")
         self._failures += outcome.status == "FAIL"
-        with self._writing():
-            self.main.record(self._record(case, outcome, verdicts))
+        if case.run:
+            with self._writing():
+                self.main.record(self._record(case, outcome, verdicts))
         self._count_ended(1)
 
     def stop(self) -> None:
@@ -229,14 +237,17 @@ class PytestExecutor(Executor):
         for worker in self.pool.workers:  # the main session, if it has run the tests
             await self.pool.tear_down(worker, None)
         self.pool.workers.clear()
-        if self._is_stopping:
+        was_stopped = self._is_stopping
+        if was_stopped or not (self._has_tests or main.has_earlier_tests):
             await main.dismiss()
         else:
             await self._end_main()
             if collected.gate and not main.is_whole and not self._failures:
                 self._fail(f"pytest's session was cut in two, although {collected.gate}")
+        if self._is_stopping and self._unfinished and not was_stopped:
+            self._run.fail("the run was stopped before pytest had judged its session")
         self._needs.close(self._run.notify)
-        main.close(is_complete=not self._unfinished)
+        main.close(is_complete=not (self._unfinished or self._is_stopping))
 
     async def _end_main(self) -> None:
         main = self.main
@@ -250,7 +261,7 @@ class PytestExecutor(Executor):
         is_explained = process.finished.rc in _EXPLAINED_BY_FAILURES and (
             self._failures or (self._interruption and self._unfinished)
         )
-        if process.finished.rc and not is_explained and self.collected.tests:
+        if process.finished.rc not in (0, NO_TESTS_COLLECTED) and not is_explained:
             self._fail(f"pytest failed after its tests, with {process.how_it_ended}")
 
     def _fail(self, reason: str) -> None:

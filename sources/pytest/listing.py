@@ -49,14 +49,15 @@ class _Lister:
         self._pool, self._main = executor.pool, executor.main
         self._place = f'Entry "{entry.name}": ' if entry.prefix else ""
         cards, most = entry.template.cards, min(host.max_cards, len(host.cards))
-        self._width = most if cards else 0
+        uses_cards = cards or any(each.changes.get("cards") for each in entry.overrides)
+        self._width = most if uses_cards else 0
         self._usual_width = min(most, math.ceil(most if cards == ALL_CARDS else cards))
         self._is_exclusive = any(card.one_process for card in host.cards)
 
     async def cases(self) -> list[Case]:
         host, entry = self._host, self._entry
         self._wide = (await self._lock(self._width, 1))[0]
-        has_room = len(host.cards) * host.slots > 1 or not self._width
+        has_room = len(host.cards) * host.slots > 1 or not self._usual_width
         wants_workers = has_room or entry.settings.isolate != "none"
         collected = await self._shape(wants_workers)
         tests = list(tests_in(collected.found))

@@ -8,7 +8,7 @@ there. If the session is lost, or the run is resumed, the next one plays the who
 import asyncio
 import codecs
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -27,6 +27,7 @@ class MainSession:
         self.process: SessionProcess | None = None
         self.is_whole = True
         """Whether one process has heard the run from its start."""
+        self.has_earlier_tests = False
         self._entry = entry
         self._launcher = launcher
         self._is_first = is_first
@@ -48,7 +49,7 @@ class MainSession:
         own = {"is_first": self._is_first and not self._run, "is_muted": bool(self._run)}
         env = self._entry.template.env
         self.process = self._launcher.start("main", placement, env, lists=lists, **own)
-        self.process.terminal, self._has_begun = self._show, False
+        self.process.terminal, self._has_begun = self.show, False
         self._early_output.clear()
         return self.process
 
@@ -65,7 +66,7 @@ class MainSession:
             self.process = None
             await dismiss(process)
 
-    def begin(self, run: RunControl, beginning: Message, case_ids: Container[str]) -> None:
+    def begin(self, run: RunControl, beginning: Message, case_ids: Set[str]) -> None:
         """`case_ids` are those that are still to run."""
         stem = run.results / LOGS / file_name(self._entry.name)
         self.log_path = stem.with_name(f"{stem.name}~sessions.log")
@@ -79,10 +80,11 @@ class MainSession:
         self._records = self._records_path.open("wb")
         for record in kept:
             self.record(record)
-        self.is_whole = not kept
+        self.is_whole, self.has_earlier_tests = not kept, bool(kept)
         self._beginning = {**beginning, "count": beginning["count"] + len(kept)}
-        self._show(bytes(self._early_output))
-        self.catch_up()
+        if case_ids or kept:
+            self.show(bytes(self._early_output))
+            self.catch_up()
         self._follower = self._launcher.spawn(self._follow())
 
     def catch_up(self) -> None:
@@ -121,7 +123,7 @@ class MainSession:
         self.process, self.is_whole = None, self.is_whole and not has_run_tests
 
     async def end(self, interruption: str) -> SessionProcess:
-        """Return the session once it has exited. If there is none, start one first."""
+        """Return the session once it has exited."""
         assert self.process
         process = self.process
         self.play()
@@ -149,7 +151,7 @@ class MainSession:
                     self.play()
                 await process.copy_output()
 
-    def _show(self, data: bytes) -> None:
+    def show(self, data: bytes) -> None:
         if not self._run:
             self._early_output += data
             return

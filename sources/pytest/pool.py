@@ -15,7 +15,7 @@ from npuflow.suites.case import Case
 
 _LEAST_TEARDOWN_S = 60.0
 _XDISTS_PATIENCE_S = 10.0
-_NO_TESTS_COLLECTED = 5
+NO_TESTS_COLLECTED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +101,11 @@ class Pool:
         self.workers.append(worker)
         return worker
 
+    def show_output_of(self, worker: Worker) -> None:
+        """What its tests print past the capture, as plain pytest does and xdist does not."""
+        if worker.number is not None and not self.xdist_count:
+            worker.process.terminal = self._main.show
+
     def idle(self, setting: Setting) -> list[Worker]:
         return [w for w in self.workers if not (w.is_busy or w.ending) and w.setting == setting]
 
@@ -120,9 +125,8 @@ class Pool:
 
     async def dismiss(self, *workers: Worker) -> None:
         """As if they had never started."""
-        for worker in workers:
-            self.workers.remove(worker)
-        await asyncio.gather(*(dismiss(worker.process) for worker in workers))
+        self.workers = [each for each in self.workers if each.ending or each not in workers]
+        await asyncio.gather(*(worker.ending or dismiss(worker.process) for worker in workers))
 
     async def tear_down(self, worker: Worker, key: object, *, is_trusted: bool = True) -> None:
         """End the fixtures that the test with this key does not need."""
@@ -166,9 +170,8 @@ class Pool:
         await self.tear_down(worker, None, is_trusted=is_trusted)
         if is_main:
             self._main.lose(has_run_tests=bool(worker.last))
-            process.terminal = None
+        process.terminal = None
         if worker.last and (is_main or worker.number is not None):
-            is_trusted = is_trusted and not process.finished
             await self._end_session(worker, "hand_over" if is_main else "end", is_trusted)
         elif process.greeting and worker.number is not None:  # plugins may want its data
             await self._end_session(worker, "end", is_trusted=False)
@@ -193,7 +196,7 @@ class Pool:
             output = farewell and farewell["output"]
             main.tell({"do": "node_down", "name": process.name, "output": output, "error": error})
         # xdist ignores the status with which a worker's session ends.
-        is_ignored = rc in (0, _NO_TESTS_COLLECTED) or (self.xdist_count and rc < 128)
+        is_ignored = rc in (0, NO_TESTS_COLLECTED) or (self.xdist_count and farewell and rc < 128)
         if is_trusted and (process.timed_out or not (is_ignored or process.finished.stopped)):
             self.on_fault(f"pytest failed after its tests, with {process.how_it_ended}")
 

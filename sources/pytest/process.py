@@ -190,6 +190,8 @@ class SessionProcess:
                 await asyncio.sleep(0)
 
     def close(self) -> None:
+        if self._output < 0:
+            return
         for fd in (self._output, *self._captures):
             os.close(fd)
         self._output = -1

@@ -36,6 +36,7 @@ class StageRunner:
             return interrupted()
         if not is_ready:
             return attempt.not_started(process)
+        pool.show_output_of(worker)
         upcoming = None if is_last else self.workers.backlog.expected_after(request.case)
         following = upcoming and self._collected.tests[upcoming.original_id].key
         limit_s = request.timeout_s or (DEFAULT_TIMEOUT_S if request.stage is Stage.BUILD else None)

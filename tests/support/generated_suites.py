@@ -270,7 +270,8 @@ HOOKS = [
             @pytest.fixture(scope="session")
             def used():
                 yield (names := [])
-                assert len(names) <= LIMIT
+                judge(names)
+            def judge(names): assert len(names) <= LIMIT
             @pytest.fixture(autouse=True)
             def use(used): used.append(1)""",
             is_serial=True,

@@ -10,6 +10,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, Iterator, Sequence
 
 import pytest
@@ -92,12 +93,29 @@ class Gates:
         for fixture in fixtures:
             if fixture.scope not in ("session", "package") or self._is_installed(fixture.func):
                 continue
-            if _JUDGES_OR_WRITES.search(_teardown_of(fixture.func)):
+            if _JUDGES_OR_WRITES.search(self._teardown_of(fixture.func)):
                 yield f"the teardown of {self._name(fixture.func)} may judge all the tests"
         for module in _modules_of(self._config, items):
             if _SKIPS_IN_A_WORKER.search(source_of(module)):
                 path = os.path.relpath(module.__file__, self._config.rootpath)
                 yield f"{path} may skip tests in a worker"
+
+    def _teardown_of(self, function: Any) -> str:
+        """Its source, with that of the suite's own functions and methods that it calls."""
+        source = source_of(function)
+        source = source if "addfinalizer" in source else source.partition("yield")[2]
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        owners = [each for each in names.values() if issubclass(type(each), (type, ModuleType))]
+        for name in set(re.findall(r"\w+", source)):
+            for called in (names.get(name), *(vars(owner).get(name) for owner in owners)):
+                if type(called) is FunctionType and self._is_the_suites(called):
+                    source += source_of(called)
+        return source
+
+    def _is_the_suites(self, function: Any) -> bool:
+        return (
+            not self._is_installed(function) and self._config.rootpath in _file_of(function).parents
+        )
 
     def _hooks(self, name: str) -> list[Any]:
         """Those of the suite and of its plugins."""
@@ -184,11 +202,6 @@ def _fixtures_of(items: Sequence[pytest.Item]) -> list[Any]:
     infos = {id(info): info for info in (getattr(i, "_fixtureinfo", None) for i in items) if info}
     found = (each[-1] for info in infos.values() for each in info.name2fixturedefs.values() if each)
     return list(dict.fromkeys(found))
-
-
-def _teardown_of(function: Any) -> str:
-    source = source_of(function)
-    return source if "addfinalizer" in source else source.partition("yield")[2]
 
 
 def _is_wrapper(hook: Any) -> bool:

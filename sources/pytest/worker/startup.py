@@ -90,10 +90,9 @@ class _Conversation:
         config.option.maxfail = 0  # a file that cannot be collected fails alone
         return self._next_step == "control" or None
 
-    @pytest.hookimpl(hookwrapper=True, trylast=True, specname="pytest_collection")
-    def pytest_collection_end(self) -> Generator[None]:
-        yield
-        self._loops = self._gates.take_loops()
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self) -> None:
+        self._loops += self._gates.take_loops()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -165,6 +164,7 @@ class _Conversation:
 
     def _do_control(self) -> None:
         self._next_step = "control"
+        self._gates.take_loops()
 
     def _do_add_node(self, name: str, identity: Message) -> Message:
         return {**self._nodes.add(name, identity), "seeds": self._options["seeds"]}

@@ -132,14 +132,12 @@ def test_a_failure_after_an_expected_one_stands(project):
 
 def test_a_session_fixture_that_fails_in_another_worker_makes_the_run_red(project):
     first = """
-        import pathlib, pytest
-
-        def stop(): raise OSError("the cluster would not stop")
+        import os, pathlib, pytest
 
         @pytest.fixture(scope="session")
         def cluster():
             yield
-            stop()
+            os.rmdir("the cluster would not stop")
 
         def test_first(cluster): pathlib.Path("begun").touch()
     """

@@ -1,6 +1,11 @@
 """pytest's own session sees the whole run: as the controller of workers, or as the only process."""
 
+import json
+import signal
+
 import pytest
+from commands import background, eventually
+from signals import send
 
 pytestmark = pytest.mark.slow
 
@@ -178,3 +183,30 @@ def test_pdb_opens_on_the_terminal_with_the_cards(project):
     run = suite.npuflow("pytest", *suite.flags("0,1"), "--", "--pdb", input=typed)
     assert run.rc == 1
     assert "(42, '0,1')" in run.output
+
+
+def test_a_run_that_is_stopped_during_its_gate_is_not_green_and_its_resume_is_judged(project):
+    conftest = """
+        import os, time
+
+        def pytest_sessionfinish(session):
+            if not os.path.exists("judging"):
+                open("judging", "w").close()
+                time.sleep(600)
+            session.exitstatus = int(session.testscollected == 2)
+    """
+    suite = project(TWO_FILES | {"conftest.py": conftest})
+    with background("pytest", *suite.flags("0"), cwd=suite.folder, env=suite.env) as process:
+        eventually((suite.folder / "judging").exists)
+        send(process, signal.SIGTERM)
+        assert process.wait(100) == 143
+    assert suite.pytest("--resume").rc == 1
+
+
+def test_an_entry_with_no_selected_test_is_not_judged(project):
+    cases = [{"name": "unit", "pytest": {}}, {"name": "other", "run": "true"}]
+    files = {"conftest.py": "def pytest_sessionfinish(session): session.exitstatus = 1"}
+    suite = project(
+        TWO_FILES | files | {"npuflow.yaml": json.dumps({"version": 2, "cases": cases})}
+    )
+    assert suite.run("--filter", "other").rc == 0
