@@ -2,11 +2,13 @@
 
     python benchmarks/pytest_verdicts.py [--python PATH] [--split-files] -- --pyargs networkx
 
-Run it in the folder where you would run pytest. It exits 1 if any verdict differs.
+Run it in the folder where you would run pytest. npuflow runs on one card and on two. It exits 1 if
+any verdict differs.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,7 @@ def verdicts_in(file: Path, command: list[str], environ: dict[str, str]) -> dict
     done = subprocess.run(command, env=environ, capture_output=True, errors="replace")
     if not file.exists():
         raise SystemExit(f"{done.stdout}{done.stderr}{command[0]} gave no results.")
+    print("".join(re.findall(r"(?m)^note: .*\n", done.stdout + done.stderr)), end="")
     found = json.loads(file.read_text())
     return {r["example"]: r["status"] for r in found["results"]} if "results" in found else found
 
@@ -54,17 +57,21 @@ def main() -> int:
         environ = runners.scratch_home(folder)
         pytest = [args.python, "-c", RECORDER, str(folder / "plain.json"), *args.pytest_args]
         plain = verdicts_in(folder / "plain.json", pytest, environ)
-        npuflow = [str(Path(sys.executable).with_name("npuflow")), "pytest", "--no-prefect"]
-        npuflow += ["--python", args.python, "--device", "host", "--cards", "0,1"]
-        npuflow += ["--results", str(folder / "out"), *["--split-files"] * args.split_files]
-        ours = verdicts_in(folder / "out/report.json", [*npuflow, "--", *args.pytest_args], environ)
-
-    different = sorted(test for test in plain | ours if plain.get(test) != ours.get(test))
-    for test in different:
-        print(f"{test}: pytest says {plain.get(test)}, and npuflow says {ours.get(test)}")
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(plain.values()).items())
-    print(f"pytest gave {len(plain)} verdicts ({counts}). {len(different)} differ.")
-    return 1 if different or not plain else 0
+        counts = ", ".join(f"{count} {kind}" for kind, count in Counter(plain.values()).items())
+        print(f"pytest gave {len(plain)} verdicts ({counts}).", flush=True)
+        has_failed = not plain
+        for cards in ("0", "0,1"):
+            npuflow = [str(Path(sys.executable).with_name("npuflow")), "pytest", "--no-prefect"]
+            npuflow += ["--python", args.python, "--device", "host", "--cards", cards]
+            npuflow += ["--results", str(folder / cards)]
+            npuflow += ["--split-files", "--"] if args.split_files else ["--"]
+            ours = verdicts_in(folder / cards / "report.json", npuflow + args.pytest_args, environ)
+            different = sorted(test for test in plain | ours if plain.get(test) != ours.get(test))
+            for test in different:
+                print(f"{test}: pytest says {plain.get(test)}, and npuflow says {ours.get(test)}")
+            print(f"On cards {cards}, {len(different)} differ.", flush=True)
+            has_failed |= bool(different)
+    return int(has_failed)
 
 
 if __name__ == "__main__":
