@@ -1,6 +1,7 @@
 """The baseline file, in which users pin metrics and known failures for each kind of card."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from datetime import date
@@ -24,8 +25,16 @@ Metrics = Mapping[str, Mapping[str, float]]
 """By case, and then by name."""
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def plain_text(text: str) -> str:
+    """Text that was typed or pasted may differ from the same text in its spaces and accents."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def _ways(value: Any) -> list[str]:
+    ways = value if isinstance(value, list) else [value]
+    if not ways or not all(isinstance(way, str) and way.strip() for way in ways):
+        raise ValueError('give a text or a list of texts. For any failure, write "*"')
+    return list(map(plain_text, ways))
 
 
 def _day(value: Any) -> date:
@@ -40,7 +49,7 @@ class Pin(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    fails: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] = ("*",)
+    fails: Annotated[tuple[str, ...], BeforeValidator(_ways)] = ("*",)
     since: Annotated[date, BeforeValidator(_day)] | None = None
     flaky: StrictBool = False
     reason: str = ""

@@ -15,7 +15,7 @@ from npuflow.records.events import Ending, Outcome, PinnedFailures, StageFacts
 from npuflow.records.logs import last_output
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.signature import signature, without_values, words_in
-from npuflow.runner.execution.baseline import Baseline, Pin
+from npuflow.runner.execution.baseline import Baseline, Pin, plain_text
 from npuflow.suites.case import Definition, Stage
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.text import one_line
@@ -32,7 +32,8 @@ class KnownFailures:
         self._exact: dict[str, list[_PinLine]] = {}
         self._globs: list[_PinLine] = []
         for kind, pins in kinds.items():
-            for name, pin in pins.items() if _matcher(kind)(card_kind) else ():
+            is_ours = _matcher(plain_text(kind))(plain_text(card_kind))
+            for name, pin in pins.items() if is_ours else ():
                 entry = _PinLine(kind, name, pin)
                 if _STAR.search(name):
                     self._globs.append(entry)
@@ -147,7 +148,7 @@ def ways_of_failing(
         names = _GTEST_FAILED.findall(last_output(log, facts, lines=10_000))
         inner = [without_values(facts.detail, set()) if is_ours else str(how)]
         inner += (f"test {name}" for name in dict.fromkeys(names))
-    return [way if stage is Stage.RUN else f"{stage}: {way}" for way in map(str.strip, inner)]
+    return [way if stage is Stage.RUN else f"{stage}: {way}" for way in map(plain_text, inner)]
 
 
 def _literal(text: str) -> str:

@@ -133,6 +133,13 @@ def test_an_edited_file_means_the_same_after_it_is_written_again(
     assert bool(KnownFailures(read_baseline(path).failures, kind).excuse(name, [way])) == is_known
 
 
+def test_pasted_spaces_do_not_change_a_pin(tmp_path):
+    pins = {" Ascend\xa0910B4": {"a": {"fails": " exit\xa01:  bad "}}}
+    (tmp_path / FILE).write_text(json.dumps({"version": 2, "failures": pins}))
+    known = KnownFailures(read_baseline(tmp_path / FILE).failures, "Ascend 910B4")
+    assert known.excuse("a", ["exit 1: bad"]) == "known failure: exit 1: bad"
+
+
 @pytest.mark.parametrize(
     ("pins", "words"),
     [
