@@ -59,14 +59,22 @@ def within_budget(
 
     functions = functions_of(cases)
     urgency = _urgency(setup, cases, options, history, past)
-    rounds = choose(_capacity(cases, estimates, setup.pools, limit_s), functions, urgency)
-    chosen, plan = _in_time(
-        [cases[number] for number in sorted(rounds)],
-        {cases[number].id: round_ for number, round_ in rounds.items()},
-        estimates,
-        setup.pools,
-        limit_s,
-    )
+
+    def attempt(work_s: float) -> tuple[Sequence[Case], Plan, list[Case]]:
+        """Also the cases with `after` edges that were taken, and then came too late."""
+        rounds = choose(_capacity(cases, estimates, setup.pools, work_s), functions, urgency)
+        taken = [cases[number] for number in sorted(rounds)]
+        by_id = {cases[number].id: round_ for number, round_ in rounds.items()}
+        in_time, plan = _in_time(taken, by_id, estimates, setup.pools, limit_s)
+        ids = {case.id for case in in_time}
+        return in_time, plan, [case for case in taken if case.after and case.id not in ids]
+
+    chosen, plan, lost = attempt(limit_s)
+    if lost:  # A case that runs after many others needs time to be left for it.
+        ends = (estimates[case.id] for case in lost)
+        fewer, their_plan, _ = attempt(limit_s - max(end.run_s + end.verify_s for end in ends))
+        if {case.id for case in lost} <= {case.id for case in fewer}:
+            chosen, plan = fewer, their_plan
     if cases and not chosen and not setup.of_all_shards:
         before = f", since a run takes {duration(setup_s)} to start" if setup_s else ""
         raise InputError(f"--budget {options.budget} is too small for any case{before}. Give more.")

@@ -1,6 +1,7 @@
 """`--budget` in real runs."""
 
 import json
+import sys
 
 import pytest
 from bad_nights import case, finish, names_run, outcomes, report_of
@@ -63,3 +64,22 @@ def test_shards_choose_within_their_share_and_their_merge_adds_them_up(tmp_path)
     report = report_of(tmp_path)
     assert (report["left_out"], report["summary"]["PASS"], len(report["results"])) == (4, 4, 4)
     assert report["coverage"]["values"] == {"covered": 4, "total": 8, "share": 0.5}
+
+
+def test_pytests_own_parameters_are_covered_and_the_run_is_green_for_pytest_too(tmp_path):
+    (tmp_path / "test_grid.py").write_text(
+        "import pytest\n"
+        "@pytest.mark.parametrize('dtype', ['a-b', 'c-d', 'e-f'], ids=lambda value: 'x')\n"
+        "@pytest.mark.parametrize('n', [1, 2, 3])\n"
+        "def test_op(dtype, n): pass\n"
+        "def test_plain(): pass\n"
+    )
+    names = [f"test_op[{n}-x{d}]" for n in (1, 2, 3) for d in range(3)] + ["test_plain"]
+    write_times(tmp_path, [f"test_grid.py::{name}" for name in names])
+    flags = ("--device", "host", "--cards", "0", "--schedule-report", "times.json", "--no-prefect")
+    flags += ("--python", sys.executable, "--results", "out", "--budget", "450s")
+    finish("pytest", *flags, cwd=tmp_path, exit_code=0)
+    report = report_of(tmp_path)
+    assert report["left_out"] == 6 and report["summary"]["PASS"] == 4
+    counts = [(part["covered"], part["total"]) for part in report["coverage"].values()]
+    assert counts == [(2, 2), (6, 6), (3, 9)]

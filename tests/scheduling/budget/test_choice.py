@@ -122,6 +122,13 @@ def test_a_long_case_is_not_lost_by_waiting_for_its_round():
     assert ids(cases, 9.5, {long: 9}, pools=Pools(jobs=1, cards=2)) == {each.id for each in cases}
 
 
+def test_time_is_left_for_a_case_that_runs_after_all_others():
+    cases = grid("a", 20)
+    cases.append(case("summary", after=tuple(each.id for each in cases)))
+    chosen = ids(cases, 5, {"summary": 2}, pools=Pools(jobs=1, cards=2))
+    assert "summary" in chosen and len(chosen) > 4
+
+
 def test_with_no_timings_each_file_gets_a_turn_before_any_gets_a_second_and_never_two_cards():
     cases = [each for name in "abc" for each in grid(name, 3, 3, 3, sequence=name)]
     chosen = choice(cases, 60, dict.fromkeys((each.id for each in cases), 0))
