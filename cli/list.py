@@ -18,6 +18,7 @@ from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.blocking import with_skips_spread
 from npuflow.suites.case import ALL_CARDS, Case
+from npuflow.suites.collector import collector_paused
 from npuflow.suites.text import counted, duration, for_terminal, one_line
 
 _NAME_COLUMNS = 70
@@ -31,7 +32,11 @@ def list_cases(
     as_json: Annotated[bool, Parameter(name="--json", help="Print a JSON list.")] = False,
 ) -> None:
     """Show the cases that a selection holds, with their tags, cards and expected time."""
-    options = options or PlanOptions()
+    _show(suite, options or PlanOptions(), as_json)
+
+
+@collector_paused()
+def _show(suite: Path, options: PlanOptions, as_json: bool) -> None:
     setup = listed_only(set_up(suite, options, notify, count_only=True), options, notify)
     history, past, timings = known_timings(setup, options, notify)
     if options.budget:

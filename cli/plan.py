@@ -1,19 +1,20 @@
 """`npuflow plan`"""
 
-import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from npuflow.cli.options import PlanFlags, SuitePath, notify
-from npuflow.cli.plan_document import plan_document
+from npuflow.cli.plan_document import json_pieces, plan_document
 from npuflow.cli.plan_view import print_plan
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.planning.plan import plan_cases
 from npuflow.runner.selection.listing import listed_only
 from npuflow.runner.setup import fitted, set_up
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
+from npuflow.suites.collector import collector_paused
 from npuflow.suites.suite import Suite
 
 
@@ -35,6 +36,7 @@ def plan(
     show_plan(suite, options or PlanOptions(), compare=compare, what_if=what_if, as_json=as_json)
 
 
+@collector_paused()
 def show_plan(
     suite: Path | Suite,
     options: PlanOptions,
@@ -52,6 +54,6 @@ def show_plan(
     )
     document = plan_document(setup, planned, others, compare=compare, what_if=what_if)
     if as_json:
-        print(json.dumps(document))
+        sys.stdout.writelines(json_pieces(document, planned, chosen))
     else:
         print_plan(document)

@@ -1,6 +1,8 @@
 """The object that `npuflow plan --json` prints, and from which the plain view is drawn."""
 
+import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from npuflow.reports.scope import budget_text, coverage_fields, covered_by_plan
@@ -30,7 +32,6 @@ def plan_document(
         "left_out": planned.budget.left_out if planned.budget else 0,
         "skipped": dict(planned.skipped),
         "order": [cases[case].name for case in planned.plan.order],
-        "timeline": [_row(span, setup, planned) for span in chosen.timeline.spans],
     }
     if planned.budget:
         covered = covered_by_plan(cases)
@@ -46,6 +47,14 @@ def plan_document(
     if what_if:
         document["what_if"] = [_figures(forecast) for forecast in others.more_hardware()]
     return document
+
+
+def json_pieces(document: Document, planned: RunPlan, chosen: Forecast) -> Iterator[str]:
+    """With the timeline, which is too large to be held as objects."""
+    yield json.dumps(document).removesuffix("}") + ', "timeline": ['
+    for number, span in enumerate(chosen.timeline.spans):
+        yield (", " if number else "") + json.dumps(_row(span, planned.setup, planned))
+    yield "]}\n"
 
 
 def _figures(forecast: Forecast) -> Document:

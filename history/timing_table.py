@@ -86,7 +86,8 @@ def _body(
                 "Quote any cell that holds the separator."
             )
         # Tables that were joined end to end repeat their header.
-        if named.get("example") and _column_names(cells[:2]) != header[:2]:
+        name = named.get("example", "")
+        if name and not ("example" in name.lower() and _column_names(cells[:2]) == header[:2]):
             yield _TableRow(place, named)
 
 

@@ -24,6 +24,7 @@ from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.planner import Planner
 from npuflow.scheduling.workload import Estimate, Plan, Workload
 from npuflow.suites.case import Case
+from npuflow.suites.collector import collector_paused
 from npuflow.suites.errors import InputError
 from npuflow.suites.messages import Notify, quoted_list
 from npuflow.suites.selection import split_skipped, with_all_they_need
@@ -66,8 +67,9 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
     past = history.past(setup.git.viewpoint(suite, options)) if history else {}
     timings = {case: known.estimate for case, known in past.items() if known.estimate}
     for case, timing in reported_timings(setup, options).items():
-        learned_bytes = timings.get(case, timing).memory_bytes
-        timings[case] = replace(timing, memory_bytes=timing.memory_bytes or learned_bytes)
+        if not timing.memory_bytes and (learned_bytes := timings.get(case, timing).memory_bytes):
+            timing = replace(timing, memory_bytes=learned_bytes)
+        timings[case] = timing
     if history and (setup.pools.slots > 1 or setup.pools.card_free_bytes):
         timings = with_device_needs(timings, history, setup.pools.slots)
     repeats = (case for case in setup.cases if case.repeat_of and case.original_id in timings)
@@ -75,6 +77,7 @@ def known_timings(setup: RunSetup, options: PlanOptions, notify: Notify) -> Know
     return KnownTimings(history, past, timings)
 
 
+@collector_paused()
 def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan:
     """A real run gets a draft where the final plan would keep its first builds waiting."""
     history, past, timings = known_timings(setup, options, notify)

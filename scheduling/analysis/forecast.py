@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from npuflow.scheduling.bounds import Bound, lower_bound
+from npuflow.scheduling.ordering.auto import MAX_SIMULATED_CASES
 from npuflow.scheduling.ordering.classic import ClassicOrders
 from npuflow.scheduling.ordering.strategies import STRATEGIES, Strategy, make_plan
 from npuflow.scheduling.simulator import makespan, simulate
 from npuflow.scheduling.timeline import Timeline
-from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
+from npuflow.scheduling.workload import RUN, Estimate, Plan, Pools, Workload
 
 _MORE_CARDS_AND_JOBS = ((1, 0), (2, 0), (0, 4), (0, 8), (2, 4))
 _LEAST_GAIN = 0.05
@@ -83,11 +84,12 @@ class Alternatives:
         if not whole_s:
             workload = workload.with_nominal_times()
             whole_s = makespan(workload, chosen.pools, chosen.plan)
-        split = workload.with_split_sequences()
-        if lower_bound(split, chosen.pools).seconds > (1 - _LEAST_GAIN) * whole_s:
-            return 0.0
-        plan = self._plan(chosen.strategy, split, chosen.pools)
-        gain = 1 - makespan(split, chosen.pools, plan) / whole_s
+        split, pools = workload.with_split_sequences(), chosen.pools
+        if len(split) > MAX_SIMULATED_CASES and not any(map(any, (split.needs, split.groups))):
+            end_s = _evenly_spread_s(split, pools)
+        elif (end_s := lower_bound(split, pools).seconds) <= (1 - _LEAST_GAIN) * whole_s:
+            end_s = makespan(split, pools, self._plan(chosen.strategy, split, pools))
+        gain = 1 - end_s / whole_s
         return gain if gain >= _LEAST_GAIN else 0.0
 
     def _forecast(self, strategy: Strategy, pools: Pools) -> Forecast:
@@ -103,3 +105,10 @@ class Alternatives:
             listed=self.listed,
             frontload_count=self.frontload_count,
         )
+
+
+def _evenly_spread_s(workload: Workload, pools: Pools) -> float:
+    """So many independent runs leave no gaps worth a simulation."""
+    runs_s = [times[RUN] for times in workload.seconds]
+    work_s = sum(run_s * workload.slots_taken(case, pools) for case, run_s in enumerate(runs_s))
+    return max(work_s / (pools.cards * pools.slots or pools.cpu_slots), *runs_s)

@@ -27,6 +27,7 @@ MAX_IDLE_MIN_SIZE = 16_000
 _GOOD_ENOUGH = 1.001
 _QUICK_SEARCH = MAX_SIMULATED_CASES // 20
 """A search of fewer simulated cases ends before another process could start."""
+_TOO_LARGE_TO_COMPARE = MAX_SIMULATED_CASES // 2
 _MAX_DRAFTS = 40
 _FINALISTS = 4
 _MIN_SIMULATIONS = 50
@@ -42,6 +43,8 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
     """On paper it ends no later than any classic plan that it is given the time to try."""
     if workload.sequences:
         return _plan_by_pieces(workload, pools)
+    if _is_a_heap_of_runs(workload):
+        return _longest_first(workload)
     bound_s = lower_bound(workload, pools).seconds
     if not bound_s or len(workload) == 1:
         return _untimed(workload, [1] * len(workload))
@@ -50,13 +53,27 @@ def auto_plan(workload: Workload, pools: Pools, classic: ClassicOrders) -> Plan:
 
 def first_draft(workload: Workload, pools: Pools) -> Plan | None:
     """A plan to start with, a hundred times sooner than `auto_plan`. None if that is quick."""
-    bound_s = 0.0 if workload.sequences else lower_bound(workload, pools).seconds
+    is_quick = workload.sequences or _is_a_heap_of_runs(workload)
+    bound_s = 0.0 if is_quick else lower_bound(workload, pools).seconds
     if not bound_s or _simulations(workload, bound_s) * _cost(workload) < _QUICK_SEARCH:
         return None
     plans = Candidates(workload, pools, bound_s).plans([Weights()])
     if len(plans) == 1:
         return plans[0]
     return min(plans, key=lambda plan: makespan(workload, pools, plan))
+
+
+def _is_a_heap_of_runs(workload: Workload) -> bool:
+    """Too many to search, and with nothing but their lengths to tell them apart."""
+    if len(workload) <= _TOO_LARGE_TO_COMPARE or workload.locks or workload.has_mixed_sizes:
+        return False
+    only_runs = set(workload.has_stage) == {(False, True, False)}
+    return only_runs and not any(map(any, (workload.needs, workload.after, workload.groups)))
+
+
+def _longest_first(workload: Workload) -> Plan:
+    order = descending(workload.seconds)
+    return Plan(order, order, order)
 
 
 def _searched(workload: Workload, pools: Pools, bound_s: float, rivals: Sequence[Plan]) -> Plan:
@@ -68,6 +85,8 @@ def _searched(workload: Workload, pools: Pools, bound_s: float, rivals: Sequence
     weights = [Weights(), *(Weights.drawn(rng) for _ in range(draws))]
     search.simulations_left -= len(weights)  # A draft costs about as much as a simulation.
     drafts = Candidates(workload, pools, bound_s).plans(weights)
+    if len(drafts) == 1 and not rivals and simulations < _MIN_SIMULATIONS:
+        return drafts[0]
     tried = [(search.on_paper(plan), plan) for plan in (*drafts, *rivals)]
     rivals_s = min((end_s for end_s, _ in tried[len(drafts) :]), default=inf)
 
@@ -84,7 +103,9 @@ def _plan_by_pieces(workload: Workload, pools: Pools) -> Plan:
     """Of the ways to cut the sequences, take the coarsest that ends about as soon as any."""
     is_timed = any(map(any, workload.seconds))
     bound_s = lower_bound(workload, pools).seconds if is_timed and workload.splittable else inf
-    cuttings = [pieces_of(workload, long_s) for long_s in {s * bound_s: 0 for s in _LONG_TESTS}]
+    # Only the finest cutting is made where there is no time to simulate the others.
+    shares = _LONG_TESTS if len(workload) <= _TOO_LARGE_TO_COMPARE else _LONG_TESTS[-1:]
+    cuttings = [pieces_of(workload, long_s) for long_s in {s * bound_s: 0 for s in shares}]
     plans = []
     for pieces in {len(pieces): pieces for pieces in cuttings}.values():
         model = contracted(workload, pieces)
@@ -94,7 +115,7 @@ def _plan_by_pieces(workload: Workload, pools: Pools) -> Plan:
             side_by_side = max(pools.cards * pools.slots, 1) > 1 or not all(model.cards)
             plan = _untimed(model, [len(piece) if side_by_side else 1 for piece in pieces])
         plans.append(expanded(workload, pieces, model, plan))
-    if len(plans) == 1 or len(workload) * len(plans) > MAX_SIMULATED_CASES // 2:
+    if len(plans) == 1 or len(workload) * len(plans) > _TOO_LARGE_TO_COMPARE:
         return plans[-1]
     ends_s = [makespan(workload, pools, plan) for plan in plans]
     return next(p for p, s in zip(plans, ends_s, strict=True) if s <= min(ends_s) * _WORTH_A_CUT)
@@ -127,6 +148,8 @@ def _simulations(workload: Workload, bound_s: float) -> int:
 
 
 def _classic_plans(workload: Workload, pools: Pools, classic: ClassicOrders) -> list[Plan]:
+    if len(workload) > _TOO_LARGE_TO_COMPARE:
+        return []
     if workload.has_mixed_sizes and _size(workload) * _MIN_SIMULATIONS > MAX_SIMULATED_CASES:
         return []  # They take no account of sizes, and are slow to simulate.
     strategies = ["default", "fixed", "build-desc", "frontload-build-desc"]

@@ -14,6 +14,9 @@ from npuflow.suites.messages import did_you_mean
 
 def combinations(entry: EntryKeys) -> Iterator[dict[str, str]]:
     """Without those that `exclude` removes. An entry with no matrix has one, which is empty."""
+    if not entry.matrix:
+        yield {}
+        return
     removed: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
     for exclusion in entry.exclude:
         values = itertools.product(*map(set, exclusion.values()))

@@ -108,3 +108,14 @@ def test_a_draft_keeps_short_builds_for_when_a_critical_link_falls_ready():
     candidates = Candidates(workload, two, end_s=122)
     careless, careful = candidates.plans(Weights(window=window) for window in (0, 0.2))
     assert makespan(workload, two, careful) < 123.5 < 135 < makespan(workload, two, careless)
+
+
+@pytest.mark.parametrize("build_s", [None, 0.1])
+def test_a_suite_too_large_to_compare_orders_still_ends_near_its_bound(build_s, monkeypatch):
+    monkeypatch.setattr("npuflow.scheduling.ordering.auto._TOO_LARGE_TO_COMPARE", 100)
+    rng, pools = Random(0), Pools(jobs=8, cards=8)
+    runs_s = sorted(rng.lognormvariate(0, 1.3) for _ in range(500))
+    workload = workload_of({f"c{n}": (build_s, run_s, None) for n, run_s in enumerate(runs_s)})
+    bound_s = lower_bound(workload, pools).seconds
+    assert makespan(workload, pools, planned(workload, pools)) < 1.01 * bound_s
+    assert makespan(workload, pools, planned(workload, pools, "default")) > 1.1 * bound_s
