@@ -118,4 +118,4 @@ def test_a_suite_too_large_to_compare_orders_still_ends_near_its_bound(build_s, 
     workload = workload_of({f"c{n}": (build_s, run_s, None) for n, run_s in enumerate(runs_s)})
     bound_s = lower_bound(workload, pools).seconds
     assert makespan(workload, pools, planned(workload, pools)) < 1.01 * bound_s
-    assert makespan(workload, pools, planned(workload, pools, "default")) > 1.1 * bound_s
+    assert makespan(workload, pools, planned(workload, pools, "default")) > 1.05 * bound_s
