@@ -19,7 +19,7 @@ MOST_APART = 10_000
 
 _BUNDLES = 4000
 _LEAST_IN_A_LANE = 200
-_LONG_CHECK_S = 0.05
+_LONG_WAIT_S = 0.05
 _constraints = attrgetter(
     "needs", "after", "group", "cards", "needs_whole_cards", "locks", "serial", "cpu_slots"
 )
@@ -83,10 +83,12 @@ def bundled(record: Record) -> tuple[list[CaseRecord], dict[str, int]]:
 def _is_ordinary(case: CaseRecord) -> bool:
     """All the idle time within a bundle counts as hand-offs."""
     (stage,) = case.stages
-    if not case.ended or stage.stage != "run" or stage.worker_start_s or "," in (stage.card or ""):
+    if not case.ended or stage.stage != "run" or "," in (stage.card or ""):
+        return False
+    if stage.worker_start_s > _LONG_WAIT_S:
         return False
     if stage.ending == "failed":
-        return stage.end_s - command_times(stage)[1] < _LONG_CHECK_S
+        return stage.end_s - command_times(stage)[1] < _LONG_WAIT_S
     return stage.ending in ("passed", "skipped")
 
 

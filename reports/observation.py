@@ -178,12 +178,17 @@ def _outages(record: Record, first_slot: Mapping[str, int], slots: int) -> Itera
 
 
 def _waits_for_workers(pairs: Iterable[tuple[Span, StageRecord]]) -> Iterator[Stretch]:
-    """The parts of a stage before its first command, and after one that failed."""
+    """The times before a stage's first command, and after a failure or the check of one."""
+    checked_s: dict[int, float] = {}
     for span, stage in pairs:
         for slot in span.slots:
+            if slot in checked_s:  # The fresh process had to end.
+                yield Stretch(slot, Cause.CHECKING, checked_s.pop(slot), stage.start_s)
             if stage.worker_start_s:
                 cause = Cause.WORKER_START if stage.attempt == 1 else Cause.CHECKING
                 start_s = max(stage.start_s, span.start_s - stage.worker_start_s)
                 yield Stretch(slot, cause, start_s, span.start_s)
+                if stage.attempt > 1:
+                    checked_s[slot] = span.end_s
             if stage.failed:
                 yield Stretch(slot, Cause.CHECKING, span.end_s, stage.end_s)

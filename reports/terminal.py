@@ -65,10 +65,9 @@ def _problem(record: Record, problem: Problem) -> Iterator[Line]:
     if tests[_ROWS:]:
         yield Line(f"  and {counted(len(tests) - _ROWS, 'more failed test')}", "red")
     facts = list(problem.facts.items())
-    if stage and stage.logged:
+    if stage and stage.logged and not is_told:
         log = results.log_path(record, stage)
-        if not is_told:
-            yield from _quoted(log_excerpt(log, stage))
+        yield from _quoted(log_excerpt(log, stage))
         facts.append(("log", str(log)))
     history = results.history_text(record.start, case.case)
     facts += [("history", history), *next_steps(record, case).items()]

@@ -9,7 +9,9 @@ from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.conditions import Params, in_order, separating
 from npuflow.suites.text import listed, one_line
 
-_GRID_SIDE = 40
+_GRID_SIDE = 20
+_MOST_COMPARED = 1_000_000
+"""Cases, over all problems. Each problem of a function is compared with all of its cases."""
 
 _Function = tuple[str, str]
 """Its file and its name."""
@@ -73,6 +75,7 @@ class Peers:
     """The cases of each function that has a failure."""
 
     def __init__(self, record: Record, failures: Iterable[CaseRecord]) -> None:
+        self._compared = 0
         self._has_several_cards = len(record.start.cards) > 1
         self._cases: dict[_Function | None, list[CaseRecord]] = {_function(c): [] for c in failures}
         for case in record.cases.values():
@@ -85,6 +88,10 @@ class Peers:
 
     def traits_of(self, failures: Sequence[CaseRecord]) -> Traits:
         counts = Counter(map(_function, failures))
+        tallies = [FunctionTally(*f, n, len(self._cases[f])) for f, n in counts.most_common() if f]
+        if self._compared > _MOST_COMPARED:
+            return Traits(tallies)
+        self._compared += sum(len(self._cases[function]) for function in counts)
         passes = [case for function in counts for case in self._passes[function]]
         failed, passed = list(map(_params, failures)), list(map(_params, passes))
         separation = separating(failed, passed)
@@ -94,12 +101,15 @@ class Peers:
         own = {case.case.id for case in failures}
         peers = (case for function in counts for case in self._cases[function])
         others = [_params(c) for c in peers if c.status == "FAIL" and c.case.id not in own]
+        passes_elsewhere = any(_card(case) not in (card, None) for case in alike)
+        # A file's tests stay on one card, so a card that also passed some of them is no clue.
+        is_one_card &= passes_elsewhere or card not in map(_card, passes)
         return Traits(
-            [FunctionTally(*f, n, len(self._cases[f])) for f, n in counts.most_common() if f],
+            tallies,
             separation.text,
             len(alike) if separation.text else 0,
             card if is_one_card else None,
-            is_one_card and any(_card(case) not in (card, None) for case in alike),
+            is_one_card and passes_elsewhere,
             _grid(separation.names, failed, passed, others),
         )
 
@@ -110,7 +120,9 @@ def _function(case: CaseRecord) -> _Function | None:
 
 
 def _params(case: CaseRecord) -> Params:
-    return case.case.definition.params if case.case.definition else {}
+    """A text is shown without its quotes."""
+    params = case.case.definition.params if case.case.definition else {}
+    return {name: value.strip("'") or value for name, value in params.items()}
 
 
 def _card(case: CaseRecord) -> str | None:

@@ -142,7 +142,7 @@ class _HostRun:
                     remember_left_out(planned.history, selected, planned.past)
                 planned.history.add(record)
             with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):
-                explanation = write_reports(record)
+                explanation = write_reports(record, has_just_ended=True)
         return RunResult(record, explanation)
 
     def _selected(self, setup: RunSetup) -> RunSetup:

@@ -195,7 +195,7 @@ def test_starting_a_worker_and_checking_a_failure_are_not_hand_offs(tmp_path):
         step = ev.StepResult("pytest", "a", 1, start_s, duration_s=1)
         return {"card": "0", "steps": (step,), "worker_start_s": worker_start_s}
 
-    run = StagedRun(tmp_path, [planned("a", "r")])
+    run = StagedRun(tmp_path, [planned("a", "r"), planned("b", "r")]).ran("b", 10, 11)
     run.stage("a", "run", 0, 5, Ending.FAILED, inconclusive=True, **facts(3, 2))
     run.stage("a", "run", 6, 9, attempt=2, **facts(8, 2)).ended("a", 9)
     assert idle(explain(run.finish().record()), 0) == [
@@ -204,6 +204,7 @@ def test_starting_a_worker_and_checking_a_failure_are_not_hand_offs(tmp_path):
         (Cause.CHECKING, 4, 5),
         (Cause.HAND_OFF, 5, 6),
         (Cause.CHECKING, 6, 8),
+        (Cause.CHECKING, 9, 10),
     ]
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from commands import npuflow
 from staged_runs import StagedRun, grid_run, grid_test, planned, red_night
 
 from npuflow.records.events import Ending, Raised
@@ -153,3 +154,35 @@ def test_a_problem_on_one_card_says_so_and_one_on_both_does_not(tmp_path):
     cases = [*grid_test("t.py::anywhere", n=range(4)), *grid_test("t.py::sick", a="xyz", b="uvw")]
     anywhere, sick = problems_of(grid_run(tmp_path, cases, error_of).record())
     assert sick.facts["only on"] == "card 1" and "only on" not in anywhere.facts
+
+
+@pytest.mark.slow
+def test_a_real_pytest_run_names_its_causes_after_the_account_of_pytest(tmp_path):
+    (tmp_path / "test_ops.py").write_text(
+        """
+import numpy, pytest
+
+def launch(dtype, n):
+    if dtype == "bf16" and n > 8:
+        raise RuntimeError(f"no kernel for {dtype}\\nwith {n} rows")
+
+@pytest.mark.parametrize("n", [2, 8, 64, 4096])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_launch(dtype, n):
+    launch(dtype, n)
+
+@pytest.mark.parametrize("wrong", ["shape", "values"])
+@pytest.mark.parametrize("n", [3, 100, 5000])
+def test_close(n, wrong):
+    wanted = numpy.ones((n, 2)) if wrong == "shape" else numpy.zeros((2, n))
+    numpy.testing.assert_allclose(numpy.ones((2, n)), wanted)
+"""
+    )
+    flags = "--device", "host", "--cards", "0,1", "--no-prefect", "--python", sys.executable
+    done = npuflow("pytest", *flags, "--results", "out", cwd=tmp_path)
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert sorted(len(own["cases"]) for own in report["problems"]) == [2, 3, 3]
+    ours = done.stdout.partition("3 problems in 8 failed cases.")[2]
+    assert "only with: dtype=bf16 and n > 8" in ours and "  | " not in ours
+    health = report["health"]
+    assert health["total_s"] > health["setup_s"] + health["makespan_s"]
