@@ -125,7 +125,8 @@ class BranchRuns:
             # A case that failed was timed only up to there.
             times = zip(runs, self.milliseconds(number, runs), strict=True)
             passes = {at: ms / 1000 for at, ms in times if ms and _passed(course.outcomes[at])}
-            if trend := _trend(None, passes, SLOWER_SHARE):
+            has_risen = latest_ms / 1000 > (1 + SLOWER_SHARE) * min(passes.values(), default=0)
+            if has_risen and (trend := _trend(None, passes, SLOWER_SHARE)):
                 lost_s = (trend.now - trend.before) * sum(at >= trend.since for at in passes)
                 if lost_s >= SLOWER_BY_S:
                     yield trend

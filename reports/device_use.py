@@ -12,13 +12,15 @@ from npuflow.scheduling.analysis.advice import DeviceLoad
 from npuflow.scheduling.analysis.idle import union
 
 _HUNGRIEST = 10
+_LEAST_SAMPLES = 10
+"""Fewer say little of how busy a card was."""
 
 
 class CardWork(NamedTuple):
     card: str
     held_s: float
     worked_s: float | None
-    """None if the vendor's tool does not say how busy a card is."""
+    """None if the vendor's tool has not said enough of how busy the card was."""
     peak_bytes: int
     """Of all processes on it, ours or not."""
     total_bytes: int
@@ -94,7 +96,7 @@ def _cards(record: Record, run: Observation) -> Iterator[CardWork]:
         yield CardWork(
             card,
             held_s,
-            held_s * worked_s / sampled_s if sampled_s else None,
+            held_s * worked_s / sampled_s if sampled_s and len(known) >= _LEAST_SAMPLES else None,
             max(sample.used_bytes for sample in samples),
             samples[-1].total_bytes,
             samples,

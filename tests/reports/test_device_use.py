@@ -52,3 +52,11 @@ def test_slots_that_an_adapting_run_never_opened_are_not_idle_time(tmp_path):
     run.add(SlotChanged(at_s=0, card="1", slot=20, state=SlotState.STARTING))
     explanation = explain(run.record())
     assert len(explanation.lanes) == 8 and explanation.health.pools["cards"].utilization == 1
+
+
+def test_a_few_samples_give_the_memory_but_no_time_worked(tmp_path):
+    explanation = explain(sampled_run(tmp_path, slots=1, busy=0.1, size=2).record())
+    assert [(card.worked_s, card.peak_bytes) for card in explanation.device.cards] == [
+        (None, 2 * 2**30)
+    ] * 2
+    assert "really worked" not in " ".join(summary_lines(explanation))
