@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import select
 import socket
 import subprocess
@@ -18,7 +19,8 @@ from workloads import STAGES, Case, Shape
 
 from npuflow.processes.commands import without_prefect
 from npuflow.records.logs import log_tail
-from npuflow.server.local import local_server
+from npuflow.server.api import Api
+from npuflow.server.local import START_S, local_server
 
 Priority = Mapping[tuple[str, int], float]
 """By case and stage; the highest goes first."""
@@ -148,9 +150,10 @@ def scratch_home(scratch: Path) -> dict[str, str]:
 def running_server() -> Iterator[dict[str, str]]:
     """A server with the settings of `npuflow up`, and the variables that point at it."""
     listener = socket.create_server(("127.0.0.1", 0))
-    with local_server(listener, None, {"PREFECT_SERVER_UI_ENABLED": "false"}) as server:
-        server.wait_until_up()
-        yield {"PREFECT_API_URL": server.api_url}
+    password, no_ui = secrets.token_hex(16), {"PREFECT_SERVER_UI_ENABLED": "false"}
+    with local_server(listener, password, no_ui) as server, Api(server.settings, START_S) as api:
+        api.get("/health")
+        yield server.settings
 
 
 def _own_bytes(pid: int) -> int:

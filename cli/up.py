@@ -11,8 +11,9 @@ from cyclopts import Parameter, validators
 from npuflow.cli.deploy import DeployedFlags, DeployFlags, guide
 from npuflow.cli.options import SuitePath, notify
 from npuflow.deployments.options import DeployOptions
+from npuflow.deployments.password import server_password
 from npuflow.deployments.prefect_import import away_from_users_files, import_prefect
-from npuflow.deployments.up import configured_password, hosted, listen
+from npuflow.deployments.up import hosted, listen
 from npuflow.processes.signals import on_stop_signals
 from npuflow.runner.options import RunOptions
 from npuflow.server.folder import moved_folder_notice
@@ -23,9 +24,7 @@ def up(
     suite: SuitePath = Path(),
     /,
     *,
-    host: Annotated[
-        str, Parameter(help="The address to listen on. Any but loopback needs a password.")
-    ] = "127.0.0.1",
+    host: Annotated[str, Parameter(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
         int,
         Parameter(help="0 takes any that is free.", validator=validators.Number(gte=0, lte=65535)),
@@ -35,11 +34,11 @@ def up(
 ) -> None:
     """Start a Prefect server and a worker with the suite's deployments, until Ctrl-C.
 
-    `run`'s options become the deployments' defaults. For a password, set PREFECT_API_AUTH_STRING
-    to USER:PASSWORD. The server's data is kept in NPUFLOW_HOME.
+    `run`'s options become the deployments' defaults. The server's data and its password are kept
+    in NPUFLOW_HOME. To choose the password, set PREFECT_API_AUTH_STRING to USER:PASSWORD.
     """
-    password = configured_password()
-    with listen(host, port, password) as listener:
+    password = server_password()
+    with listen(host, port) as listener:
         # Prefect takes seconds to import, which a refusal need not wait for.
         import_prefect(None)
         from prefect import settings
@@ -53,11 +52,11 @@ def up(
         )
         on_stop_signals(_stop)
         notify("Starting the Prefect server.")
-        with hosted(listener, password) as running:
+        with hosted(listener, password.text) as running:
             os.environ.update(bypassing_proxy(os.environ, running.server.settings[API_URL]))
-            ours: dict[Any, str | None] = {
+            ours: dict[Any, str] = {
                 settings.PREFECT_API_URL: running.server.settings[API_URL],
-                settings.PREFECT_API_AUTH_STRING: password,
+                settings.PREFECT_API_AUTH_STRING: password.text,
             }
             with away_from_users_files(), settings.temporary_settings(ours), connected() as client:
                 registered = standard.register(client)
@@ -65,16 +64,11 @@ def up(
             record_pending_runs()
             if moved := moved_folder_notice():
                 notify(moved)
-            if not password:
-                print(
-                    "warning: there is no password, so any user of this host can run commands "
-                    f"as you. Set {PASSWORD}=USER:PASSWORD.",
-                    file=sys.stderr,
-                )
-            exports = [f"export PREFECT_API_URL={running.ui_url}/api"]
-            exports += [f"export {PASSWORD}=USER:PASSWORD"] if password else []
-            print(guide(standard, registered["nightly"], exports))
-            print(f"\nThe UI is at {running.ui_url}. Ctrl-C stops it all.", flush=True)
+            export = f"export {API_URL}={running.ui_url}/api {PASSWORD}={password.for_a_shell}"
+            print(guide(standard, registered["nightly"], [export]), end="\n\n")
+            if password.file:
+                print(f"The password is in {password.file}.")
+            print(f"The UI is at {running.ui_url}. Ctrl-C stops it all.", flush=True)
             running.watch()
 
 

@@ -20,7 +20,7 @@ from npuflow.deployments.registration import (
 )
 from npuflow.devices.card import Card
 from npuflow.flows.deployed_flow import suite_run
-from npuflow.flows.run_control import FLOW_NAME
+from npuflow.flows.run_names import FLOW_NAME
 from npuflow.reports.markdown import escaped
 from npuflow.runner.git.checkout import check_ref, repository_of
 from npuflow.runner.options import RunOptions

@@ -21,7 +21,7 @@ from npuflow.records.home import home
 from npuflow.server.api import Api, api_problem
 from npuflow.server.folder import server_folder
 from npuflow.server.local import NO_TELEMETRY, START_S, LocalServer, local_server, open_log
-from npuflow.server.settings import API_URL, PASSWORD, bypassing_proxy
+from npuflow.server.settings import API_URL, bypassing_proxy
 from npuflow.suites.errors import InputError, MachineError
 
 _WORKER_STOP_S = 60.0
@@ -49,21 +49,11 @@ class RunningServer:
         raise _ended("server" if self.server.channel_fd in ended else "worker")
 
 
-def configured_password() -> str | None:
-    """From the environment, since any user can read a command line."""
-    return os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or os.environ.get(PASSWORD) or None
-
-
-def listen(host: str, port: int, password: str | None) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
         raise InputError(f'--host: "{host}" is not an address of this host.') from None
-    if not password and not ipaddress.ip_address(address[0]).is_loopback:
-        raise InputError(
-            f"--host {host} needs a password, since whoever reaches the server can run commands "
-            f"here. Set {PASSWORD}=USER:PASSWORD."
-        )
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
@@ -75,7 +65,7 @@ def listen(host: str, port: int, password: str | None) -> socket.socket:
 
 
 @contextmanager
-def hosted(listener: socket.socket, password: str | None) -> Iterator[RunningServer]:
+def hosted(listener: socket.socket, password: str) -> Iterator[RunningServer]:
     """The server is up in the block. The worker waits to be given its pool."""
     ui_url = _ui_url(listener)
     with (

@@ -14,7 +14,7 @@ from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from npuflow.deployments import engine
 from npuflow.deployments.worker_flows import WORKER_TOKEN, stop_flows
-from npuflow.flows.run_control import FLOW_NAME
+from npuflow.flows.run_names import FLOW_NAME, name_scheduled_runs
 from npuflow.processes.channel import Channel
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import end_dead_runs
@@ -30,9 +30,10 @@ class _StraightToEngine(ProcessJobConfiguration):
         super().prepare_for_flow_run(*args, **kwargs)
 
 
-def _end_dead_runs(gone_worker: str | None) -> None:
+def _tidy(gone_worker: str | None) -> None:
     with suppress(httpx.HTTPError), current_api() as api:
         end_dead_runs(api, FLOW_NAME, gone_worker)
+        name_scheduled_runs(api)
 
 
 async def _work(pool: str, channel: Channel[bool, str]) -> None:
@@ -47,14 +48,14 @@ async def _work(pool: str, channel: Channel[bool, str]) -> None:
     worker = ProcessWorker(pool, name=f"npuflow up on {socket.gethostname()}")
     worker.job_configuration = _StraightToEngine
     # Before the first poll, or a night that is due would be cancelled for overlapping a dead one.
-    await asyncio.to_thread(_end_dead_runs, worker.name)
+    await asyncio.to_thread(_tidy, worker.name)
     working = loop.create_task(worker.start(printer=lambda *_: channel.send(True)))
     working.add_done_callback(lambda _: close())
     while not closed.is_set():
         try:
             await asyncio.wait_for(closed.wait(), _TIDY_EVERY_S)
         except TimeoutError:
-            await asyncio.to_thread(_end_dead_runs, None)
+            await asyncio.to_thread(_tidy, None)
     await asyncio.to_thread(stop_flows, os.environ[WORKER_TOKEN])
     if working.done():
         working.result()

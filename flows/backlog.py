@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from uuid import UUID
 
 from npuflow.flows.pending_runs import FAILED, PendingRun
-from npuflow.flows.run_control import KILLED, RunnerStatus, create_flow_run
+from npuflow.flows.run_control import COMMAND_LINE, KILLED, RunnerStatus, conclude, create_flow_run
+from npuflow.flows.run_page import RunPage
 from npuflow.server.api import Api
 from npuflow.server.embedded import try_lock
 from npuflow.server.limits import free_stranded_limits
@@ -63,7 +65,9 @@ def _try_to_store(api: Api, run: PendingRun) -> None:
             _delete(api, created.json()["id"])
             created = create_flow_run(api, begin)
         status = RunnerStatus(journal, run.files, end or KILLED)
-        run_command_flow(created.json(), begin.suite, api, lambda: status, embedded=True)
+        page = RunPage(api, UUID(created.json()["id"]), COMMAND_LINE, is_embedded=True)
+        run_command_flow(created.json(), page, lambda: status)
+        conclude(page, status)
         mark_stored(run, created.json()["id"])
     except Exception:
         traceback.print_exc()

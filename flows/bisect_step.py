@@ -7,11 +7,10 @@ from uuid import UUID
 
 import httpx
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
-from npuflow.flows.artifacts import artifact_key
 from npuflow.flows.run_control import wanted_state
+from npuflow.flows.runner_process import current_page
 from npuflow.records.record import Record
 from npuflow.runner.bisect.new_failures import bisect_new_failures
 from npuflow.runner.options import RunOptions
@@ -28,8 +27,8 @@ def post_bisection(suite: Path, record: Record, options: RunOptions, limit_s: fl
             suite, record, options, limit_s, lambda text: logger.info("%s", text), stopped.is_set
         ):
             about = "The commits that caused this run's new failures."
-            with suppress(httpx.HTTPError):
-                create_markdown_artifact(answers, artifact_key(record, "bisect"), about)
+            with suppress(httpx.HTTPError), current_api() as api:
+                current_page(api).post(record.start.suite, "bisect", "markdown", answers, about)
 
     start_thread(_stop_when_unwanted, stopped)
     until_done(bisect, stopped.set)

@@ -3,28 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-from prefect import State, flow, get_run_logger
+from prefect import flow, get_run_logger
 
 from npuflow.flows.journal_follower import JournalFollower
-from npuflow.flows.run_control import FLOW_NAME, RunnerStatus
-from npuflow.server.api import Api
+from npuflow.flows.run_control import COMMAND_LINE, RunnerStatus
+from npuflow.flows.run_names import FLOW_NAME
+from npuflow.flows.run_page import RunPage
 from npuflow.server.private_api import run_flow
 
 
 def run_command_flow(
-    flow_run: dict[str, Any],
-    suite: str,
-    api: Api,
-    status: Callable[[], RunnerStatus],
-    embedded: bool,
+    flow_run: dict[str, Any], page: RunPage, status: Callable[[], RunnerStatus]
 ) -> None:
     @flow(name=FLOW_NAME)
-    def command_run() -> State[Any]:
-        follower = JournalFollower(api, status)
-        state = follower.follow(suite).state
+    def command_run() -> None:
+        follower = JournalFollower(page, status)
+        follower.follow(flow_run["name"].removesuffix(f" {COMMAND_LINE}"))
         # An embedded server ends with us, and would drop what it has not stored by then.
-        if embedded and not follower.tasks.await_recorded(follower.tasks.started):
+        if page.is_embedded and not follower.tasks.await_recorded(follower.tasks.started):
             get_run_logger().warning("The server has not stored every task's state.")
-        return state
 
-    run_flow(command_run, flow_run, await_server=not embedded)
+    run_flow(command_run, flow_run, await_server=not page.is_embedded)

@@ -1,24 +1,21 @@
 """The flow behind the on-demand, nightly and pre-merge deployments."""
 
-import time
 from typing import Annotated, Any
 
-from prefect import State, flow
+from prefect import State
 from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext
-from prefect.runtime import deployment, flow_run
 from pydantic import AfterValidator, Field
 
-from npuflow.flows.journal_follower import Followed
-from npuflow.flows.parameters import Parameters, flat_parameters
-from npuflow.flows.run_control import FLOW_NAME
+from npuflow.flows.journal_follower import final_state
+from npuflow.flows.parameters import Parameters, deployed_flow
+from npuflow.flows.run_control import RunnerStatus
 from npuflow.flows.runner_process import run_in_child
 from npuflow.runner.flow.messages import Order
 from npuflow.runner.git.checkout import remove_checkout
 from npuflow.server.api import current_api
-from npuflow.server.private_api import QuietState, is_random_name
+from npuflow.server.private_api import QuietState
 from npuflow.suites.quantities import parse_seconds
-from npuflow.suites.text import one_line
 
 
 def _duration(text: str) -> str:
@@ -34,40 +31,30 @@ class SuiteParameters(Parameters):
     )
 
 
-def run_name() -> str:
-    """In place of Prefect's random animal: what, at which ref, and when. A typed name stays."""
-    if flow_run.name and not is_random_name(flow_run.name):
-        return str(flow_run.name)
-    ref = flow_run.parameters.get("ref")
-    at = f" @{one_line(str(ref), 60)}" if ref else ""
-    return f"{deployment.name or FLOW_NAME}{at} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-
-
-@flow(name=FLOW_NAME, flow_run_name=run_name, validate_parameters=False)
-@flat_parameters(SuiteParameters)
+@deployed_flow(SuiteParameters)
 def suite_run(parameters: SuiteParameters) -> State[Any]:
     """Build, run and verify a suite."""
     if (skipped := skipped_if_covered()) is not None:
         return skipped
-    state, _, record = run_deployed(parameters)
-    if parameters.bisect_for and record and record.failures and not record.stop:
+    status = run_deployed(parameters)
+    record = status.record() if parameters.bisect_for and status.end and status.end.failed else None
+    if parameters.bisect_for and record and not record.stop:
         from npuflow.flows.bisect_step import post_bisection
 
         suite, limit = parameters.suite.expanduser().absolute(), parameters.bisect_for
         post_bisection(suite, record, parameters.options, parse_seconds(limit))
-    return state
+    return final_state(status)
 
 
-def run_deployed(parameters: Parameters) -> Followed:
+def run_deployed(parameters: Parameters) -> RunnerStatus:
     suite = parameters.suite.expanduser().absolute()
     with parameters.results_folder() as folder:
         options = parameters.options.model_copy(update={"results": folder})
-        followed = run_in_child(Order(suite, options, parameters.ref), parameters.announced)
-        # The command that repeats a failure, a flaky one too, points into the worktree.
-        cases = followed.record.cases.values() if followed.record else ()
-        if followed.exit_code == 0 and not any(case.own_failures for case in cases):
-            remove_checkout(folder)
-        return followed
+        with run_in_child(Order(suite, options, parameters.ref), parameters.announced) as status:
+            # The command that repeats a failure, a flaky one too, points into the worktree.
+            if status.end and status.end.is_clean:
+                remove_checkout(folder)
+            return status
 
 
 def skipped_if_covered() -> State[Any] | None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from npuflow.flows.pending_runs import FAILED, PendingRun
@@ -12,7 +11,8 @@ from npuflow.processes.commands import without_prefect
 from npuflow.records.home import home
 from npuflow.records.record import Record
 from npuflow.runner.flow.link import FlowChannel, FlowLink
-from npuflow.runner.flow.messages import End, Introduce
+from npuflow.runner.flow.messages import Introduce
+from npuflow.runner.flow.outline import end_message, follow_message
 from npuflow.server.folder import made_server_folder, moved_folder_notice, server_folder
 from npuflow.server.local import NO_TELEMETRY, open_log, yield_the_cpu
 from npuflow.suites.errors import MachineError
@@ -72,18 +72,20 @@ class EmbeddedLink(FlowLink):
         self._start()
         self._send(self.begun)
 
-    def follow(self, results: Path, offset: int) -> None:
-        super().follow(results, offset)
+    def follow(self, record: Record) -> None:
+        run = follow_message(record)
         with self._unless_unwritable() as pending:
-            pending.follow(results, offset)
+            pending.follow(run)
+        self._send(run)
 
     def end(self, exit_code: int, message: str = "", record: Record | None = None) -> None:
         if self.pending:
+            end = end_message(exit_code, message, record)
             with self._unless_unwritable() as pending:
-                pending.end(End(exit_code, message), record)
+                pending.end(end, record)
             if not self.channel or self.channel.closed:
                 self._start()
-        super().end(exit_code, message)
+            self._send(end)
 
     def _start(self) -> None:
         with self._unless_unwritable() as pending:

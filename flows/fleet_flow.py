@@ -10,23 +10,25 @@ from typing import Annotated, Any
 from uuid import UUID
 
 import httpx
-from prefect import State, flow, get_run_logger
+from prefect import State, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
 from pydantic import BeforeValidator, Field
 
-from npuflow.flows.artifacts import ProgressArtifact, announce, final_state, publish_reports
-from npuflow.flows.deployed_flow import run_name, skipped_if_covered
+from npuflow.flows.deployed_flow import skipped_if_covered
 from npuflow.flows.fleet.hosts import Member, PrefectHosts, find_members
 from npuflow.flows.fleet.monitor import FleetMonitor, WaitLimits
 from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
-from npuflow.flows.parameters import Parameters, flat_parameters
-from npuflow.flows.run_control import FLOW_NAME, stay_in_this_process, wanted_state
+from npuflow.flows.journal_follower import announce, final_state, show_reports
+from npuflow.flows.parameters import Parameters, deployed_flow
+from npuflow.flows.progress import RunProgress
+from npuflow.flows.run_control import RunnerStatus, stay_in_this_process, wanted_state
+from npuflow.flows.runner_process import current_page
 from npuflow.records.events import Stop
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import shortfall
-from npuflow.runner.flow.link import CANCELLED
+from npuflow.runner.flow.outline import CANCELLED, end_message, follow_message
 from npuflow.runner.git.checkout import check_out, remove_checkout, repository_of
 from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.options import RunOptions
@@ -67,7 +69,7 @@ class _FleetRun:
         self._id = UUID(flow_run.id)
         self._logger = get_run_logger()
         self._notices: list[str] = []
-        self._progress = ProgressArtifact(api, self._id)
+        self._page = current_page(api)
 
     def run(self, folder: Path) -> State[Any]:
         ignore_suspension()
@@ -108,30 +110,36 @@ class _FleetRun:
     def _see_through(self, members: Sequence[Member], plan: FleetPlan, folder: Path) -> State[Any]:
         given = self._parameters
         waits_s = map(parse_seconds, (given.pickup_timeout, given.silence_timeout))
+        progress = RunProgress(self._page, plan.whole.suite, len(plan.whole.cases), 0, 0)
+        with suppress(httpx.HTTPError):
+            self._page.name(one_line(plan.whole.suite, 100), plan.whole.commit)
         with tempfile.TemporaryDirectory(prefix=".inbox-", dir=folder) as inbox:
             monitor = FleetMonitor(
                 plan.whole,
                 plan.shards,
                 {host.name: host.pools.cards for host in plan.hosts},
-                PrefectHosts(self._client, self._api, self._id, members, plan.orders, Path(inbox)),
+                PrefectHosts(
+                    self._client, self._api, self._id, members, plan.whole, plan.orders, Path(inbox)
+                ),
                 WaitLimits(*waits_s),
                 self._notify,
             )
-            self._watch(monitor, Record(folder, plan.whole))
+            self._watch(monitor, progress)
             records = [shard.record for shard in plan.shards if shard.record]
             stop = self._stop(plan, records)
             record = write_merged(plan.whole, records, stop, self._notices, folder).record
         if plan.history:
             plan.history.add_shards(plan.whole, records)
         self._logger.info("The merged results are in %s", folder)
-        state = final_state(record, record.exit_code, "")
-        announce(one_line(record.start.suite, 100), record, record.exit_code, state)
-        with suppress(httpx.HTTPError):
-            self._progress.show(record)
-            publish_reports(record)
-        return state
+        end = end_message(record.exit_code, "", record)
+        status = RunnerStatus(follow_message(record), folder, end)
+        announce(record.start.suite, status)
+        progress.count([record])
+        progress.show(is_last=True)
+        show_reports(self._page, status)
+        return final_state(status)
 
-    def _watch(self, monitor: FleetMonitor, so_far: Record) -> None:
+    def _watch(self, monitor: FleetMonitor, progress: RunProgress) -> None:
         """The clock stops in a pause, and while the server is down: no shard can show life then."""
         now_s, give_up_at = 0.0, None
         while not monitor.over:
@@ -145,7 +153,8 @@ class _FleetRun:
                     give_up_at = give_up_at or began + _CANCEL_GRACE_S
                     monitor.cancel(now_s, _CANCEL_GRACE_S)
                 monitor.advance(now_s)
-                self._show(monitor, so_far)
+                progress.count([s.record for s in monitor.shards if s.settled and s.record])
+                progress.show()
             except httpx.HTTPError as error:
                 if is_refusal(error):
                     raise MachineError(f"The Prefect server refuses the fleet: {error}") from None
@@ -165,13 +174,6 @@ class _FleetRun:
         stay_in_this_process(self._api, self._id, state)
         return bool(state["type"] == "PAUSED") and not self.cancelled
 
-    def _show(self, monitor: FleetMonitor, so_far: Record) -> None:
-        for shard in monitor.shards:
-            if shard.settled and shard.record:
-                so_far.cases |= shard.record.cases
-        with suppress(httpx.HTTPError):
-            self._progress.show(so_far)
-
     def _stop(self, plan: FleetPlan, records: Sequence[Record]) -> Stop | None:
         stop = shortfall(records, len(plan.shards))
         if stop and self.cancelled:
@@ -184,8 +186,7 @@ class _FleetRun:
         return stop and Stop(stop.reason + "".join(lost), stop.exit_code)
 
 
-@flow(name=FLOW_NAME, flow_run_name=run_name, validate_parameters=False)
-@flat_parameters(FleetParameters)
+@deployed_flow(FleetParameters)
 def fleet_run(parameters: FleetParameters) -> State[Any]:
     """Split a suite between several hosts, and merge their results."""
     if (skipped := skipped_if_covered()) is not None:

@@ -1,16 +1,17 @@
 """The process that holds the flow of an `npuflow run`, on a configured or the embedded server.
 
-It checks the server and takes the cards' limits over plain HTTP, while Prefect is being imported.
+It checks the server, takes the cards' limits and ends the flow run over plain HTTP. Only the tasks
+need Prefect, so the command does not wait for its import.
 """
 
 import gc
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
 import traceback
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,26 @@ from uuid import UUID
 
 import httpx
 
-from npuflow.flows.backlog import mark_stored, store_backlog
-from npuflow.flows.pending_runs import FAILED, PendingRun
-from npuflow.flows.run_control import RunnerChannel, RunnerControl, create_flow_run
+from npuflow.flows.run_control import (
+    COMMAND_LINE,
+    RunnerChannel,
+    RunnerControl,
+    conclude,
+    create_flow_run,
+)
+from npuflow.flows.run_page import RunPage
 from npuflow.processes.channel import Channel
 from npuflow.processes.signals import send_signal
-from npuflow.runner.flow.messages import Begin, Introduce, Refused, Say, Signal, hangs_up
-from npuflow.server.api import Api, api_problem, end_flow_run, recorded_tasks
+from npuflow.runner.flow.messages import (
+    RESULTS_LINK,
+    Begin,
+    Introduce,
+    Refused,
+    Say,
+    Signal,
+    hangs_up,
+)
+from npuflow.server.api import Api, api_problem, recorded_tasks
 from npuflow.server.embedded import embedded_server
 from npuflow.server.local import START_S
 from npuflow.server.settings import API_URL, is_local
@@ -33,13 +47,15 @@ from npuflow.suites.errors import MachineError
 from npuflow.suites.text import one_line
 
 _OUTAGE_PATIENCE_S = 10.0
+_FIRST_BUILDS_S = 0.5  # Prefect's import would take the CPU from their start
 _SHORT_RUN_S = 3.0  # storing it afterwards costs less than importing Prefect to follow it
 
 
 class _OpenRun(NamedTuple):
-    suite: str
     flow_run: dict[str, Any]
     control: RunnerControl
+    page: RunPage
+    concluded: threading.Event
 
 
 def _on_configured_server(channel: RunnerChannel, runner: Introduce) -> None:
@@ -60,6 +76,10 @@ def _on_configured_server(channel: RunnerChannel, runner: Introduce) -> None:
 
 
 def _on_embedded_server(channel: RunnerChannel, runner: Introduce) -> None:
+    # Not at the top: with a configured server, the first builds wait for our imports.
+    from npuflow.flows.backlog import mark_stored, store_backlog
+    from npuflow.flows.pending_runs import FAILED, PendingRun
+
     folder = Path(os.environ["PREFECT_HOME"])
     os.chdir(folder)  # Prefect reads settings from the files in the working folder
     with embedded_server(folder, runner.in_background) as settings:
@@ -84,9 +104,12 @@ def _on_embedded_server(channel: RunnerChannel, runner: Introduce) -> None:
 def _follow(channel: RunnerChannel, api: Api, runner: Introduce) -> str:
     """Return the flow run's id, once the runner has ended."""
     channel.send(Signal.READY)
+    flow_run, control, page, concluded = run = _open(channel, api, runner)
+    threading.Thread(target=_see_to_the_end_or_leave, args=(run, runner), daemon=True).start()
+    control.under_way.wait()
+    if control.over.wait(_FIRST_BUILDS_S):
+        concluded.wait()
     sys.setswitchinterval(0.0002)  # or each step of a request would wait 5 ms for the import
-    opened: Future[_OpenRun] = Future()
-    threading.Thread(target=_open, args=(channel, api, runner, opened), daemon=True).start()
     try:
         try:
             from npuflow.flows.command_flow import run_command_flow
@@ -94,66 +117,67 @@ def _follow(channel: RunnerChannel, api: Api, runner: Introduce) -> str:
             gc.freeze()
             gc.enable()
             sys.setswitchinterval(0.002)
-        suite, flow_run, control = opened.result()
-        run_command_flow(flow_run, suite, api, lambda: control.status, bool(runner.pending))
-    except Exception as error:
-        _stay_without_flow(api, opened.result(), error)
+        run_command_flow(flow_run, page, lambda: control.status)
+    except Exception as error:  # the limits, Pause, Cancel and the verdict need no engine
+        control.send(Say(f"Prefect may lack this run's tasks: {one_line(repr(error), 500)}"))
         raise
-    control.close()
+    finally:
+        concluded.wait()
     return str(flow_run["id"])
 
 
-def _open(channel: RunnerChannel, api: Api, runner: Introduce, opened: Future[_OpenRun]) -> None:
-    """Make the flow run once the runner has accepted its input, and stay until its end."""
+def _open(channel: RunnerChannel, api: Api, runner: Introduce) -> _OpenRun:
+    """Make the flow run once the runner has accepted its input."""
     if not isinstance(begin := channel.wait(), Begin):
-        _leave()
+        _leave(runner)
     try:
         flow_run = create_flow_run(api, begin).json()
     except httpx.HTTPError as error:
         channel.send(Say(f"Prefect at {api.shown_url} did not take the flow run: {error}"))
-        _leave()
+        _leave(runner)
     interrupt = partial(send_signal, runner.process, signal.SIGTERM)
-    files = PendingRun(runner.pending).files if runner.pending else None
-    control = RunnerControl(channel, api, UUID(flow_run["id"]), interrupt, files)
-    opened.set_result(_OpenRun(begin.suite, flow_run, control))
+    folder = runner.pending or runner.scratch
+    run_id, files = UUID(flow_run["id"]), folder / RESULTS_LINK if folder else None
+    control = RunnerControl(channel, api, run_id, interrupt, files)
     if not runner.pending:
-        control.send(Say(f"In Prefect: {_ui_url(api)}/runs/flow-run/{flow_run['id']}"))
-        control.over.wait()
-        _watch_the_end(control, api, UUID(flow_run["id"]))
+        control.send(Say(f"In Prefect: {api.ui_url}/runs/flow-run/{run_id}"))
+    page = RunPage(api, run_id, COMMAND_LINE, is_embedded=bool(runner.pending))
+    return _OpenRun(flow_run, control, page, threading.Event())
 
 
-def _ui_url(api: Api) -> str:
-    """Prefect Cloud has its UI on another host, and its paths in the singular."""
-    guess = api.shown_url.removesuffix("/api").replace("/api/accounts/", "/account/")
-    guess = guess.replace("//api.prefect.cloud", "//app.prefect.cloud")
-    return os.environ.get("PREFECT_UI_URL") or guess.replace("/workspaces/", "/workspace/")
+def _see_to_the_end_or_leave(run: _OpenRun, runner: Introduce) -> None:
+    try:
+        _see_to_the_end(run, runner)
+    except Exception:  # or the runner would wait for a thread that has died
+        traceback.print_exc()
+        _leave(runner, 1)
 
 
-def _watch_the_end(control: RunnerControl, api: Api, flow_run: UUID) -> None:
-    """Tell the runner while we make progress, and leave once the server has gone for good."""
+def _see_to_the_end(run: _OpenRun, runner: Introduce) -> None:
+    """End the flow run, and then say so while the server stores tasks. Leave if it has gone."""
+    _, control, page, concluded = run
+    control.under_way.wait()
+    if control.status.journal:
+        with suppress(httpx.HTTPError):
+            page.introduce(control.status.journal)
+    control.over.wait()
     stored, seen_at = 0, time.monotonic()
     while time.monotonic() - seen_at < _OUTAGE_PATIENCE_S:
-        time.sleep(1)
         with suppress(httpx.HTTPError):
-            before, stored = stored, recorded_tasks(api, flow_run)
+            if not concluded.is_set():
+                conclude(page, control.status)
+                control.close()
+                control.send(Signal.CONCLUDED)
+                concluded.set()
+            if runner.pending:
+                return
+            before, stored = stored, recorded_tasks(page.api, page.flow_run)
             seen_at = time.monotonic()
             if stored > before:
                 control.send(Signal.PROGRESS)
+        time.sleep(1)
     control.send(Say("The Prefect server is down, so it will not show the end of this run."))
-    _leave()
-
-
-def _stay_without_flow(api: Api, run: _OpenRun, error: Exception) -> None:
-    """The limits, Pause and Cancel need no engine. The flow run ends once the runner has."""
-    run.control.close()
-    end, flow_run = run.control.status.end, UUID(run.flow_run["id"])
-    assert end
-    message = (
-        f"The suite ended with exit code {end.exit_code}, but its flow had failed: "
-        f"{one_line(repr(error), 500)}"
-    )
-    with suppress(httpx.HTTPError):
-        end_flow_run(api, flow_run, message)
+    _leave(runner)
 
 
 def _send_queued() -> None:
@@ -161,21 +185,24 @@ def _send_queued() -> None:
         private_api.send_queued()
 
 
-def _leave(exit_code: int = 0) -> NoReturn:
+def _leave(runner: Introduce, exit_code: int = 0) -> NoReturn:
+    if runner.scratch:
+        shutil.rmtree(runner.scratch, ignore_errors=True)
     os._exit(exit_code)  # Prefect's exit handlers would retry a server that is down for minutes
 
 
 def main() -> None:
     channel: RunnerChannel = Channel(int(sys.argv[1]))
     gc.disable()  # importing Prefect makes no garbage worth a fifth of its time
+    if not isinstance(runner := channel.wait(), Introduce):
+        return
     try:
-        if isinstance(runner := channel.wait(), Introduce):
-            attach = _on_configured_server if API_URL in os.environ else _on_embedded_server
-            attach(channel, runner)
+        attach = _on_configured_server if API_URL in os.environ else _on_embedded_server
+        attach(channel, runner)
     except Exception:
         traceback.print_exc()
-        _leave(1)
-    _leave()
+        _leave(runner, 1)
+    _leave(runner)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,20 @@ from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
+from uuid import UUID
 
 import httpx
-from prefect import State
+from prefect import Flow, State, flow
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import deployment, flow_run
 from pydantic import Field, ValidationError, WithJsonSchema
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from npuflow.flows.runner_process import refused
+from npuflow.flows.journal_follower import final_state
+from npuflow.flows.last_word import name_results, name_results_later
+from npuflow.flows.run_names import FLOW_NAME
+from npuflow.flows.runner_process import current_page, refused, suite_name
 from npuflow.records.home import home
 from npuflow.records.layout import file_name
 from npuflow.runner.options import RunOptions
@@ -110,23 +115,28 @@ _P = TypeVar("_P", bound=Parameters)
 _Flow = Callable[..., State[Any]]
 
 
-def flat_parameters(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], _Flow]:
-    """Turn a function of one model into a function with a keyword for each of the model's fields.
+def deployed_flow(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], Flow[..., Any]]:
+    """Turn a function of one model into a flow with a keyword for each of the model's fields.
 
     A worker passes a flow only the parameters that its signature names, and refuses `**options`.
     So the function is compiled from the model, as `dataclasses` compiles an `__init__`, and each
     option keeps its one definition. An error of ours becomes the flow's final state.
     """
 
-    def decorate(body: Callable[[_P], State[Any]]) -> _Flow:
+    def decorate(body: Callable[[_P], State[Any]]) -> Flow[..., Any]:
         def call(given: dict[str, Any]) -> State[Any]:
             outlive_deployment_lease()
+            suite = Path(str(given["suite"]))
             with suppress(httpx.HTTPError), current_api() as api:
                 api.patch(f"/flow_runs/{flow_run.id}/labels", json=process_label())
+                current_page(api).name(suite_name(suite))
             try:
                 return body(model.read(given))
             except NpuflowError as error:
-                return refused(Path(str(given["suite"])), error, model.announced).state
+                return final_state(refused(suite, error, model.announced))
+            except TerminationSignal:
+                name_results_later(UUID(flow_run.id))
+                raise
 
         source = f"def {body.__name__}(*, {', '.join(model.names())}): return call(locals())"
         scope: dict[str, Any] = {"call": call, "__name__": body.__module__}
@@ -137,7 +147,7 @@ def flat_parameters(model: type[_P]) -> Callable[[Callable[[_P], State[Any]]], _
             name: None if field.is_required() else to_jsonable_python(field.default)
             for name, field in model.model_fields.items()
         }
-        return function
+        return flow(name=FLOW_NAME, validate_parameters=False, on_crashed=[name_results])(function)
 
     return decorate
 

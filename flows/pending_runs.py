@@ -2,8 +2,7 @@
 
 pending/KEY/run.json    what the runner has said so far
 pending/KEY/running     locked for as long as its runner lives or a flow follows it
-pending/KEY/results     a link to the results folder, and at the run's end to `copy`
-pending/KEY/copy/       what Prefect needs of the results, which the user is now free to delete
+pending/KEY/results     and pending/KEY/copy/ are those of its `ResultsCopy`
 """
 
 import fcntl
@@ -15,23 +14,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from npuflow.records.journal import JOURNAL_NAME
-from npuflow.records.layout import LOGS, PREPARE_LOG
+from npuflow.flows.results_copy import ResultsCopy
+from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.record import Record
 from npuflow.runner.flow.messages import Begin, End, Follow
+from npuflow.runner.flow.outline import end_message, follow_message
 
 FAILED = "recorder.failed"
 """This file is in the server's folder from a recording that failed until one that works."""
 
-_VERSION = 1
-_MOST_LOGS = 1000
+_VERSION = 2
 _HEAD_BYTES = 200  # of the journal, which hold the run's id
 
 
-class PendingRun:
+class PendingRun(ResultsCopy):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = folder / "results"
+        super().__init__(folder)
         self.server_folder = folder.parents[1]
         self.lock: int | None = None
         self._said: dict[str, Any] = {"version": _VERSION}
@@ -50,17 +48,16 @@ class PendingRun:
         run._write(begin=begin)
         return run
 
-    def follow(self, results: Path, offset: int) -> None:
-        self.files.symlink_to(results.absolute())
-        self._write(journal=(str(results), offset), head=self._head())
+    def follow(self, run: Follow) -> None:
+        self.link_to(run.results)
+        self._write(journal=(str(run.results), *run[1:]), head=self._head())
 
     def end(self, end: End, record: Record | None) -> None:
         """Only the first end counts."""
         if self.lock is None:
             return
         try:
-            if self.files.is_symlink():
-                self._copy_results(record)
+            self.make(record)
             self._write(end=end, ended_at=time.time())
         finally:
             os.close(self.lock)
@@ -68,11 +65,13 @@ class PendingRun:
 
     def read(self) -> tuple[Begin, Follow | None, End | None]:
         said = self._said = json.loads((self.folder / "run.json").read_bytes())
-        journal = None
+        journal, end = None, End(*said["end"]) if "end" in said else None
         # If the runner was killed, another run may have the results folder by now.
         if "journal" in said and said["head"] == self._head():
-            journal = Follow(Path(said["journal"][0]), said["journal"][1])
-        return Begin(*said["begin"]), journal, End(*said["end"]) if "end" in said else None
+            if said["version"] == 1:
+                return Begin(*said["begin"]), *self._from_version_1(end)
+            journal = Follow(Path(said["journal"][0]), *said["journal"][1:])
+        return Begin(*said["begin"]), journal, end
 
     @property
     def ended_at(self) -> float:
@@ -100,28 +99,22 @@ class PendingRun:
         (self.folder / "run.json").unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _from_version_1(self, end: End | None) -> tuple[Follow, End | None]:
+        """It said only where the run's first event is, and how the run had ended."""
+        record, (results, offset) = read_record(self.files), self._said["journal"]
+        with (self.files / JOURNAL_NAME).open("rb") as journal:
+            offset = journal.seek(offset) + len(journal.readline())
+        run = follow_message(record)._replace(
+            results=Path(results), offset=offset, ended=0, failed=0, notices=()
+        )
+        return run, end and end_message(end.exit_code, end.message, record)
+
     def _head(self) -> str:
         try:
             with (self.files / JOURNAL_NAME).open("rb") as journal:
                 return journal.read(_HEAD_BYTES).hex()
         except OSError:
             return ""
-
-    def _copy_results(self, record: Record | None) -> None:
-        copy = self.folder / "copy"
-        (copy / LOGS).mkdir(parents=True)
-        cases = record.cases.values() if record else ()
-        logs = [stage.log for case in cases for stage in case.stages if stage.failed]
-        reports = (JOURNAL_NAME, "summary.md", "timeline.svg", f"{LOGS}/{PREPARE_LOG}")
-        for name in {*reports, *logs[:_MOST_LOGS]}:
-            with suppress(FileNotFoundError):
-                try:  # they can be large, and a later run only replaces them or appends to them
-                    os.link(self.files / name, copy / name)
-                except OSError:
-                    shutil.copyfile(self.files / name, copy / name)
-        link = self.folder / "results.new"
-        link.symlink_to(copy.name)
-        link.replace(self.files)
 
     def _write(self, **more: Any) -> None:
         self._said |= more

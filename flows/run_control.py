@@ -4,17 +4,19 @@ It takes and holds the cards' limits, and passes on what someone does to the run
 """
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
 import httpx
 
+from npuflow.flows.run_names import FLOW_NAME, NAME_LABEL
+from npuflow.flows.run_page import RunPage
 from npuflow.processes.channel import Channel
 from npuflow.runner.flow.messages import (
+    CANCELLED_EXIT_CODE,
     Acquire,
     Begin,
     End,
@@ -25,13 +27,17 @@ from npuflow.runner.flow.messages import (
     ToFlow,
     ToRunner,
 )
-from npuflow.server.api import FINAL_STATES, Api, current_state
+from npuflow.server.api import FINAL_STATES, Api, current_state, end_flow_run, naming_results
 from npuflow.server.limit_keeper import LimitKeeper
-from npuflow.suites.text import one_line
+from npuflow.suites.errors import InputError
+from npuflow.suites.text import one_line, printable
+
+if TYPE_CHECKING:
+    from npuflow.records.record import Record
 
 RunnerChannel = Channel[ToRunner, ToFlow]
 
-FLOW_NAME = "npuflow"
+COMMAND_LINE = "command line"
 KILLED = End(128 + 9, "Its runner was killed.")
 
 _LOOK_UP_EVERY_S = 1.0
@@ -49,19 +55,53 @@ class RunnerStatus(NamedTuple):
     cancelled: bool = False
     """Whether the flow has asked it to stop."""
 
+    def record(self) -> "Record | None":
+        """That of a large suite takes much memory. None if the run has left no journal."""
+        from npuflow.records.journal import read_record
+
+        with suppress(InputError):
+            return read_record(self.journal.results) if self.journal else None
+        return None
+
+    def verdict(self) -> tuple[str, str]:
+        """The type and the message of the flow run's final state. Completed only for exit 0."""
+        assert self.end
+        exit_code, message = self.end.exit_code, self.end.message
+        if self.journal:
+            message = naming_results(message, str(self.journal.results))
+        kind = "FAILED"
+        if exit_code == 0:
+            kind = "COMPLETED"
+        elif exit_code == KILLED.exit_code:
+            kind = "CRASHED"
+        elif self.end.was_cancelled or (self.cancelled and exit_code == CANCELLED_EXIT_CODE):
+            kind = "CANCELLED"
+        return kind, printable(message)
+
 
 def create_flow_run(api: Api, begin: Begin) -> httpx.Response:
     """The Running flow run of an `npuflow run`. The status is 200 if it was there already."""
-    suite, at = one_line(begin.suite, 100), time.localtime(begin.at)
+    suite = one_line(begin.suite, 100)
     flow_run = {
         "flow_id": api.post("/flows/", json={"name": FLOW_NAME}).json()["id"],
-        "name": f"{suite} {time.strftime('%Y-%m-%d %H:%M:%S', at)}",
-        "tags": [suite, "command line"],
+        "name": f"{suite} {COMMAND_LINE}",
+        "labels": {NAME_LABEL: f"{suite} {COMMAND_LINE}"},
+        "tags": [suite, COMMAND_LINE],
         "parameters": {"path": one_line(begin.path, 4096)},
         "state": {"type": "RUNNING"},
         "idempotency_key": begin.key,
     }
     return api.post("/flow_runs/", json=flow_run)
+
+
+def conclude(page: RunPage, status: RunnerStatus) -> None:
+    """End the flow run of an `npuflow run`, whether or not its tasks are stored yet."""
+    if status.journal and status.files:
+        page.introduce(status.journal)
+        if status.end and status.end.summary:
+            page.show_summary(status.journal, status.files)
+    kind, message = status.verdict()
+    end_flow_run(page.api, page.flow_run, message, kind)
 
 
 def wanted_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
@@ -71,10 +111,13 @@ def wanted_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
 
 
 def stay_in_this_process(api: Api, flow_run: UUID, state: dict[str, Any]) -> None:
-    """After the UI's Pause, Resume would have a worker start the run anew. Ours goes on."""
+    """The UI's Pause fails a run after five minutes, and Resume would have a worker start it anew.
+
+    Ours waits for as long as it is paused, and then goes on.
+    """
     details = state["state_details"]
-    if state["type"] == "PAUSED" and details.get("pause_reschedule"):
-        ours = {"type": "PAUSED", "state_details": {"pause_timeout": details["pause_timeout"]}}
+    if state["type"] == "PAUSED" and any(map(details.get, ("pause_reschedule", "pause_timeout"))):
+        ours = {"type": "PAUSED"}
     elif state["type"] == "SCHEDULED":
         ours = {"type": "RUNNING"}
     else:
@@ -98,6 +141,8 @@ class RunnerControl:
         `files` is where to read the results, if not in the runner's own folder.
         """
         self.status = RunnerStatus(None, files, None)
+        self.under_way = threading.Event()
+        """Set once the runner has a journal, or has ended without one."""
         self.over = threading.Event()
         self._channel = channel
         self._api = api
@@ -136,12 +181,14 @@ class RunnerControl:
                     self._limits.handle(message)
                 elif isinstance(message, Follow):
                     self._update(journal=message, files=self.status.files or message.results)
+                    self.under_way.set()
                 elif isinstance(message, Say):
                     self._update(notices=(*self.status.notices, message.message))
         finally:
             self._limits.close()
             self._update(end=message if isinstance(message, End) else KILLED)
             self.over.set()
+            self.under_way.set()
 
     def _watch(self) -> None:
         is_paused = False

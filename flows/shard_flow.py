@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from uuid import UUID
 
 import httpx
-from prefect import State, flow
+from prefect import State
 from prefect.runtime import flow_run
 from pydantic import Field
 
@@ -16,8 +16,8 @@ from npuflow.flows.deployed_flow import run_deployed
 from npuflow.flows.fleet import result_transfer
 from npuflow.flows.fleet.options import BEAT_S, HostOffer
 from npuflow.flows.fleet.result_archive import pack
-from npuflow.flows.parameters import Parameters, flat_parameters
-from npuflow.flows.run_control import FLOW_NAME
+from npuflow.flows.journal_follower import final_state
+from npuflow.flows.parameters import Parameters, deployed_flow
 from npuflow.records.record import Record
 from npuflow.server.api import FINAL_STATES, Api, current_api, current_state, is_refusal
 from npuflow.suites.errors import InputError, MachineError
@@ -34,8 +34,7 @@ class ShardParameters(Parameters):
     host: HostOffer = Field(description="What this host offers. `npuflow fleet join` sets it.")
 
 
-@flow(name=FLOW_NAME, validate_parameters=False)
-@flat_parameters(ShardParameters)
+@deployed_flow(ShardParameters)
 def shard_run(parameters: ShardParameters) -> State[Any]:
     """Run one host's share of a suite for its fleet."""
     if not parameters.shard:
@@ -57,11 +56,11 @@ def _cancel(run: UUID) -> None:
 
 
 def _run_and_hand_in(run: UUID, parameters: ShardParameters) -> State[Any]:
-    deployed = run_deployed(parameters)
-    if deployed.record:
+    status = run_deployed(parameters)
+    if record := status.record():
         with current_api() as api:
-            _hand_in(api, run, deployed.record)
-    return deployed.state
+            _hand_in(api, run, record)
+    return final_state(status)
 
 
 def _beat(run: UUID, over: threading.Event) -> None:

@@ -6,8 +6,9 @@ from typing import Any, cast
 
 from prefect import State, flow
 
+from npuflow.flows.journal_follower import final_state
 from npuflow.flows.parameters import read_options
-from npuflow.flows.run_control import FLOW_NAME
+from npuflow.flows.run_names import FLOW_NAME
 from npuflow.flows.runner_process import refused, run_in_child
 from npuflow.runner.flow.messages import Order
 from npuflow.runner.options import RunOptions
@@ -35,13 +36,7 @@ class SuiteFailed(Exception):
         return self.result.message
 
 
-def _run_name() -> str:
-    from prefect.runtime import flow_run
-
-    return f"suite {Path(flow_run.parameters['suite']).absolute().name}"
-
-
-@flow(name=FLOW_NAME, flow_run_name=_run_name, validate_parameters=False)
+@flow(name=FLOW_NAME, validate_parameters=False)
 def run_suite(
     suite: str | Path = ".", *, raise_on_failure: bool = True, **options: Any
 ) -> SuiteResult:
@@ -53,11 +48,15 @@ def run_suite(
         options: Those of `npuflow run`, such as `device="host"` or `filter=["softmax"]`.
     """
     path = Path(suite).expanduser().absolute()
+    record = None
     try:
         chosen = read_options(RunOptions, options, list(RunOptions.model_fields))
-        state, exit_code, record = run_in_child(Order(path, chosen, ref=None))
+        with run_in_child(Order(path, chosen, ref=None)) as status:
+            record = status.record()
     except InputError as error:
-        state, exit_code, record = refused(path, error)
+        status = refused(path, error)
+    assert status.end
+    state, exit_code = final_state(status), status.end.exit_code
 
     def named(status: str) -> list[str]:
         cases = record.cases.items() if record else ()

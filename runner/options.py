@@ -158,7 +158,7 @@ class RunOptions(PlanOptions):
         default=False, description="Print the commands' output, each line after its case's name."
     )
     wait_for_prefect: Annotated[bool, OUTPUT, LOCAL] = Field(
-        default=False, description="Return only when the embedded Prefect server has the whole run."
+        default=False, description="Return only when Prefect has every task of the run."
     )
 
     timeout: Annotated[TimeLimit | None, FAILURES, KEPT, REPEATED, PASSED_ON] = Field(

@@ -4,11 +4,13 @@ to be imported nor for an outage to end.
 
 import base64
 import json
+import os
 import ssl
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -19,6 +21,8 @@ from npuflow.suites.errors import MachineError
 
 TIMEOUT_S = 10.0
 FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+RESULTS_LABEL = "npuflow.results"
+RESULTS_COOKIE = "npuflow-results"
 
 _API_VERSION = "0.8.4"
 _BUSY_S = 5.0
@@ -32,7 +36,7 @@ class Api(httpx.Client):
     """Tries again when a server is busy, but not when it is down. Raises `httpx.HTTPError`."""
 
     def __init__(self, settings: Mapping[str, str], timeout_s: float = TIMEOUT_S) -> None:
-        url = settings[API_URL]
+        self.settings, url = settings, settings[API_URL]
         try:
             super().__init__(
                 base_url=url,
@@ -52,6 +56,13 @@ class Api(httpx.Client):
     @property
     def shown_url(self) -> str:
         return str(self.base_url.copy_with(userinfo=b"")).rstrip("/")
+
+    @property
+    def ui_url(self) -> str:
+        """Prefect Cloud has its UI on another host, and its paths in the singular."""
+        guess = self.shown_url.removesuffix("/api").replace("/api/accounts/", "/account/")
+        guess = guess.replace("//api.prefect.cloud", "//app.prefect.cloud")
+        return os.environ.get("PREFECT_UI_URL") or guess.replace("/workspaces/", "/workspace/")
 
     def call(self, method: str, path: str, body: object = None, but: tuple[int, ...] = ()) -> Any:
         """The response, or None if its status is one of the expected refusals in `but`."""
@@ -170,17 +181,41 @@ def recorded_tasks(api: Api, flow_run: UUID) -> int:
     return int(api.post("/task_runs/count", json=query).json())
 
 
-def current_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
-    """None if someone has deleted the flow run."""
+def results_path(run_id: str, folder: Path) -> str:
+    """Where in its API a server of our own serves this run's results, if they are on its host."""
+    return f"/results/{run_id}/{base64.urlsafe_b64encode(os.fsencode(folder)).decode()}"
+
+
+def read_flow_run(api: Api, flow_run: UUID) -> dict[str, Any] | None:
+    """None if someone has deleted it."""
     # A proxy can answer 404 too, so we ask for a list.
     query = {"flow_runs": {"id": {"any_": [str(flow_run)]}}}
-    return next((run["state"] for run in api.post("/flow_runs/filter", json=query).json()), None)
+    return next(iter(api.post("/flow_runs/filter", json=query).json()), None)
 
 
-def end_flow_run(api: Api, flow_run: UUID, message: str) -> None:
-    """For one whose flow can no longer end it. A verdict that it has by now stays."""
-    state = current_state(api, flow_run)
-    if state and state["type"] not in FINAL_STATES:
-        kind = "CANCELLED" if state["type"] == "CANCELLING" else "CRASHED"
+def current_state(api: Api, flow_run: UUID) -> dict[str, Any] | None:
+    found = read_flow_run(api, flow_run)
+    return found["state"] if found else None
+
+
+def end_flow_run(api: Api, flow_run: UUID, message: str, kind: str | None = None) -> None:
+    """End it from outside Prefect's engine, with a message that names its results.
+
+    A verdict that it has by now stays. With no `kind`, it has crashed or been cancelled.
+    """
+    if not (found := read_flow_run(api, flow_run)):
+        return
+    state = found["state"]
+    if state["type"] in FINAL_STATES:
+        kind, message = state["type"], state["message"] or message
+    kind = kind or ("CANCELLED" if state["type"] == "CANCELLING" else "CRASHED")
+    if folder := (found["labels"] or {}).get(RESULTS_LABEL):
+        message = naming_results(message, folder)
+    if (kind, message) != (state["type"], state["message"]):
         ended = {"state": {"type": kind, "message": message}, "force": True}
         api.post(f"/flow_runs/{flow_run}/set_state", json=ended)
+
+
+def naming_results(message: str, folder: str) -> str:
+    ending = f". Results: {folder}"
+    return message if message.endswith(ending) else message.rstrip(".") + ending

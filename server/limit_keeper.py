@@ -1,20 +1,26 @@
-"""LimitAnswer a runner's requests for the cards' limits, and keep them through an outage."""
+"""Answer a runner's requests for the cards' limits, and keep them through an outage."""
 
 import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Literal
 from uuid import UUID
 
 import httpx
 
-from npuflow.runner.flow.messages import LEASE_S, UNKNOWN_LEASE, Acquire, LimitAnswer, Release
+from npuflow.runner.flow.messages import (
+    LEASE_S,
+    UNKNOWN_LEASE,
+    Acquire,
+    LimitAnswer,
+    LimitState,
+    Release,
+)
 from npuflow.server.api import Api, is_refusal
 from npuflow.server.limits import CardLimit
 
 _RETRY_S = 0.5
-_RENEW_S = LEASE_S / 6
+_LOOK_S = 3.0  # for each slot of a card, so that more slots do not make more requests
 _STRANDED_S = 1.5 * LEASE_S  # a full limit whose holder has no lock, and outlasts its lease
 _RETURN_S = 20.0  # a restarted server is slow at first, but a worker kills a cancelled flow at 30 s
 
@@ -60,7 +66,7 @@ class _LeaseHolder:
     def _serve(self) -> None:
         request, wait_s = self._next(None), None
         while request or self._limit.lease:
-            state: Literal["held", "released", "full", "unreachable"]
+            state: LimitState
             try:
                 state = self._step(wanted=isinstance(request, Acquire))
             except httpx.HTTPError as error:
@@ -72,7 +78,8 @@ class _LeaseHolder:
                 self._send(LimitAnswer(request.slot, request.number, state, lease, name))
             elif state == "released":
                 return
-            wait_s = {"held": _RENEW_S, "released": None}.get(state, _RETRY_S)
+            look_s = min(_LOOK_S * self._limit.size, LEASE_S / 6)
+            wait_s = {"held": look_s, "closed": 2 * _RETRY_S, "released": None}.get(state, _RETRY_S)
             try:
                 request = self._next(wait_s)
             except Empty:
@@ -85,14 +92,15 @@ class _LeaseHolder:
         self._held, self._full_since = False, None
         return request
 
-    def _step(self, wanted: bool) -> Literal["held", "released", "full"]:
+    def _step(self, wanted: bool) -> LimitState:
         if not wanted:
             self._limit.give_back()
             return "released"
-        self._held = (self._held and self._limit.renew()) or self._limit.try_take()
-        if self._held:
+        state = self._limit.keep() if self._held else self._limit.try_take()
+        self._held = bool(self._limit.lease)
+        if state != "full":
             self._full_since = None
-            return "held"
+            return state
         self._full_since = self._full_since or time.monotonic()
         if time.monotonic() - self._full_since > _STRANDED_S:
             self._limit.lease = UNKNOWN_LEASE

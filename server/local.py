@@ -67,13 +67,12 @@ class LocalServer(NamedTuple):
 
 @contextmanager
 def local_server(
-    listener: socket.socket, password: str | None, settings: Mapping[str, str]
+    listener: socket.socket, password: str, settings: Mapping[str, str]
 ) -> Iterator[LocalServer]:
     """Serve on a socket that is already bound. `settings` are Prefect's, on top of ours."""
     folder = server_folder()
     environ = without_prefect(os.environ) | _SETTINGS | {"PREFECT_HOME": str(folder), **settings}
-    if password:
-        environ["PREFECT_SERVER_API_AUTH_STRING"] = password
+    environ["PREFECT_SERVER_API_AUTH_STRING"] = password
     try:
         with open_log("server.log") as log:
             process, channel = start_child(
@@ -88,6 +87,6 @@ def local_server(
     listener.close()
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/api"
     try:
-        yield LocalServer({API_URL: url, PASSWORD: password or ""}, process.pid, channel.fd)
+        yield LocalServer({API_URL: url, PASSWORD: password}, process.pid, channel.fd)
     finally:
         end_child(process, channel, _STOP_S)

@@ -68,6 +68,7 @@ class _TaskEngine(SyncTaskRunEngine[..., Any]):
             run.start_time = facts.started_at  # type: ignore[assignment]
         elif state.is_final():
             state.timestamp = max(facts.ended_at, facts.started_at + _TICK)
+        run.name = facts.name
         # Tags come only now, as the engine would ask the server for a limit on each of them.
         run.tags = sorted(list(facts.tags))  # noqa: C414  (`list` copies it in one step)
         run.task_inputs = {"wait_for": [TaskRunResult(id=each) for each in list(facts.upstream)]}
@@ -97,7 +98,7 @@ def run_task(task: Task[..., Any], facts: TaskFacts) -> None:
 
 
 def run_flow(flow: Flow[..., Any], flow_run: dict[str, Any], *, await_server: bool) -> None:
-    """Call a flow as a run that is already Running: we made it before Prefect was imported.
+    """Call a flow in a run that we start and end ourselves, without waiting for Prefect's import.
 
     With `await_server`, the start waits out an outage. The engine itself gives up at once on a
     server that it has not reached yet, and after a minute on one that it has.
@@ -114,7 +115,7 @@ def run_flow(flow: Flow[..., Any], flow_run: dict[str, Any], *, await_server: bo
                 if not (await_server and _is_outage(error)):
                     raise
                 time.sleep(1)
-        engine.call_flow_fn()
+        flow.fn()
 
 
 def _is_outage(error: Exception) -> bool:
@@ -157,18 +158,6 @@ def brief_client() -> SyncPrefectClient:
     client = get_client(sync_client=True, httpx_settings={"trust_env": False})
     client._client = current_api()
     return client
-
-
-def is_random_name(name: str) -> bool:
-    """Whether the server made up this name of a flow run. It does not say, so we know its words."""
-    from coolname.data import config
-
-    first, _, second = name.partition("-")
-    lists: dict[str, Any] = config
-    return all(
-        any(word in lists[each].get("words", ()) for each in lists[kind]["lists"])
-        for word, kind in ((first, "adj_any"), (second, "subj"))
-    )
 
 
 async def migrate_database() -> None:

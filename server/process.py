@@ -45,11 +45,13 @@ async def _serve(listener: socket.socket) -> None:
     from prefect.server.api.server import create_app
 
     from npuflow.server.busy_retry import RetryWhenBusy
+    from npuflow.server.newer_ui import preferring_v2
     from npuflow.server.origins import OwnOriginOnly
+    from npuflow.server.results import WithResults
 
     await _migrate()
-    has_password = "PREFECT_SERVER_API_AUTH_STRING" in os.environ
-    app = OwnOriginOnly(RetryWhenBusy(create_app()), any_host=has_password)
+    password = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
+    app = OwnOriginOnly(WithResults(preferring_v2(RetryWhenBusy(create_app())), password))
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_S)
     gc.freeze()
     gc.enable()

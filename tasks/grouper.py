@@ -1,89 +1,84 @@
 """Sort a run's events into Prefect tasks: one for each stage, or fewer for a batch."""
 
-from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
-    FAILED_ENDINGS,
-    CaseEnded,
+    BatchPassed,
     CasesAdded,
     Ending,
     Event,
-    Outcome,
     Replanned,
-    RunResumed,
     StageEnded,
     StageStarted,
 )
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import Record
 from npuflow.reports.results import history_text
+from npuflow.runner.flow.messages import Follow
 from npuflow.scheduling.graph import ready_first, reduced
 from npuflow.suites.case import Stage
 from npuflow.suites.text import one_line
-from npuflow.tasks.stages import FailedStage, StageGroup
+from npuflow.tasks.stages import StageGroup
+from npuflow.tasks.windows import WindowGrouper
 
 _Key = tuple[int, str]  # a batch, and the name of one of its tasks
-_NOT_BY_EXIT_CODE = (Outcome.XFAILED, Outcome.XPASSED, Outcome.SKIPPED)
 
 
-class StageGrouper:
-    """A batch holds first attempts only: a retry is a task of its own, whenever it comes."""
+class StageGrouper(WindowGrouper):
+    """A batch holds first attempts only: a retry is a task of its own, whenever it comes.
 
-    def __init__(self, record: Record, files: Path) -> None:
-        """`files` is the results folder, or a copy of what the tasks read of it."""
+    It applies the events to the record. Only the passes that have no events of their own go into
+    windows.
+    """
+
+    def __init__(self, run: Follow, files: Path, record: Record) -> None:
+        super().__init__(run, files)
         self._record = record
-        self._files = files
-        self._zero = record.start.started_at
         self._number: dict[str, int] = {}
         self._read_graph()
-        self._latest: dict[str, StageGroup] = {}
-        self._new: list[StageGroup] = []
-        self._open: set[StageGroup] = set()
-        self._ending: list[StageGroup] = []
         self._batch_of: dict[str, int] = {}
         self._batch_groups: dict[_Key, StageGroup] = {}
+        self._first_of: dict[StageGroup, str] = {}
         self._to_come: dict[_Key, set[str]] = {}
         self._read_batches()
+        self._held: list[Event] | None = [] if record.start.awaits_batches else None
 
     def hear(self, event: Event) -> None:
-        """Call it after the record has applied the event."""
-        match event:
-            case RunResumed():
-                self._zero = event.resumed_at - timedelta(seconds=event.at_s)
-            case StageStarted():
-                self.settle()
-                self._started(event)
-            case StageEnded():
-                self.settle()
-                self._ended(event)
-            case CaseEnded():
-                if event.outcome in _NOT_BY_EXIT_CODE and event.case in self._latest:
-                    self._latest[event.case].results[event.case] = event
-                self._leave_batch(event.case)
-            case Replanned():
-                self._read_batches()
-            case CasesAdded():
-                self._added(event)
-
-    def take_new(self) -> list[StageGroup]:
-        """Those whose first command has started since the last call."""
-        new, self._new = self._new, []
-        return new
-
-    def settle(self) -> None:
-        """Let the tasks end whose stages have. They wait for this because a case's result comes
-        just after its last stage, and can turn a failure into an expected one."""
-        while self._ending:
-            self._ending.pop().over.set()
+        """The first events wait until the batches are known, so that no stage misses its batch."""
+        if self._held is None or isinstance(event, Replanned):
+            self._apply(event)
+            self._release()
+        else:
+            self._held.append(event)
 
     def close(self) -> None:
-        """The run is over, whatever was still to come."""
-        for group in list(self._open):
-            group.interrupted = True
-            group.ended_at = self._time(self._record.now_s)
-            self._finish(group)
-        self.settle()
+        self._release()
+        super().close()
+
+    def _release(self) -> None:
+        held, self._held = self._held or [], None
+        for event in held:
+            self._apply(event)
+
+    def _apply(self, event: Event) -> None:
+        self._record.apply(event)
+        super().hear(event)
+        if isinstance(event, Replanned):
+            self._read_batches()
+        elif isinstance(event, CasesAdded):
+            self._added(event)
+
+    def _passed(self, event: BatchPassed, group: StageGroup) -> None:
+        for case in event.cases:
+            self._latest[case] = group
+            self._leave_batch(case)
+
+    def _history(self, case: str) -> str:
+        return history_text(self._record.start, self._record.cases[case].case)
+
+    def _forget(self, case: str) -> None:
+        """Its last task is still needed, for the edges."""
+        self._leave_batch(case)
 
     def _read_graph(self) -> None:
         cases = self._record.start.cases
@@ -109,20 +104,17 @@ class StageGrouper:
             stood_for.ended_at = self._time(event.at_s)
             self._finish(stood_for)
 
-    def _started(self, event: StageStarted) -> None:
+    def _started(self, event: StageStarted) -> StageGroup:
         batch = self._batch_of.get(event.case)
         group = None if batch is None else self._batch_groups.get(self._key(batch, event.stage))
         if group is None:
-            group = self._new_group(event, batch)
-            self._open.add(group)
-            self._new.append(group)
+            group = self._begin(self._new_group(event, batch), event.card)
         group.cases.add(event.case)
         group.tags.add(event.stage)
-        if event.card:
-            group.tags.update(f"card {card}" for card in event.card.split(","))
+        group.add_cards(event.card)
         upstream = (self._latest.get(case) for case in (event.case, *self._waited_for(event)))
         group.upstream.update(other.id for other in upstream if other and other is not group)
-        self._latest[event.case] = group
+        return group
 
     def _new_group(self, event: StageStarted, batch: int | None) -> StageGroup:
         task, name, at = str(event.stage), one_line(event.case, 200), self._time(event.at_s)
@@ -131,10 +123,9 @@ class StageGrouper:
             key = f"{self._number[event.case]}.{event.attempt}"
             return StageGroup(task, f"{task} {name}{again}", key, at, at)
         _, task = of_batch = self._key(batch, event.stage)
-        others = len(self._to_come[of_batch]) - 1
-        name = f"{task} {name}" + (f" and {others} more" if others else "")
-        group = StageGroup(task, name, f"batch.{batch}", at, at, tags={"batch"})
-        self._batch_groups[of_batch] = group
+        title = _batch_name(task, name, len(self._to_come[of_batch]))
+        group = StageGroup(task, title, f"batch.{batch}", at, at, tags={"batch"})
+        self._batch_groups[of_batch], self._first_of[group] = group, name
         return group
 
     def _waited_for(self, event: StageStarted) -> list[str]:
@@ -145,15 +136,9 @@ class StageGrouper:
         after = self._graph.after[index] if event.stage is after_build else ()
         return [self._graph.ids[other] for other in (*needs, *after)]
 
-    def _ended(self, event: StageEnded) -> None:
-        group, case = self._latest[event.case], self._record.cases[event.case]
-        group.ended_at = max(group.ended_at, self._time(event.at_s))
-        group.interrupted |= event.ending is Ending.INTERRUPTED
-        group.tests += event.tests
-        if event.ending in FAILED_ENDINGS:
-            log, history = case.stages[-1].log, history_text(self._record.start, case.case)
-            failure = FailedStage(event, self._record.folder / log, self._files / log, history)
-            group.failures.append(failure)
+    def _ended(self, event: StageEnded, group: StageGroup) -> None:
+        super()._ended(event, group)
+        case = self._record.cases[event.case]
         batch = self._batch_of.get(event.case)
         if batch is None:
             self._finish(group)
@@ -174,11 +159,14 @@ class StageGrouper:
             self._finish(group)
 
     def _finish(self, group: StageGroup) -> None:
-        self._open.remove(group)
-        self._ending.append(group)
+        """Fewer cases than planned may have been in a batch."""
+        if first := self._first_of.pop(group, None):
+            group.name = _batch_name(group.task, first, group.size)
+        super()._finish(group)
 
     def _key(self, batch: int, stage: Stage) -> _Key:
         return batch, stage if self._record.start.batches[batch].by_stage else "batch"
 
-    def _time(self, at_s: float) -> datetime:
-        return self._zero + timedelta(seconds=at_s)
+
+def _batch_name(task: str, first: str, size: int) -> str:
+    return f"{task} {first} and {size - 1} more" if size > 1 else f"{task} {first}"

@@ -10,22 +10,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
 from npuflow.records.events import CaseEnded, Ending, InnerTest, Outcome, StageEnded
-from npuflow.records.logs import log_excerpt
+from npuflow.records.logs import GAP, TAIL_BYTES, log_excerpt, log_tail
 from npuflow.server.private_api import TaskFacts
 from npuflow.suites.text import counted, listed, one_line
 
 _EXCERPTS = 10  # of a batch's failures
+_EXCERPT_LINES = 20
 _NAMED = 50
 
 
 class FailedStage(NamedTuple):
     ended: StageEnded
+    name: str
+    """Of its log, in the results folder."""
     log: Path
     readable_log: Path
     """The same, or a copy that outlasts the results folder."""
@@ -44,6 +48,16 @@ class StageGroup(TaskFacts):
     interrupted: bool = False
     running: threading.Event = field(default_factory=threading.Event)
     over: threading.Event = field(default_factory=threading.Event)
+    unnamed: int = 0
+    """How many cases passed beside those in `cases`."""
+    results_url: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.cases) + self.unnamed
+
+    def add_cards(self, cards: str | None) -> None:
+        self.tags.update(f"card {card}" for card in (cards.split(",") if cards else ()))
 
 
 def _follow(stages: StageGroup) -> State[None]:
@@ -84,21 +98,37 @@ def _log_inner_tests(tests: list[InnerTest]) -> None:
 
 
 def _log_failures(stages: StageGroup, counting: list[FailedStage]) -> None:
-    for number, (ended, log, readable_log, history) in enumerate(counting):
-        parts = [f"{ended.case}: {ended.stage}: {ended.detail}", history]
+    for number, failure in enumerate(counting[:_NAMED]):
+        ended = failure.ended
+        parts = [f"{ended.case}: {ended.stage}: {ended.detail}", failure.history]
         if ended.logged:
-            excerpt = log_excerpt(readable_log, ended) if number < _EXCERPTS else ""
-            parts += [excerpt, f"\nLog: {log}"]
+            parts += _log_text(failure, stages.results_url, with_excerpt=number < _EXCERPTS)
         get_run_logger().error("%s", "\n".join(filter(None, parts)))
+    if len(counting) > _NAMED:
+        get_run_logger().error("%s", f"{len(counting) - _NAMED:,} more are in report.html.")
     for result in list(stages.results.values())[:_NAMED]:
         level = logging.ERROR if result.outcome.status == "FAIL" else logging.INFO
         get_run_logger().log(level, "%s", _described(result))
+
+
+def _log_text(failure: FailedStage, results_url: str | None, with_excerpt: bool) -> list[str]:
+    places = [f"{results_url}/{quote(failure.name)}" if results_url else "", str(failure.log)]
+    excerpt = ""
+    if with_excerpt:
+        excerpt = log_excerpt(failure.readable_log, failure.ended, _EXCERPT_LINES)
+    if excerpt != log_tail(failure.readable_log, 2 * _EXCERPT_LINES, 2 * TAIL_BYTES):
+        return [f"{GAP} This log is cut.", excerpt, "\nThe whole log:", *places]
+    return [excerpt, "\nLog:", *places]
 
 
 def _final_state(stages: StageGroup, failures: list[StageEnded]) -> State[None]:
     results = list(stages.results.values())
     xpassed = [result for result in results if result.outcome is Outcome.XPASSED]
     if failures or xpassed:
+        if stages.size > 1:
+            names = [*dict.fromkeys(e.case for e in failures), *(e.case for e in xpassed)]
+            share = f"{len(names):,} of {stages.size:,} failed"
+            stages.name = f"{stages.task} {one_line(names[0], 200)}: {share}"
         reasons = [f"{one_line(ended.case, 60)}: {ended.detail}" for ended in failures]
         name = "Failed" if failures else "XPassed"
         if not xpassed and all(ended.ending is Ending.TIMED_OUT for ended in failures):
@@ -106,10 +136,10 @@ def _final_state(stages: StageGroup, failures: list[StageEnded]) -> State[None]:
         return Failed(name=name, message=listed([*reasons, *map(_described, xpassed)], _NAMED))
     if stages.interrupted:
         return Cancelled(message="The run was stopped.")
-    if len(stages.cases) == 1 and any(each.ended.inconclusive for each in stages.failures):
+    if stages.size == 1 and any(each.ended.inconclusive for each in stages.failures):
         return Cancelled(name="Inconclusive", message="It does not count, and is tried again.")
     name = "Completed"
-    if len(results) == len(stages.cases) and len({result.outcome for result in results}) == 1:
+    if len(results) == stages.size and len({result.outcome for result in results}) == 1:
         name = "XFailed" if results[0].outcome is Outcome.XFAILED else "Skipped"
     return Completed(name=name, message=listed([*map(_described, results)], _NAMED) or None)
 

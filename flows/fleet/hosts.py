@@ -21,7 +21,7 @@ from npuflow.flows.fleet import result_transfer
 from npuflow.flows.fleet.options import HostOffer
 from npuflow.flows.fleet.result_archive import unpack
 from npuflow.flows.shard_flow import BEAT_LABEL
-from npuflow.records.events import Notice
+from npuflow.records.events import Notice, RunStarted
 from npuflow.records.record import Record
 from npuflow.server.api import Api, is_refusal
 from npuflow.suites.errors import InputError, MachineError
@@ -91,6 +91,7 @@ class PrefectHosts:
         api: Api,
         fleet_run: UUID,
         members: Collection[Member],
+        whole: RunStarted,
         orders: Mapping[int, dict[str, Any]],
         inbox: Path,
     ) -> None:
@@ -99,16 +100,19 @@ class PrefectHosts:
         self._api = api
         self._fleet_run = fleet_run
         self._deployments = {member.host.name: member.deployment for member in members}
+        self._whole = whole
         self._orders = orders
         self._inbox = inbox
         self._host_of: dict[UUID, str] = {}
 
     def start(self, shard: int, host: str) -> UUID:
+        suite = one_line(self._whole.suite, 100)
+        commit = f" {self._whole.commit[:8]}" if self._whole.commit else ""
         try:
             run: Any = run_deployment(
                 self._deployments[host],
                 parameters=self._orders[shard],
-                flow_run_name=f"shard {shard} of {len(self._orders)} on {host}",
+                flow_run_name=f"{suite} shard {shard} of {len(self._orders)} on {host}{commit}",
                 idempotency_key=f"{self._fleet_run} {self._inbox.name} {shard} {host}",
                 timeout=0,
             )

@@ -173,7 +173,8 @@ class SlotKeeper:
 
     def _offer(self, slot: Slot) -> None:
         card = slot.card_number
-        if slot.draining or self.paused or self._queue.is_quarantined(card):
+        is_closed = slot.number in self._flow.closed_slots
+        if slot.draining or self.paused or is_closed or self._queue.is_quarantined(card):
             self._drain(slot)
         elif slot.is_open or slot.state is SlotState.STARTING or card in self.probing:
             pass

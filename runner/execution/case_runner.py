@@ -9,7 +9,6 @@ from pathlib import Path
 
 from npuflow.processes.commands import Command
 from npuflow.records.events import CaseEnded, Notice, Outcome, RunEnded, RunResumed, Stop
-from npuflow.records.journal import JOURNAL_NAME
 from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.record import Record
 from npuflow.runner.execution.pipeline import Pipeline
@@ -74,7 +73,7 @@ class CaseRunner:
             recorder.add(Notice(at_s=record.now_s, message=message), is_news=False)
         self._end_skipped(setup, recorder)
         recorder.flush()
-        self._flow.follow(record.folder, self._offset)
+        self._flow.follow(recorder.record)
         stop, code = resources.stop, CodeWitness(setup.git, recorder)
         if not stop and not self._options.dry_run:
             stop = resources.run(self._drive(setup, planned, recorder, code))
@@ -109,7 +108,6 @@ class CaseRunner:
             start = replace(record.start, started_at=now, setup_s=setup_s, prepare_s=prepare_s)
             record = Record(record.folder, start)
         recorder = Recorder(record, listener)
-        self._offset = (record.folder / JOURNAL_NAME).stat().st_size
         again = tuple(case.id for case in setup.cases if record.cases[case.id].ended)
         resumed = RunResumed(at_s=record.now_s, resumed_at=now, reopened=again)
         recorder.add(resumed if began_s is None else record.start)

@@ -10,8 +10,10 @@ from npuflow.processes.channel import Channel
 from npuflow.processes.descendants import descendant
 from npuflow.processes.signals import send_signal
 from npuflow.records.events import Stop
-from npuflow.runner.flow.link import CANCELLED, FlowChannel, FlowLink
+from npuflow.records.record import Record
+from npuflow.runner.flow.link import FlowChannel, FlowLink
 from npuflow.runner.flow.messages import Order, Say, hangs_up
+from npuflow.runner.flow.outline import CANCELLED
 from npuflow.runner.git.checkout import check_out, repository_of
 from npuflow.runner.git.state import branch_of_ref
 from npuflow.runner.results.recorder import Listener
@@ -24,7 +26,7 @@ class _ParentFlow(FlowLink):
         self._stop(Stop("its Prefect flow was killed", 128 + 9))
 
 
-def _run(order: Order, channel: FlowChannel, flow: _ParentFlow, reading: ExitStack) -> int:
+def _run(order: Order, channel: FlowChannel, flow: _ParentFlow, reading: ExitStack) -> Record:
     def notify(message: str) -> None:
         channel.send(Say(message))
 
@@ -35,7 +37,7 @@ def _run(order: Order, channel: FlowChannel, flow: _ParentFlow, reading: ExitSta
         # The worktree is detached, so git cannot tell the runner its branch.
         branch = options.branch or branch_of_ref(repository_of(suite), order.ref)
         suite, options = checked_out, options.model_copy(update={"branch": branch})
-    return run_suite(suite, options, flow, Listener(), notify, reading).record.exit_code
+    return run_suite(suite, options, flow, Listener(), notify, reading).record
 
 
 def _stop_if_orphaned(channel: FlowChannel, flow: _ParentFlow) -> None:
@@ -55,7 +57,8 @@ def main() -> None:
                 threading.Thread(
                     target=_stop_if_orphaned, args=(channel, flow), daemon=True
                 ).start()
-                flow.end(_run(order, channel, flow, reading))
+                record = _run(order, channel, flow, reading)
+                flow.end(record.exit_code, record=record)
         except NpuflowError as error:
             flow.end(error.exit_code, str(error))
         except KeyboardInterrupt:

@@ -9,7 +9,6 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from npuflow.devices.card import Card
@@ -21,9 +20,8 @@ from npuflow.runner.flow.messages import (
     UNKNOWN_LEASE,
     Acquire,
     Begin,
-    End,
-    Follow,
     LimitAnswer,
+    LimitState,
     Refused,
     Release,
     Say,
@@ -31,15 +29,18 @@ from npuflow.runner.flow.messages import (
     ToFlow,
     ToRunner,
 )
+from npuflow.runner.flow.outline import CANCELLED, end_message, follow_message
 from npuflow.suites.errors import MachineError
 from npuflow.suites.messages import Notify
-
-CANCELLED = Stop("cancelled in Prefect", 128 + 15)
 
 FlowChannel = Channel[ToFlow, ToRunner]
 _Action = Callable[[], None]
 
 _ANSWER_S = 5.0  # a card waits no longer for a silent server; the lock is what excludes
+_REFUSALS = {
+    "full": "Waiting for the Prefect limit {}, which is full.",
+    "closed": "The Prefect limit {} is 0, so its card is out of use until someone raises it.",
+}
 
 
 class FlowLink:
@@ -56,7 +57,11 @@ class FlowLink:
         self._locks: dict[int, CardLock] = {}
         self._awaited: dict[int, tuple[_Action, asyncio.TimerHandle]] = {}
         self._asked: dict[int, int] = {}
-        self._full: set[str] = set()
+        self._refused: dict[str, LimitState] = {}
+        self._were_closed: set[int] = set()
+        """Even a run that does not wait for Prefect asks before it uses these again."""
+        self.closed_slots: set[int] = set()
+        """Those that we hold, though their limit has been set to 0. Release them."""
         self._in_outage = False
 
     def begin(self, about: Mapping[str, Any]) -> None:
@@ -83,23 +88,28 @@ class FlowLink:
         if self._waits:
             await self._may_build.wait()
 
-    def follow(self, results: Path, offset: int) -> None:
-        self._send(Follow(results, offset))
+    def follow(self, record: Record) -> None:
+        """The journal holds all of this record, and no stage of this run has started."""
+        if self.channel:
+            self._send(follow_message(record))
 
     def acquire(self, slot: int, card: Card, size: int, lock: CardLock, then: _Action) -> None:
         self._held[slot], self._locks[slot] = (card, size), lock
         if self._is_ready:
             self._ask_for(slot)
-        self._await(slot, then)
+        self._await(slot, then, self._waits or slot in self._were_closed)
 
     def release(self, slot: int, then: _Action) -> None:
+        self.closed_slots.discard(slot)
         self._held.pop(slot, None)
         if self._is_ready:
             self._send(Release(slot, self._next_number(slot)))
-        self._await(slot, then)
+        self._await(slot, then, self._waits)
 
     def end(self, exit_code: int, message: str = "", record: Record | None = None) -> None:
-        self._send(End(exit_code, message))
+        """The reports are written, or `message` says why there are none."""
+        if self.channel:
+            self._send(end_message(exit_code, message, record))
 
     def _send(self, message: ToFlow) -> None:
         if self.channel:
@@ -115,10 +125,10 @@ class FlowLink:
         self._asked[slot] = self._asked.get(slot, 0) + 1
         return self._asked[slot]
 
-    def _await(self, slot: int, then: _Action) -> None:
+    def _await(self, slot: int, then: _Action, waits: bool = True) -> None:
         if earlier := self._awaited.pop(slot, None):
             earlier[1].cancel()
-        if self._waits and not self._in_outage:
+        if waits and not self._in_outage:
             self._awaited[slot] = (then, self._loop.call_later(_ANSWER_S, self._give_up, slot))
         else:
             then()
@@ -169,18 +179,23 @@ class FlowLink:
         slot = answer.slot
         if answer.state == "unreachable":
             self._give_up(slot)
-        elif answer.state != "full":
+        elif answer.state in _REFUSALS:
             self._in_outage = False
-            self._full.discard(answer.limit)
+            is_heeded = answer.state == "closed" or slot in self._awaited
+            if is_heeded and self._refused.get(answer.limit) != answer.state:
+                self._notify(_REFUSALS[answer.state].format(answer.limit))
+                self._refused[answer.limit] = answer.state
+            if answer.state == "closed" and slot not in self._awaited:
+                self.closed_slots.add(slot)
+                self._were_closed.add(slot)
+        else:
+            self._in_outage = False
+            if answer.state == "held":
+                self._refused.pop(answer.limit, None)
             # A late release must not wipe the note of whoever holds the lock by now.
             if answer.lease or slot in self._awaited:
                 self._locks[slot].note = answer.lease
             self._go_on(slot)
-        elif awaited := self._awaited.get(slot):
-            if answer.limit not in self._full:
-                self._notify(f"Waiting for the Prefect limit {answer.limit}, which is full.")
-            self._full.add(answer.limit)
-            self._await(slot, awaited[0])
         # The server answers one slot at a time, so each answer restarts the wait of the others.
         if not self._in_outage:
             for other, (then, _) in list(self._awaited.items()):

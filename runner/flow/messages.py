@@ -1,6 +1,7 @@
 """What a runner and its Prefect flow say to each other. The journal tells the flow all the rest."""
 
 import select
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -11,10 +12,17 @@ from npuflow.processes.descendants import Process
 if TYPE_CHECKING:
     from npuflow.runner.options import RunOptions
 
+CANCELLED_EXIT_CODE = 128 + 15
+RESULTS_LINK = "results"
+"""In the folder of a `ResultsCopy`, the link through which a flow reads the results."""
+
 LEASE_S = 60  # the shortest that Prefect allows
 
 UNKNOWN_LEASE = "?"
 """A slot that the server may have granted, under a lease whose id never reached us."""
+
+LimitState = Literal["held", "released", "full", "closed", "unreachable"]
+"""A limit is closed while someone has set it to 0."""
 
 
 class Order(NamedTuple):
@@ -35,6 +43,9 @@ class Introduce(NamedTuple):
     lock: int | None = None
     """The inherited lock on that folder, if the run is still going."""
     in_background: bool = False
+    """Whether the command will return before the flow has stored its tasks."""
+    scratch: Path | None = None
+    """With a configured server, the folder of its `ResultsCopy`, which the flow removes."""
 
 
 class Begin(NamedTuple):
@@ -49,10 +60,21 @@ class Begin(NamedTuple):
 
 
 class Follow(NamedTuple):
-    """This run's events start at `offset` in the journal."""
+    """The run has a journal. The flow of a large run keeps no more of its start than this."""
 
     results: Path
     offset: int
+    """Where this run's stages start in the journal."""
+    run_id: str
+    suite: str
+    host: str
+    commit: str | None
+    zero_s: float
+    """When the run's clock stood at zero, in seconds since the epoch."""
+    cases: int
+    ended: int
+    failed: int
+    notices: Sequence[str]
 
 
 class End(NamedTuple):
@@ -60,6 +82,13 @@ class End(NamedTuple):
 
     exit_code: int
     message: str = ""
+    summary: Mapping[str, int] | None = None
+    failed: Sequence[str] = ()
+    """The first few."""
+    was_cancelled: bool = False
+    prepare_failed: bool = False
+    is_clean: bool = False
+    """Whether it passed with no failure at all, not even of a flaky case."""
 
 
 class Acquire(NamedTuple):
@@ -80,7 +109,7 @@ class Release(NamedTuple):
 class LimitAnswer(NamedTuple):
     slot: int
     number: int
-    state: Literal["held", "released", "full", "unreachable"]
+    state: LimitState
     lease: str
     limit: str
 
@@ -105,6 +134,8 @@ class Signal(Enum):
     PAUSE = auto()
     RESUME = auto()
     CANCEL = auto()
+    CONCLUDED = auto()
+    """The flow run has its summary and its final state, and the limits are free."""
     PROGRESS = auto()
     """The run is over, and the server has stored more of it."""
 

@@ -19,11 +19,8 @@ from process_marks import is_alive
 from real_browser import chromium
 from real_server import SETTINGS, free_port, seed_database
 from signals import send
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
-
-from npuflow.deployments.up import listen
-from npuflow.suites.errors import InputError
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +68,6 @@ class Up:
             "NPUFLOW_HOME": str(folder / "home"),
             "NPUFLOW_LOCK_DIR": str(folder / "locks"),
             "PREFECT_HOME": str(folder / "client"),
-            "PREFECT_API_URL": f"{self.url}/api",
         }
 
     def start(self, **environ):
@@ -87,6 +83,9 @@ class Up:
         eventually(lambda: "The UI is" in log.read_text() or self.process.poll(), timeout=200)
         self.said = log.read_text()
         assert self.process.poll() is None, self.said
+        stored = (self.folder / "home" / "prefect" / "password").read_text().strip()
+        self.password = environ.get("PREFECT_API_AUTH_STRING", stored)
+        self.http.auth = tuple(self.password.split(":"))
 
     def stop(self, number):
         if self.process:
@@ -109,11 +108,15 @@ class Up:
         return self.call("POST", path, {"parameters": parameters})["id"]
 
     def watch(self, name, *parameters):
-        """The exit code of Prefect's own command, and the flow run."""
+        """The exit code of Prefect's own command after the line that `up` prints, and the run."""
         command = [Path(NPUFLOW).with_name("prefect"), "deployment", "run", f"npuflow/{name}"]
         command += ["--watch", *(word for given in parameters for word in ("-p", given))]
         done = subprocess.run(
-            command, env=self.environ | {"no_proxy": "*"}, capture_output=True, text=True
+            f"{re.search('export .*', self.said)[0]}; {shlex.join(map(str, command))}",
+            shell=True,
+            env=self.environ | {"no_proxy": "*"},
+            capture_output=True,
+            text=True,
         )
         return done.returncode, re.search(r"UUID: (\S+)", done.stdout)[1]
 
@@ -168,17 +171,14 @@ def _shared_up(tmp_path_factory):
 
 @pytest.fixture
 def up(_shared_up):
-    """Running, with no password, and with the nightly as `up` registers it."""
+    """Running, with its own password, and with the nightly as `up` registers it."""
     up = _shared_up
     if not up.process or up.process.poll() is not None:
         up.start()
     nightly = up.deployment("nightly")
     before = up.call("GET", nightly)
     yield up
-    if up.http.auth:
-        up.stop(signal.SIGTERM)
-        up.http.auth = None
-    elif up.process.poll() is None:
+    if up.process.poll() is None:
         for schedule in up.call("GET", nightly)["schedules"]:
             up.call("DELETE", f"{nightly}/schedules/{schedule['id']}")
         up.call("POST", f"{nightly}/schedules", [{"schedule": AT_TWO, "slug": "npuflow"}])
@@ -187,13 +187,17 @@ def up(_shared_up):
 
 
 def test_watch_exits_0_for_a_suite_that_passes(up):
-    code, run = up.watch("on-demand", "filter=good", "cards=0")
+    code, run = up.watch("on-demand", "filter=good", "cards=0", "budget=10m")
     assert code == 0
     assert [result["example"] for result in up.report(run)["results"]] == ["good"]
     assert (up.folder / "proxy").read_text() == f"{up.environ['http_proxy']},\n"
     assert eventually(lambda: up.events(run)).keys() == {"npuflow.suite.finished"}
     flow_run = up.call("GET", f"/flow_runs/{run}")
-    assert flow_run["name"].startswith("on-demand 2")
+    assert flow_run["name"] == f"ops on-demand {git(up.clone, 'rev-parse', 'HEAD')[:8]}"
+    coming = {"flow_runs": {"state": {"type": {"any_": ["SCHEDULED"]}}}}
+    eventually(
+        lambda: {r["name"] for r in up.call("POST", "/flow_runs/filter", coming)} == {"ops nightly"}
+    )
     assert set(flow_run["tags"]) == {"ops", "on-demand"}
 
 
@@ -209,11 +213,11 @@ def test_watch_exits_1_for_a_suite_that_fails_and_the_ui_says_why(up):
     assert (event["suite"], event["failed"]) == ("ops", ["bad"])
 
     artifacts = up.artifacts(run)
-    assert artifacts.keys() == {"progress", "markdown", "table", "image"}
-    (failure,) = json.loads(artifacts["table"])
-    repeated = npuflow(*shlex.split(failure["repeat"])[1:], cwd=up.folder)
+    assert artifacts.keys() == {"progress", "markdown", "image"}
+    repeat = re.search("^npuflow run .*", artifacts["markdown"], re.MULTILINE)[0]
+    repeated = npuflow(*shlex.split(repeat)[1:], cwd=up.folder)
     assert "ops: 0 passed, 1 failed" in repeated.stdout
-    assert str(up.results(run)) in failure["repeat"]
+    assert str(up.results(run)) in repeat
 
 
 @pytest.fixture
@@ -221,23 +225,41 @@ def page(up):
     """In a real browser, which reaches nothing but the server."""
     with chromium() as browser:
         page = browser.new_page()
-        page.route(lambda url: not url.startswith(up.url), lambda route: route.abort())
+        page.context.route(lambda url: not url.startswith(up.url), lambda route: route.abort())
+        page.context.set_default_timeout(200_000)
         yield page
 
 
-def test_a_name_and_its_output_stay_text_in_both_of_prefects_uis(up, page):
+def test_one_click_leads_from_a_flow_run_to_its_report_and_output_stays_text(up, page):
     run = up.submit("on-demand", exact_filter=[MARKUP])
     assert up.ended(run)["type"] == "FAILED"
-    query = {"artifacts": {"flow_run_id": {"any_": [run]}}}
-    ids = {a["type"]: a["id"] for a in up.call("POST", "/artifacts/filter", query)}
-    for ui in ("", "/v2"):
-        for kind in ("table", "markdown"):
-            page.goto(f"{up.url}{ui}/artifacts/artifact/{ids[kind]}")
-            shown = f'[ "{MARKUP}" ]' if (ui, kind) == ("", "table") else MARKUP
-            cell = page.locator("td", has_text="a|b").first
-            assert " ".join(cell.inner_text().split()) == shown
-            assert page.locator("td :is(a, b, code, del, em, strong)").count() == 0
-        assert "\nsaid *a* <b>x</b> [x](y)" in page.locator("pre").first.inner_text()
+    eventually(lambda: "The report: " in up.logs(run))
+
+    def opened(link):
+        with page.context.expect_page() as new:
+            link.first.click()
+        return new.value
+
+    page.goto(f"{up.url}/runs/flow-run/{run}")
+    page.locator("input").first.fill(up.password)
+    page.keyboard.press("Enter")
+    report = opened(page.locator("a[href$='/report.html']"))
+    report.get_by_text("a|b").first.wait_for()
+    assert "ops" in report.title()
+    log = opened(page.locator("a[href$='.run.log']"))
+    assert f"\nsaid {MARKUP}\n" in log.locator("pre").inner_text()
+
+    query = {"artifacts": {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}}
+    (summary,) = up.call("POST", "/artifacts/filter", query)
+    for ui in ("/v2", ""):
+        page.goto(f"{up.url}{ui}/artifacts/artifact/{summary['id']}")
+        text = page.locator("article, .prose", has_text="a|b").first
+        assert re.match(r"ops: Failed\s+Failed: 1 failed", text.inner_text())
+        assert MARKUP in " ".join(text.locator("li").first.inner_text().split())
+        assert text.locator("li :is(a, b, code, del, em, strong)").count() == 0
+        assert "\nsaid *a* <b>x</b> [x](y)" in text.locator("pre").first.inner_text()
+        assert text.evaluate("e => e.scrollWidth <= e.clientWidth && !e.querySelector('table')")
+    assert opened(text.locator("a[href$='/report.html']")).url == report.url
 
 
 def test_cancel_stops_the_commands_frees_the_card_and_writes_the_reports(up):
@@ -249,6 +271,7 @@ def test_cancel_stops_the_commands_frees_the_card_and_writes_the_reports(up):
     assert up.busy_slots() == 0
     assert [result["outcome"] for result in up.report(run)["results"]] == ["not_run"]
     assert "in state Running" not in up.logs(run)
+    eventually(lambda: up.state(run)["message"].endswith(f"Results: {up.results(run)}"))
 
 
 def test_cancel_stops_a_prepare_command_too(up):
@@ -303,28 +326,22 @@ def test_missed_nights_make_one_scheduled_run_which_tests_the_new_commit(up):
     assert git(up.clone, "rev-parse", "HEAD") != commit
 
 
-def test_no_other_web_site_reaches_the_server(up):
+def test_no_other_user_and_no_other_web_site_reaches_the_server(up):
     def post(**headers):
         return up.http.post("/flows/count", headers=headers).status_code
 
-    assert "warning: there is no password" in up.said
+    assert up.password.partition(":")[2] not in up.said
+    assert up.http.post("/flows/count", auth=None).status_code == 401
     assert post() == post(origin=up.url) == post(host=f"localhost:{up.port}") == 200
     for origin in ("http://site.invalid", "null", f"http://127.0.0.1:{up.port + 1}"):
         assert post(origin=origin) == 403
-    assert post(host="site.invalid", origin="http://site.invalid") == 403
     events = f"ws://127.0.0.1:{up.port}/api/events/in"
-    with connect(events, origin=up.url, proxy=None):
-        pass
-    foreign = {"origin": "http://site.invalid", "proxy": None}
+    own = {"origin": up.url, "proxy": None}
+    with pytest.raises((InvalidStatus, ConnectionClosed)), connect(events, **own) as socket:
+        socket.recv(60)
+    foreign = {"origin": "http://site.invalid", "proxy": None, "subprotocols": ["prefect"]}
     with pytest.raises(InvalidStatus, match="403"), connect(events, **foreign):
         pass
-
-
-def test_another_address_than_loopback_needs_a_password(monkeypatch):
-    monkeypatch.delattr("socket.create_server")  # so that not even a broken check could listen
-    for host in ("0.0.0.0", "::"):
-        with pytest.raises(InputError, match="needs a password"):
-            listen(host, 0, None)
 
 
 def test_a_taken_port_is_refused_with_a_hint(up):
@@ -334,7 +351,7 @@ def test_a_taken_port_is_refused_with_a_hint(up):
 
 def test_ctrl_c_leaves_no_process_and_the_data_survives_a_restart_with_a_password(up):
     run, command = up.stick()
-    results = up.results(run)
+    results, stored = up.results(run), up.http.auth
     processes = psutil.Process(up.process.pid).children(recursive=True)
     assert command in processes
     assert up.stop(signal.SIGINT) == 130
@@ -342,10 +359,10 @@ def test_ctrl_c_leaves_no_process_and_the_data_survives_a_restart_with_a_passwor
     assert (results / "report.json").exists()
 
     up.start(PREFECT_API_AUTH_STRING="team:secret")
-    assert "warning" not in up.said and "secret" not in up.said
-    assert up.http.post("/flows/count").status_code == 401
-    up.http.auth = ("team", "secret")
+    assert "secret" not in up.said
+    assert up.http.post("/flows/count", auth=stored).status_code == 401
     assert up.state(run)["type"] in ("CANCELLED", "CRASHED")
+    assert up.state(run)["message"].endswith(f"Results: {results}")
 
 
 def test_a_failed_fetch_is_red(up):

@@ -18,7 +18,11 @@ pytestmark = pytest.mark.slow
 
 ENTRYPOINT = "npuflow.flows.deployed_flow.suite_run"
 STORED = json.loads(Path(__file__).with_name("stored_parameters.json").read_text())
-PAUSE_BUTTON = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+PAUSE_BUTTON = {
+    "type": "PAUSED",
+    "name": "Suspended",
+    "state_details": {"pause_reschedule": True, "pause_timeout": "2100-01-01T00:00:00Z"},
+}
 JUNIT = "<testsuite><testcase name='inner_fp16'><failure message='off'/></testcase></testsuite>"
 
 # A lease is renewed every few minutes, so a nightly would take that long to find its own gone.
@@ -50,7 +54,8 @@ def deployed(server, tmp_path, name, **parameters):
     assert pending["state"]["state_details"]["deployment_concurrency_lease_id"]
     with subprocess.Popen(
         [sys.executable, "-P", "-c", ENGINE],
-        env=os.environ | {"PREFECT__FLOW_RUN_ID": run["id"]},
+        env=os.environ
+        | {"PREFECT__FLOW_RUN_ID": run["id"], "NPUFLOW_RESULTS_URL": "https://ci.invalid/r/"},
         cwd=tmp_path,
     ) as engine:
         try:
@@ -82,7 +87,9 @@ def test_the_ui_agrees_with_the_report_of_a_run_that_was_paused_and_resumed(serv
         eventually((tmp_path / "began").exists, timeout=300)
         server.call("POST", f"{path}/set_state", {"state": PAUSE_BUTTON, "force": True})
         eventually(lambda: "Paused" in server.logs(run))
+        eventually(lambda: not server.call("GET", path)["state"]["state_details"]["pause_timeout"])
         (tmp_path / "go").touch()
+        eventually(lambda: "1 of 7 cases have ended, and 0 failed." in server.logs(run))
         eventually(lambda: server.limit("p")["active_slots"] == 0)
         assert eventually(lambda: server.task_runs(run)).keys() == {"run op gate"}
         assert server.call("POST", f"{path}/resume")["state"]["type"] == "RUNNING"
@@ -111,8 +118,12 @@ def test_the_ui_agrees_with_the_report_of_a_run_that_was_paused_and_resumed(serv
     logs = server.logs(run)
     assert "\nkernel.c:7: error: first\n" in logs and "\n200\n" in logs
     assert "FAIL inner_fp16 off" in logs and results in logs and "Traceback" not in logs
-    query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}, "key": {"like_": "-tests"}}}
-    assert "inner_fp16" in server.call("POST", "/artifacts/filter", query)[0]["data"]
+    published = f"https://ci.invalid/r/{'/'.join(Path(results).parts[-2:])}"
+    assert "This log is cut.\n" in logs and f"The whole log:\n{published}/logs/op_noisy" in logs
+    query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}, "key": {"like_": "-summary"}}}
+    (summary,) = server.call("POST", "/artifacts/filter", query)
+    assert "inner_fp16" in summary["data"].replace("\\", "")
+    assert f"({published}/report.html)" in summary["description"]
 
 
 def test_a_failed_prepare_shows_its_error(server, tmp_path):
@@ -121,7 +132,7 @@ def test_a_failed_prepare_shows_its_error(server, tmp_path):
     with deployed(server, tmp_path, None, suite=str(tmp_path / "suite")) as (run, engine):
         assert engine.wait() == 0
     run = server.call("GET", f"/flow_runs/{run['id']}")
-    assert run["state_type"] == "FAILED" and run["name"].startswith(f"{tmp_path.name} 2")
+    assert run["state_type"] == "FAILED" and run["name"] == f"suite {tmp_path.name}"
     assert "\nCMake Error at top:3\n" in server.logs(run)
     assert f" {engine.pid}@" in run["labels"]["npuflow.process"]
 

@@ -132,7 +132,7 @@ def test_every_run_is_recorded_once_whatever_becomes_of_its_flow_and_its_results
     assert ends["one"] < ended_at and ends["old"].year == 2023
     assert rows("select count(*) from log where message like '%\nwrong answer%'") == [(1,)]
     assert sorted(key for (key,) in rows("select key from artifact where key like '%-cut-%'")) == [
-        f"npuflow-cut-{name}" for name in ("failures", "progress", "summary", "timeline")
+        f"npuflow-cut-{name}" for name in ("progress", "summary", "timeline")
     ]
     assert rows(TAKEN) == [(0,)] and not list(folder().glob("pending/*"))
 

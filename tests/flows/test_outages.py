@@ -1,12 +1,13 @@
 """A Prefect server that goes away, or that was never there."""
 
+import shutil
 import signal
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from bad_nights import case, finish, names_run, outcomes, report_of, until
-from commands import background, eventually, write_suite
+from commands import background, eventually, npuflow, write_suite
 from process_marks import planted
 from signals import send
 
@@ -81,12 +82,12 @@ def test_cards_stay_busy_through_an_outage_and_no_slot_stays_stranded(tmp_path, 
         assert list(outcomes(tmp_path / name).values()) == ["passed"] * 11
 
 
-def test_a_flow_that_cannot_start_returns_its_slot_and_ends_its_flow_run(
+def test_a_flow_that_cannot_start_returns_its_slot_and_gives_its_flow_run_the_verdict(
     tmp_path, server, monkeypatch
 ):
     monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "many")  # Prefect's import fails on this
     suite = write_suite(tmp_path / "no-engine", [case("only", until("end"))])
-    with background(*suite, "--cards", "no-engine") as run:
+    with background(*suite, "--cards", "no-engine", "--wait-for-prefect") as run:
         eventually(lambda: names_run(tmp_path / "no-engine"))
         (tmp_path / "no-engine" / "end").touch()
         output = "".join(run.communicate())
@@ -94,8 +95,28 @@ def test_a_flow_that_cannot_start_returns_its_slot_and_ends_its_flow_run(
     assert "max_retries" in output
     assert server.limit("no-engine")["active_slots"] == 0
     (flow_run,) = server.flow_runs("no-engine")
-    assert flow_run["state_type"] == "CRASHED"
-    assert "exit code 0" in flow_run["state"]["message"]
+    assert flow_run["state_type"] == "COMPLETED"
+
+
+def test_the_command_does_not_wait_for_prefects_import_and_its_results_may_then_go(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.delenv("CI", raising=False)
+    folder = tmp_path / "unwaited"
+    suite = write_suite(folder, [case("bad", "echo wrong answer; false")])
+    assert npuflow(*suite, "--cards", "u", env=planted(folder, SLOW_IMPORT)).returncode == 1
+    (flow_run,) = server.flow_runs("unwaited")
+    assert (flow_run["name"], flow_run["state_type"]) == ("unwaited command line", "FAILED")
+    summary = {"artifacts": {"key": {"any_": ["npuflow-unwaited-summary"]}}}
+    assert server.call("POST", "/artifacts/count", summary) == 1
+    assert server.limit("u")["active_slots"] == 0 and not server.task_runs(flow_run)
+
+    shutil.rmtree(folder / "out")
+    (folder / "go").touch()
+    eventually(lambda: "\nwrong answer" in server.logs(flow_run), timeout=300)
+    eventually(lambda: server.task_runs(flow_run).get("run bad", {}).get("state_type") == "FAILED")
+    states = server.call("GET", f"/flow_run_states/?flow_run_id={flow_run['id']}")
+    assert [state["type"] for state in states] == ["RUNNING", "FAILED"]
 
 
 @contextmanager
@@ -114,7 +135,7 @@ def failing_writes(server, limit):
 
 def test_a_flow_outstays_a_server_that_is_slow_to_take_its_slot_back(tmp_path, server):
     suite = write_suite(tmp_path / "slow-return", [case("only", until("end"))])
-    last_artifact = {"artifacts": {"key": {"any_": ["npuflow-slow-return-timeline"]}}}
+    last_artifact = {"artifacts": {"key": {"any_": ["npuflow-slow-return-summary"]}}}
     with background(*suite, "--cards", "slow-return") as run:
         eventually(lambda: (server.limit("slow-return") or {}).get("active_slots"))
         with failing_writes(server, server.limit("slow-return")):

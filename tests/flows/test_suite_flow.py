@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 from datetime import datetime
@@ -9,6 +10,8 @@ import pytest
 from commands import background, eventually, npuflow, results_of, write_suite
 from real_server import behind_proxy, free_port, mock_server, with_patience
 from signals import send
+
+from npuflow.server.limits import LIMITS, limit_name
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +102,29 @@ def test_the_limit_is_held_during_a_run_and_free_after_it_and_slots_raise_it(ser
         assert server.flow_runs(folder.name)[0]["state_type"] == "COMPLETED"
 
 
+def test_a_limit_of_0_takes_a_card_out_of_use_and_an_inactive_one_does_not(server, tmp_path):
+    folder = tmp_path / "closed"
+    wait = "touch $NPUFLOW_CASE.$NPUFLOW_CARD; until [ -e $NPUFLOW_CASE.go ]; do sleep 0.02; done"
+    cases = [{"name": "a", "run": wait}, {"name": "b", "run": "touch b.ran", "needs": ["a"]}]
+    name = limit_name("host-")
+    for card, size in (("y", 0), ("z", 1)):
+        server.call("POST", f"{LIMITS}/", {"name": name + card, "limit": size})
+    args = *write_suite(folder, cases), "--cards", "y,z"
+    with background(*args, env=with_patience(tmp_path)) as runner:
+        eventually((folder / "a.z").exists)
+        server.call("PATCH", f"{LIMITS}/{name}z", {"limit": 0})
+        eventually(lambda: f"{name}z is 0" in server.logs(server.flow_runs("closed")[0]))
+        (folder / "a.go").touch()
+        eventually(lambda: server.limit("z")["active_slots"] == 0)
+        assert not (folder / "b.ran").exists() and runner.poll() is None
+        server.call("PATCH", f"{LIMITS}/{name}y", {"active": False})
+        assert runner.wait(120) == 0
+    assert results_of(folder)["b"]["card"] == "y"
+    assert [(server.limit(c)["limit"], server.limit(c)["active_slots"]) for c in "yz"] == [
+        (0, 0)
+    ] * 2
+
+
 def test_two_flows_take_turns_on_one_card(server, tmp_path, monkeypatch):
     monkeypatch.setenv("NPUFLOW_TURN_S", "0.5")
     run = "mkdir ../in-use && echo $FLOW >> ../turns && sleep 0.1 && rmdir ../in-use"
@@ -128,6 +154,7 @@ def test_cancel_in_prefect_stops_a_run_from_the_command_line(server, tmp_path):
     flow_run, tasks = stored_tasks(server, "cancelled", 1)
     assert (flow_run["state_type"], tasks["run a"]["state_type"]) == ("CANCELLED", "CANCELLED")
     assert results_of(folder)["a"]["outcome"] == "not_run"
+    assert flow_run["state"]["message"].endswith(f"Results: {folder / 'out'}")
     assert server.limit("d")["active_slots"] == 0
 
 
@@ -181,6 +208,7 @@ def test_a_batch_names_its_failures_and_changes_no_verdict(server, tmp_path):
     tasks, (failed,) = eventually(all_ended)
     assert len(tasks) < 100
     assert "batch" in failed["tags"] and failed["state"]["message"] == "c070: exit 1"
+    assert re.fullmatch(r"\w+ c070: 1 of \d+ failed", failed["name"])
     assert {task["state_type"] for task in tasks.values()} == {"COMPLETED", "FAILED"}
 
 

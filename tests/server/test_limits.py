@@ -9,7 +9,7 @@ from itertools import groupby
 import pytest
 
 from npuflow.server.api import Api
-from npuflow.server.limits import CardLimit
+from npuflow.server.limits import LIMITS, CardLimit
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ with npuflow.server.api.Api(os.environ) as api:
     print("ready", flush=True)
     input()
     for _ in range(25):
-        assert limit.try_take()
+        assert limit.try_take() == "held"
         limit.give_back()
 """
 
@@ -61,3 +61,20 @@ def test_one_card_gets_its_limit_before_the_next_card_asks(server):
         list(pool.map(take_and_give_back, limits))
     assert list(map(bool, leases)) == [True] * 4 + [False] * 4
     assert len(list(groupby(askers))) <= 8 < len(askers)
+
+
+def test_a_limit_that_is_raised_again_or_made_active_again_is_taken_once(server):
+    with Api(os.environ) as api:
+        limit = CardLimit(api, "host-edited", 2, uuid.uuid4())
+
+        def after(**edit):
+            server.call("PATCH", f"{LIMITS}/{limit.name}", edit)
+            return limit.keep(), server.limit("edited")["active_slots"]
+
+        assert limit.try_take() == "held"
+        assert after(active=False) == ("held", 0)
+        assert after(active=True) == ("held", 1)
+        assert after(limit=0) == ("closed", 1)
+        assert limit.try_take() == "closed" and server.limit("edited")["active_slots"] == 0
+        server.call("PATCH", f"{LIMITS}/{limit.name}", {"limit": 1})
+        assert limit.try_take() == "held" and server.limit("edited")["limit"] == 2

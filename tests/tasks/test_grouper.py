@@ -2,6 +2,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from npuflow.records.events import (
+    BatchPassed,
     CasesAdded,
     Ending,
     PlannedBatch,
@@ -12,23 +13,29 @@ from npuflow.records.events import (
     StageStarted,
 )
 from npuflow.records.record import Record
+from npuflow.runner.flow.outline import follow_message
 from npuflow.scheduling.workload import Pools
 from npuflow.suites.case import Stage
-from npuflow.tasks.batches_first import BatchesFirst
 from npuflow.tasks.grouper import StageGrouper
+from npuflow.tasks.windows import WindowGrouper
 
 
 def planned(name, **keys):
     return PlannedCase(name, (Stage.RUN,), **keys)
 
 
-def ran(name, ending=Ending.PASSED, card="0"):
+def ran(name, ending=Ending.PASSED, card="0", at_s=1):
     which = {"case": name, "stage": Stage.RUN, "attempt": 1}
-    yield StageStarted(at_s=1, log="logs/a.log", card=card, **which)
-    yield StageEnded(at_s=2, ending=ending, steps=(), **which)
+    yield StageStarted(at_s=at_s, log="logs/a.log", card=card, **which)
+    yield StageEnded(at_s=at_s + 1, ending=ending, steps=(), **which)
 
 
-def grouped(cases, events, **keys):
+def passed(*names, at_s=1):
+    times = {"starts_s": (at_s,) * len(names), "durations_s": (0,) * len(names)}
+    return BatchPassed(at_s=at_s, card="0", slot=0, cases=names, **times)
+
+
+def record_of(cases, **keys):
     names = ("run_id", "suite", "suite_path", "fingerprint", "host", "device", "card_kind")
     start = RunStarted(
         **dict.fromkeys(names, "x"),
@@ -41,12 +48,15 @@ def grouped(cases, events, **keys):
         order=tuple(case.id for case in cases),
         **keys,
     )
-    record = Record(Path("out"), start)
-    grouper = StageGrouper(record, record.folder)
-    for event in BatchesFirst().sort([start, *events], are_last=True):
-        record.apply(event)
+    return Record(Path("out"), start)
+
+
+def grouped(cases, events, **keys):
+    record = record_of(cases, **keys)
+    grouper = StageGrouper(follow_message(record), record.folder, record)
+    for event in events:
         grouper.hear(event)
-    grouper.settle()
+    grouper.close()
     return {group.name: group for group in grouper.take_new()}
 
 
@@ -66,7 +76,7 @@ def test_cases_that_are_added_during_the_run_get_tasks_and_edges():
     assert (one.upstream, last.upstream) == ({lib.id}, {one.id, wide.id})
     assert wide.tags == {"run", "card 0", "card 1"}
     assert len({group.key for group in groups.values()}) == 4
-    assert all(group.over.is_set() for group in groups.values())
+    assert not any(group.interrupted for group in groups.values())
 
 
 def test_a_failure_carries_what_the_history_knows_of_it():
@@ -84,3 +94,27 @@ def test_a_stage_that_ran_before_the_batches_were_known_is_still_in_its_batch():
 
 def test_a_run_that_is_killed_before_its_batches_are_known_still_gets_its_tasks():
     assert list(grouped([planned("a"), planned("b")], ran("a"), awaits_batches=True)) == ["run a"]
+
+
+def test_passes_that_are_one_event_are_one_task_and_leave_their_planned_batch():
+    cases = [*map(planned, "abc"), planned("last", needs=("c",))]
+    batches = (PlannedBatch(("a", "b", "c"), True, "x"),)
+    groups = grouped(cases, [*ran("a"), passed("b", "c"), *ran("last")], batches=batches)
+    assert list(groups) == ["run a", "run 2 cases on card 0", "run last"]
+    assert groups["run last"].upstream == {groups["run 2 cases on card 0"].id}
+    assert not any(group.interrupted for group in groups.values())
+
+
+def test_a_night_of_a_large_suite_has_few_tasks_which_hold_every_stage_and_failure():
+    grouper, groups = WindowGrouper(follow_message(record_of([])), Path("out")), []
+    for second in range(0, 30_000, 3):
+        ending = Ending.FAILED if second == 6000 else Ending.PASSED
+        for event in (*ran(f"c{second}", ending, "1", second), passed("a", "b", at_s=second + 2)):
+            grouper.hear(event)
+        groups += grouper.take_new()
+    assert sum(not group.over.is_set() for group in groups) <= 4
+    grouper.close()
+    assert len({group.key for group in groups}) == len(groups) < 200
+    assert sum(group.size for group in groups) == 30_000
+    assert [each.ended.case for group in groups for each in group.failures] == ["c6000"]
+    assert not any(group.interrupted for group in groups)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,7 +92,8 @@ def final_state(server, run):
 
 def shards_of(server, run):
     query = {"flow_runs": {"parent_flow_run_id": {"any_": [run]}}}
-    return {shard["name"]: shard for shard in server.call("POST", "/flow_runs/filter", query)}
+    shards = server.call("POST", "/flow_runs/filter", query)
+    return {re.fullmatch(r"fleet-ops (.*) \w{8}", shard["name"])[1]: shard for shard in shards}
 
 
 def latest_results(home):
@@ -146,7 +148,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
             query = {"artifacts": {"flow_run_id": {"any_": runs}}}
             return {a["type"]: a["data"] for a in server.call("POST", "/artifacts/filter", query)}
 
-        assert set(artifacts(run)) == {"progress", "markdown", "table", "image"}
+        assert set(artifacts(run)) == {"progress", "markdown", "image"}
         assert "wrong by 0.5" in artifacts(run)["markdown"]
         assert "npuflow-results" not in artifacts(*(shard["id"] for shard in shards.values()))
         about = {"filter": {"resource": {"id": ["npuflow.suite.fleet-ops"]}}}
@@ -165,6 +167,7 @@ def test_a_fleet_outlives_a_killed_worker_and_can_be_cancelled(server, tmp_path)
         assert final_state(server, run)["type"] == "CANCELLED"
         (shard,) = shards_of(server, run).values()
         assert final_state(server, shard["id"])["type"] == "CANCELLED"
+        eventually(lambda: f"Results: {big.home}" in final_state(server, shard["id"])["message"])
         eventually(lambda: not psutil.pid_exists(command))
         report = json.loads((latest_results(home) / "report.json").read_text())
         assert report["stop_reason"] == "cancelled in Prefect"

@@ -64,6 +64,8 @@ def test_a_completed_shard_whose_results_are_discarded_shows_failed(server, tmp_
         "POST", "/flow_runs/", {"flow_id": flow["id"], "state": {"type": "COMPLETED"}}
     )
     with SyncPrefectClient(server.url) as client:
-        PrefectHosts(client, None, uuid4(), (), {}, tmp_path).reject(run["id"], "another commit")
+        PrefectHosts(client, None, uuid4(), (), None, {}, tmp_path).reject(
+            run["id"], "another commit"
+        )
     state = server.call("GET", f"/flow_runs/{run['id']}")["state"]
     assert state["type"] == "FAILED" and "another commit" in state["message"]
