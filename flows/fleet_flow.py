@@ -22,7 +22,7 @@ from npuflow.flows.fleet.options import OF_THE_FLEET, Timeouts, fleet_tag
 from npuflow.flows.fleet.plan import FleetPlan, plan_fleet
 from npuflow.flows.journal_follower import announce, final_state, show_reports
 from npuflow.flows.parameters import Parameters, deployed_flow
-from npuflow.flows.progress import RunProgress
+from npuflow.flows.progress import FlowProgress
 from npuflow.flows.run_control import RunnerStatus, stay_in_this_process, wanted_state
 from npuflow.flows.runner_process import current_page
 from npuflow.records.events import Stop
@@ -110,7 +110,7 @@ class _FleetRun:
     def _see_through(self, members: Sequence[Member], plan: FleetPlan, folder: Path) -> State[Any]:
         given = self._parameters
         waits_s = map(parse_seconds, (given.pickup_timeout, given.silence_timeout))
-        progress = RunProgress(self._page, plan.whole.suite, len(plan.whole.cases), 0, 0)
+        progress = FlowProgress(self._page, plan.whole.suite, len(plan.whole.cases), 0, 0)
         with suppress(httpx.HTTPError):
             self._page.name(one_line(plan.whole.suite, 100), plan.whole.commit)
         with tempfile.TemporaryDirectory(prefix=".inbox-", dir=folder) as inbox:
@@ -139,7 +139,7 @@ class _FleetRun:
         show_reports(self._page, status)
         return final_state(status)
 
-    def _watch(self, monitor: FleetMonitor, progress: RunProgress) -> None:
+    def _watch(self, monitor: FleetMonitor, progress: FlowProgress) -> None:
         """The clock stops in a pause, and while the server is down: no shard can show life then."""
         now_s, give_up_at = 0.0, None
         while not monitor.over:

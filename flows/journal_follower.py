@@ -11,7 +11,7 @@ from prefect import State, get_run_logger
 from prefect.client.schemas.objects import StateType
 from prefect.events import emit_event
 
-from npuflow.flows.progress import RunProgress
+from npuflow.flows.progress import FlowProgress
 from npuflow.flows.run_control import RunnerStatus
 from npuflow.flows.run_page import RunPage
 from npuflow.records.events import CardQuarantined, Event, Notice, RunResumed, RunStarted
@@ -48,7 +48,7 @@ class JournalFollower:
         self._logger = get_run_logger()
         self._tail: JournalTail | None = None
         self._grouper: WindowGrouper
-        self._progress: RunProgress
+        self._progress: FlowProgress
         self._read_to = 0
         self._said_early: list[str] = []
         self._is_past_our_run = False
@@ -141,7 +141,7 @@ class JournalFollower:
         self._grouper = WindowGrouper(run, files)
         if not is_large:
             self._grouper = StageGrouper(run, files, Record(run.results, events[0], events[1:]))
-        self._progress = RunProgress(self._page, run.suite, run.cases, run.ended, run.failed)
+        self._progress = FlowProgress(self._page, run.suite, run.cases, run.ended, run.failed)
         with suppress(httpx.HTTPError):
             self._page.introduce(run)
         self._logger.info("Results go to %s on %s", run.results, run.host)

@@ -131,7 +131,7 @@ def _open(channel: RunnerChannel, api: Api, runner: Introduce) -> _OpenRun:
     if not isinstance(begin := channel.wait(), Begin):
         _leave(runner)
     try:
-        flow_run = create_flow_run(api, begin).json()
+        flow_run = _created(api, begin)
     except httpx.HTTPError as error:
         channel.send(Say(f"Prefect at {api.shown_url} did not take the flow run: {error}"))
         _leave(runner)
@@ -143,6 +143,14 @@ def _open(channel: RunnerChannel, api: Api, runner: Introduce) -> _OpenRun:
         control.send(Say(f"In Prefect: {api.ui_url}/runs/flow-run/{run_id}"))
     page = RunPage(api, run_id, COMMAND_LINE, is_embedded=bool(runner.pending))
     return _OpenRun(flow_run, control, page, threading.Event())
+
+
+def _created(api: Api, begin: Begin) -> dict[str, Any]:
+    """The server answered a moment ago, so one slow request must not cost the run its record."""
+    for _ in range(2):
+        with suppress(httpx.TimeoutException):
+            return dict(create_flow_run(api, begin).json())
+    return dict(create_flow_run(api, begin).json())
 
 
 def _see_to_the_end_or_leave(run: _OpenRun, runner: Introduce) -> None:

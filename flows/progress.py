@@ -16,7 +16,7 @@ _LONGEST_PAUSE_S = 60.0
 _PAUSE_PER_S = 0.2  # so a short run has a few lines, and a night does not have thousands
 
 
-class RunProgress:
+class FlowProgress:
     def __init__(self, page: RunPage, suite: str, cases: int, ended: int, failed: int) -> None:
         self.cases, self.ended, self.failed = cases, ended, failed
         self._page = page

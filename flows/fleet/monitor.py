@@ -156,7 +156,9 @@ class FleetMonitor:
             return "it did not run as a shard"
         if differs := difference(start, self._expected):
             return differs
-        if (start.shard.number, frozenset(record.planned_ids)) != (shard.number, shard.cases):
+        planned, left_out = set(record.planned_ids), start.budget.left_out if start.budget else 0
+        is_whole = planned <= shard.cases and len(planned) + left_out >= len(shard.cases)
+        if start.shard.number != shard.number or not is_whole:
             return "it ran other cases than it was given"
         return None
 

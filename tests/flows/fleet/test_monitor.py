@@ -9,7 +9,8 @@ from staged_runs import StagedRun, planned
 
 from npuflow.flows.fleet.hosts import HostError, ShardStatus
 from npuflow.flows.fleet.monitor import FleetMonitor, FleetShard, WaitLimits
-from npuflow.records.events import Outcome, Shard, Stop
+from npuflow.records.events import Budget, Outcome, Shard, Stop
+from npuflow.suites.coverage import Coverage
 
 PICKUP_S, SILENCE_S = 100, 10
 
@@ -179,3 +180,11 @@ def test_a_pause_reaches_the_shards_that_are_still_going():
     for paused in (False, True, False, False):
         fleet.monitor.set_paused(paused)
     assert fleet.pauses == [(2, True), (2, False)]
+
+
+@pytest.mark.parametrize("left_out", [0, 1])
+def test_a_shard_may_lack_only_the_cases_that_its_budget_left_out(left_out):
+    fleet = Fleet()
+    fleet.one.cases = frozenset("ac")
+    fleet.ends(1, "A", results(1, budget=Budget(60, left_out, Coverage(2, 0, 0))))
+    assert fleet.rejected == ([] if left_out else [(1, "A")])
