@@ -59,6 +59,8 @@ def find_cards(
     """
     ids = None if wanted is None else _checked(wanted)
     kind = required if device == "auto" and required else device
+    if variable and not re.fullmatch(r"[A-Za-z_]\w{0,63}", variable, re.ASCII):
+        raise InputError(f"{variable!r} cannot name a variable. Give one like MLU_VISIBLE_DEVICES.")
     if variable and device in ("auto", "other"):
         # Cards that a back end knows must have its locks, or two runs could share one.
         known = (name for name, each in _BACK_ENDS.items() if variable == each.VARIABLE)
@@ -66,7 +68,7 @@ def find_cards(
         if kind == "other":
             return Found("other", _other_cards(variable, ids, environ))
     if kind == "host":
-        return Found("host", _host_cards(ids, environ))
+        return Found("host", _host_cards(ids, variable, environ))
     if kind != "auto" and kind not in _BACK_ENDS:
         raise InputError(f"{kind!r} is not a kind of card. Use auto, ascend, cuda, rocm or host.")
     absences = {}
@@ -89,7 +91,9 @@ def find_cards(
                 f"This machine has a driver for {vendor} cards, but {absences[vendor]}. {fix}"
             )
     notice = "No vendor's tool is on PATH, so cases run on host cards: slots on the CPU."
-    return Found("host", _host_cards(ids, environ), (f"No accelerator was found. {notice}",))
+    return Found(
+        "host", _host_cards(ids, variable, environ), (f"No accelerator was found. {notice}",)
+    )
 
 
 def check_health(card: Card, environ: Mapping[str, str]) -> CardHealth:
@@ -149,9 +153,13 @@ def _checked(wanted: Sequence[str]) -> list[str]:
     return ids
 
 
-def _host_cards(ids: Sequence[str] | None, environ: Mapping[str, str]) -> tuple[Card, ...]:
+def _host_cards(
+    ids: Sequence[str] | None, variable: str | None, environ: Mapping[str, str]
+) -> tuple[Card, ...]:
     """A run on these has locked no real card, so it must see none."""
     env = {each.VARIABLE: "" for each in _BACK_ENDS.values() if each.is_installed(environ)}
+    if variable:
+        env[variable] = ""
     names = _plain_names(ids or DEFAULT_HOST_CARDS)
     return tuple(Card("host", name, name, "host", f"host-{name}", env) for name in names)
 
@@ -160,8 +168,6 @@ def _other_cards(
     variable: str, ids: Sequence[str] | None, environ: Mapping[str, str]
 ) -> tuple[Card, ...]:
     """No tool lists them, so they are those that the user names."""
-    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", variable, re.ASCII):
-        raise InputError(f"{variable!r} cannot name a variable. Give one like MLU_VISIBLE_DEVICES.")
     value = environ.get(variable, "all")
     visible = None if value == "all" else split_ids(value) or []
     names = _plain_names(list(dict.fromkeys(ids or visible or ())))

@@ -117,7 +117,8 @@ def run_on_terminal(
         request = context.request(case, started, placement)
         request.work_dir.parent.mkdir(exist_ok=True)  # a run that built nothing leaves none
         request.make_work_dir()
-        env = {**setup.environ, **request.env, "PWD": str(case.cwd)}
+        environ = setup.environ if cards else setup.cpu_environ
+        env = {**environ, **request.env, "PWD": str(case.cwd)}
         if case.entry:
             env |= setup.executors[case.entry].variables(case, placement)
         where = f"on card {env['NPUFLOW_CARD']}" if cards else "with no card"

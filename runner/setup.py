@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from npuflow.devices.card import Card, ascending
+from npuflow.devices.card import Card, ascending, vendor_env
 from npuflow.devices.cpus import auto_jobs, usable_cpus, workers_that_fit
 from npuflow.devices.discovery import Found, find_cards
 from npuflow.processes.commands import without_prefect
@@ -53,6 +53,11 @@ class RunSetup:
     """By the name of each entry whose tests have been listed."""
     cards_for_builds: tuple[Card, ...] = ()
     """Those that the user named, where no case runs on a card. A build may still look at them."""
+
+    @property
+    def cpu_environ(self) -> dict[str, str]:
+        """A build may ask a card for its arch, so it sees those of the run, and no others."""
+        return {**self.environ, **vendor_env(self.cards or self.cards_for_builds)}
 
 
 def set_up(

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from npuflow.devices.card import vendor_env
 from npuflow.devices.named_locks import HostNames
 from npuflow.processes.commands import Supervisor, suspend
 from npuflow.processes.fork_server import ForkServer
@@ -47,10 +46,8 @@ class Resources:
         self.names = HostNames(priority, owner)
         may_lock_names = setup.suite.entries or any(case.locks for case in setup.cases)
         name_fds = self.names.fds if may_lock_names else ()
-        # A build may ask a card for its arch, so it sees those of the run, and no others.
-        cpu_environ = {**setup.environ, **vendor_env(setup.cards or setup.cards_for_builds)}
         self.cpu = Supervisor(
-            cpu_environ, exclusive=False, held_fds=held_fds, inherited_fds=name_fds
+            setup.cpu_environ, exclusive=False, held_fds=held_fds, inherited_fds=name_fds
         )
         locks = card_locks(setup.cards if with_cards else (), per_card, priority, owner)
         self.slots = make_slots(locks, per_card, setup.environ, held_fds, name_fds)

@@ -346,6 +346,7 @@ def test_host_cards_hide_the_cards_that_the_machine_has_and_no_others(machine, b
     _, environ = machine(2, "cuda")
     assert find_cards("host", None, environ=environ).cards[0].env == {"CUDA_VISIBLE_DEVICES": ""}
     assert find_cards("host", None, environ=bare).cards[0].env == {}
+    assert find_cards("host", None, variable="MLU", environ=bare).cards[0].env == {"MLU": ""}
 
 
 def test_any_vendors_cards_are_those_named_or_those_that_its_variable_shows(bare):
