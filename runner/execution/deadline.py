@@ -39,12 +39,14 @@ class Deadline:
         if self._to_finish is None:
             return False
         self._to_finish = set(filter(self._is_open, self._to_finish)) or self._unfinished()
-        return not self._to_finish
+        # With nothing left out, the run is a whole one, and so waits for the rest of a build.
+        record = self._recorder.record
+        return not self._to_finish and bool(record.left_out or self._has_open_cases())
 
     def conclude(self) -> Stop | None:
         """Leave out what has not started. Return the error, if that is all there was."""
         record = self._recorder.record
-        if not self.is_over() or all(case.ended for case in record.cases.values()):
+        if not (self.is_over() and self._has_open_cases()):
             return None
         self._recorder.add(BudgetSpent(at_s=self._recorder.now_s()))
         if record.start.shard or any(case.ended and case.stages for case in record.cases.values()):
@@ -56,6 +58,9 @@ class Deadline:
         records, by_id = self._recorder.record.cases, {case.id: case for case in self._cases}
         begun = (name for name in by_id if name in records and _has_begun(records[name]))
         return set(filter(self._is_open, with_all_they_need(begun, by_id)))
+
+    def _has_open_cases(self) -> bool:
+        return not all(case.ended for case in self._recorder.record.cases.values())
 
     def _is_open(self, name: str) -> bool:
         """A placeholder has no record once its tests have taken its place."""
