@@ -9,7 +9,13 @@ from npuflow.reports.scope import budget_text, coverage_fields, covered_by_plan
 from npuflow.runner.planning.plan import RunPlan
 from npuflow.runner.setup import RunSetup
 from npuflow.scheduling.analysis.forecast import Alternatives, Forecast
-from npuflow.scheduling.batching.task_costs import overhead_s, task_count, tasks_saved
+from npuflow.scheduling.batching.task_costs import (
+    MOST_CASES,
+    overhead_s,
+    task_count,
+    tasks_saved,
+    window_count,
+)
 from npuflow.scheduling.timeline import Span
 from npuflow.suites.case import STAGES
 
@@ -72,7 +78,10 @@ def _figures(forecast: Forecast) -> Document:
 
 def _tasks(planned: RunPlan, chosen: Forecast) -> Document:
     batches = planned.plan.batches
-    tasks = task_count(planned.workload, batches)
+    if len(planned.workload) > MOST_CASES:
+        tasks = window_count(planned.workload, chosen.pools.cards, chosen.makespan_s)
+    else:
+        tasks = task_count(planned.workload, batches)
     saved: Counter[str] = Counter()
     for batch in batches:
         saved[batch.mode] += tasks_saved(planned.workload, batch)

@@ -19,15 +19,13 @@ from npuflow.records.journal import JOURNAL_NAME, JournalTail
 from npuflow.records.layout import LOGS, PREPARE_LOG
 from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
+from npuflow.scheduling.batching.task_costs import MOST_CASES
 from npuflow.server.api import api_problem
 from npuflow.server.private_api import QuietState, ignore_suspension
 from npuflow.tasks.grouper import StageGrouper
 from npuflow.tasks.submitter import TaskSubmitter
 from npuflow.tasks.threads import until_done
 from npuflow.tasks.windows import WindowGrouper
-
-MOST_CASES = 10_000
-"""A run with more gets its tasks from `tasks.windows`."""
 
 _READ_EVERY_S = 0.05
 _READ_BYTES = 2**20

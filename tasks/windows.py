@@ -18,12 +18,11 @@ from npuflow.records.events import (
     StageStarted,
 )
 from npuflow.runner.flow.messages import Follow
+from npuflow.scheduling.batching.task_costs import SHORTEST_WINDOW_S, WINDOW_SHARE
 from npuflow.suites.case import Stage
 from npuflow.suites.text import counted
 from npuflow.tasks.stages import FailedStage, StageGroup
 
-_SHORTEST_S = 5.0
-_SHARE_OF_THE_RUN = 0.1  # so the number of tasks grows only with the logarithm of the run's time
 _MOST_NAMED = 5000
 _NOT_BY_EXIT_CODE = (Outcome.XFAILED, Outcome.XPASSED, Outcome.SKIPPED)
 
@@ -126,7 +125,7 @@ class WindowGrouper:
         key = f"window.{card}.{at_s}.{len(self._windows)}"
         group = self._begin(StageGroup(stage, f"{stage} cases{place}", key, at, at), card)
         group.tags.update(("batch", stage))
-        closes_s = at_s + max(_SHORTEST_S, _SHARE_OF_THE_RUN * at_s)
+        closes_s = at_s + max(SHORTEST_WINDOW_S, WINDOW_SHARE * at_s)
         window = self._windows[group] = _Window(group, place, closes_s, set())
         self._current[stage, card] = window
         return window

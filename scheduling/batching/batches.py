@@ -12,6 +12,7 @@ from math import inf
 from npuflow.scheduling.batching.packing import Packer, merged
 from npuflow.scheduling.batching.stage_alignment import lined_up
 from npuflow.scheduling.batching.task_costs import (
+    MOST_CASES,
     TASK_CPU_S,
     idle_share,
     overhead_s,
@@ -39,6 +40,8 @@ _TIE = 1.01
 
 def batched(workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bool]) -> Plan:
     """The plan with batches, if any are worth making. It is never longer than `plan`."""
+    if len(workload) > MOST_CASES:
+        return plan
     workload = _with_quick_tests(workload)
     short = short_cases(workload, may_batch)
     if _are_costly(workload, short):
@@ -52,6 +55,8 @@ def batched(workload: Workload, pools: Pools, plan: Plan, may_batch: Sequence[bo
 
 def may_need_batches(workload: Workload, may_batch: Sequence[bool]) -> bool:
     """If not, `batched` changes nothing."""
+    if len(workload) > MOST_CASES:
+        return False
     short = short_cases(_with_quick_tests(workload), may_batch)
     return _are_costly(workload, short) or task_count(workload, ()) >= NODE_CAP
 

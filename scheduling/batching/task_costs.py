@@ -9,6 +9,12 @@ RUNNER_CPU_S = 0.015
 SERVER_CPU_S = 0.025
 TASK_CPU_S = RUNNER_CPU_S + SERVER_CPU_S
 
+MOST_CASES = 10_000
+"""A larger run has no batches. It has a task for each card, stage and window of time."""
+SHORTEST_WINDOW_S = 5.0
+WINDOW_SHARE = 0.1
+"""Of the run's time so far. So the number of tasks grows only with the logarithm of that time."""
+
 _CONTENTION = 0.1
 """The share of the tasks' CPU time that is assumed to come out of the commands' time."""
 
@@ -17,6 +23,15 @@ def task_count(workload: Workload, batches: Sequence[Batch]) -> int:
     """How many Prefect tasks a run makes if no case is tried twice."""
     unbatched = sum(map(sum, workload.has_stage))
     return unbatched - sum(tasks_saved(workload, batch) for batch in batches)
+
+
+def window_count(workload: Workload, cards: int, makespan_s: float) -> int:
+    """About how many tasks a run of over `MOST_CASES` makes."""
+    windows, now_s = 1, SHORTEST_WINDOW_S
+    while now_s < makespan_s:
+        windows, now_s = windows + 1, now_s + max(SHORTEST_WINDOW_S, WINDOW_SHARE * now_s)
+    builds, runs, verifies = map(any, zip(*set(workload.has_stage), strict=True))
+    return windows * (builds + runs * max(cards, 1) + verifies)
 
 
 def tasks_saved(workload: Workload, batch: Batch) -> int:

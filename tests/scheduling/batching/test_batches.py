@@ -14,7 +14,13 @@ from planning_workloads import pools, workload_of, workloads
 
 from npuflow.scheduling.batching import batches as batching
 from npuflow.scheduling.batching.batches import batched, candidates, short_cases
-from npuflow.scheduling.batching.task_costs import idle_share, overhead_s, task_count
+from npuflow.scheduling.batching.task_costs import (
+    MOST_CASES,
+    idle_share,
+    overhead_s,
+    task_count,
+    window_count,
+)
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.scheduling.simulator import simulate
 from npuflow.scheduling.workload import Batch, Plan, Pools
@@ -175,6 +181,13 @@ def test_an_order_with_no_priority_for_runs_is_kept():
 def test_an_untimed_suite_is_batched_just_under_the_node_cap(chained):
     workload = uniform(3500, 0, needs={b: [a] for a, b in pairwise(range(3500)) if chained})
     assert 9990 < task_count(workload, in_suite_order(workload).batches) < 10_000
+
+
+def test_a_run_that_prefect_shows_in_windows_of_time_gets_no_batches():
+    workload = uniform(MOST_CASES + 1, 0.01)
+    assert in_suite_order(workload).batches == ()
+    assert not batching.may_need_batches(workload, [True] * len(workload))
+    assert window_count(workload, cards=2, makespan_s=12) == 3 * (1 + 2 + 1)
 
 
 def test_the_node_cap_takes_the_lightest_cases_first():
