@@ -14,7 +14,7 @@ from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from npuflow.deployments import engine
 from npuflow.deployments.worker_flows import WORKER_TOKEN, stop_flows
-from npuflow.flows.run_names import FLOW_NAME, name_scheduled_runs
+from npuflow.flows.run_names import FLOW_NAME, name_unstarted_runs
 from npuflow.processes.channel import Channel
 from npuflow.server.api import current_api
 from npuflow.server.dead_runs import end_dead_runs
@@ -33,7 +33,7 @@ class _StraightToEngine(ProcessJobConfiguration):
 def _tidy(gone_worker: str | None) -> None:
     with suppress(httpx.HTTPError), current_api() as api:
         end_dead_runs(api, FLOW_NAME, gone_worker)
-        name_scheduled_runs(api)
+        name_unstarted_runs(api)
 
 
 async def _work(pool: str, channel: Channel[bool, str]) -> None:

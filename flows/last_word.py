@@ -17,6 +17,7 @@ from npuflow.processes.children import start_child
 from npuflow.server.api import Api, current_api, current_state, end_flow_run
 
 _PATIENCE_S = 60.0
+_LOOKS = 5  # `end_dead_runs` may end the run just before the worker does
 
 
 def name_results(flow: object, flow_run: Any, state: Any) -> None:
@@ -46,7 +47,9 @@ def main() -> None:
         with suppress(httpx.HTTPError), Api(settings) as api:
             while _is_cancelling(api, flow_run) and time.monotonic() < give_up_at:
                 time.sleep(0.2)
-            end_flow_run(api, flow_run, "It was cancelled.")
+            for _ in range(_LOOKS):
+                end_flow_run(api, flow_run, "It was cancelled.")
+                time.sleep(1)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,11 @@ def name_run(api: Api, flow_run: Mapping[str, Any], *words: str | None) -> None:
         api.patch(f"/flow_runs/{flow_run['id']}", json={"name": name})
 
 
-def name_scheduled_runs(api: Api) -> None:
-    """No flow has run for these yet. A deployment's first tag is the name of its suite."""
+def name_unstarted_runs(api: Api) -> None:
+    """No flow has run for these. A deployment's first tag is the name of its suite."""
     ours = {"flows": {"name": {"any_": [FLOW_NAME]}}}
-    waiting = ours | {"flow_runs": {"state": {"type": {"any_": ["SCHEDULED"]}}}}
+    unstarted = {"start_time": {"is_null_": True}}
+    waiting = ours | {"flow_runs": unstarted, "sort": "EXPECTED_START_TIME_DESC"}
     runs = [
         run for run in api.post("/flow_runs/filter", json=waiting).json() if _is_random(run["name"])
     ]

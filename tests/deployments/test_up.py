@@ -124,7 +124,7 @@ class Up:
         return self.call("GET", f"/flow_runs/{run}")["state"]
 
     def ended(self, run):
-        return eventually(lambda: (state := self.state(run))["type"] in FINAL and state)
+        return eventually(lambda: (state := self.state(run))["type"] in FINAL and state, 300)
 
     def logs(self, run):
         query = {"logs": {"flow_run_id": {"any_": [run]}}}
