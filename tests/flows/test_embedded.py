@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -58,13 +59,15 @@ def leave_pending(suite, results):
     """As bda8325 left a run whose recorder was killed."""
     pending = folder() / "pending" / "1700000000.000000-key"
     shutil.copytree(results, pending / "copy")
+    journal = pending / "copy" / "journal.jsonl"
+    journal.write_text(re.sub('"suite":"\\w+"', f'"suite":"{suite}"', journal.read_text()))
     (pending / "results").symlink_to("copy")
     (pending / "running").touch()
     said = {
         "version": 1,
         "begin": ["key", suite, "/suite", 1700000000.0],
         "journal": ["/results", 0],
-        "head": (results / "journal.jsonl").read_bytes()[:200].hex(),
+        "head": journal.read_bytes()[:200].hex(),
         "end": [0, ""],
         "ended_at": 1700000001.0,
     }
