@@ -24,7 +24,7 @@ _WHOLE_LOG_BYTES = 2**16
 class BuildStages:
     def __init__(self, project: CTestTree, cases: Sequence[Case], run: RunControl) -> None:
         assert project.builder
-        self.loop = BuildLoop(project, (project.catalog[case].needs for case in cases))
+        self.loop = BuildLoop(project, [project.catalog[case].needs for case in cases])
         self._project = project
         self._builder = project.builder
         self._run = run

@@ -175,15 +175,12 @@ class Builder:
         offset = progress.stat().st_size if progress.exists() else 0
         watcher = on_linked and asyncio.create_task(self._watch(progress, offset, on_linked))
         try:
-            call = await self._tools.call(
+            return await self._tools.call(
                 command, self.tool.tree, timeout_s=self._timeout_s, log=log
             )
         finally:
             if watcher:
                 watcher.cancel()
-        if call.finished.stopped:
-            raise asyncio.CancelledError
-        return call
 
     async def _watch(self, progress: Path, offset: int, on_linked: OnLinked) -> None:
         """A line that is missed, as when Ninja shortens its log, only delays a test."""

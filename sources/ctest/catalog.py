@@ -76,7 +76,7 @@ class Catalog:
         is_parallel = arguments.is_parallel or level != "1"
         # Some trees rely on the order in which a plain `ctest` runs their tests.
         is_in_order = has_one_slot and not (is_parallel or host.sharded)
-        self._sequence = self._lock_prefix + entry.name if is_in_order else None
+        self.sequence = self._lock_prefix + entry.name if is_in_order else None
 
     def __getitem__(self, case: Case) -> CatalogEntry:
         return self.listed[self._entry.test_id(case)]
@@ -223,7 +223,7 @@ class Catalog:
             "run": (Step("run", shell_command(test, self._shown_program(listed), listed.unset)),),
             "env": env,
             "definition": definition_of(test, self._host.suite.folder),
-            "sequence": self._sequence,
+            "sequence": self.sequence,
             "tags": tuple(test.values("LABELS")),
             "after": tuple(map(self._entry.case_name, dict.fromkeys(after.get(name, ())))),
             "companions": (*listed.set_ups, *map(self._entry.case_name, companions)),

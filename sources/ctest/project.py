@@ -31,6 +31,7 @@ from npuflow.suites.errors import InputError
 from npuflow.suites.messages import quoted_list
 
 _SPEC_TEST_TIMEOUT_S = 120.0
+_ORDERING = {"COST", "DEPENDS"}
 
 
 class CTestTree:
@@ -214,7 +215,9 @@ class CTestTree:
         unsure = set(self._discovering) - fresh.difference(self._standing_in)
         if any(test.is_included for test in self._discovered.get(None, ())):
             await self._build_now(builder, builder.wanted)
-        if self._arguments.by_number or any(map(self.links_to_others, self._discovered)):
+        discovered = (test for name in self._discovering for test in self._discovered[name])
+        moves = self.catalog.sequence and any(t.properties.keys() & _ORDERING for t in discovered)
+        if moves or self._arguments.by_number or any(map(self.links_to_others, self._discovered)):
             deferred = set()
         elif host.earlier is not None:
             names = {n: self.catalog.placeholder_name(n) for n in self._discovering}
