@@ -127,7 +127,8 @@ def _source(case: CaseRecord, error: Raised) -> Hashable:
     if error.place:
         return error.type, "" if error.type in _SAME_IN_ANY_PLACE else error.place
     matrix = (planned.repeat_of or planned.name).partition("[")[0]
-    return error.type, stage and (stage.stage, stage.reason), matrix, planned.variant
+    ending = stage and (stage.stage, without_values(stage.reason, frozenset()))
+    return error.type, ending, matrix, planned.variant
 
 
 def _very_words(case: CaseRecord, error: Raised) -> list[Hashable]:

@@ -98,6 +98,14 @@ def test_a_missing_module_is_one_problem_wherever_it_is_imported(tmp_path):
     assert count(tmp_path, *errors) == 1
 
 
+def test_one_rule_that_the_cases_of_a_matrix_break_is_one_problem(tmp_path):
+    reasons = {"mm[1]": "latency is 52.5", "mm[2]": "latency is 700", "mm[3]": "no metrics file"}
+    run = StagedRun(tmp_path, [planned(name, "r") for name in reasons])
+    for name, reason in reasons.items():
+        run.ran(name, 0, 1, Ending.FAILED, rc=0, reason=reason)
+    assert [len(problem.cases) for problem in problems_of(run.finish().record())] == [2, 1]
+
+
 def test_the_error_of_a_script_is_read_from_its_traceback(tmp_path):
     script = tmp_path / "check.py"
     script.write_text(
