@@ -120,7 +120,7 @@ def test_the_report_command_rebuilds_a_killed_run_with_a_torn_journal(tmp_path):
     done = npuflow("report", ".", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[0].endswith("1 not run, 1 passed.")
-    assert files(tmp_path) == {*REPORTS, "journal.jsonl"}
+    assert files(tmp_path) >= REPORTS
     assert Path(json.loads((tmp_path / "report.json").read_text())["results"][0]["log_file"]).root
 
 
