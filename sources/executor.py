@@ -144,6 +144,11 @@ class Executor:
         raise NotImplementedError
 
     @property
+    def judges_cases_together(self) -> bool:
+        """Whether its verdict needs all its cases in one run, so that a resume repeats them."""
+        return False
+
+    @property
     def is_busy(self) -> bool:
         """Whether it has work of no single case under way, for which the run's end must wait."""
         return False

@@ -69,7 +69,11 @@ def rest_of(earlier: Record, setup: RunSetup, options: RunOptions, outdated: Set
             f"{earlier.folder}: the suite no longer lists {quoted_list(gone)}. Start a new run."
         )
     built_on = [name for name, _ in blocked(sorted(outdated), dependents_in(cases).__getitem__)]
-    again = _with_fixtures(earlier, cases, {*unfinished, *outdated, *built_on})
+    wanted = {*unfinished, *outdated, *built_on}
+    if earlier.stop:
+        whole = {name for name, own in setup.executors.items() if own.judges_cases_together}
+        wanted.update(case.id for case in cases if case.entry in whole)
+    again = _with_fixtures(earlier, cases, wanted)
     cases = [case for case in as_options_say(cases, options) if case.id in again]
     cases = _with_blocked(earlier, cases)
     return replace(setup, cases=without_outside_edges(cases), pools=start.pools)

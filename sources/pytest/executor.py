@@ -69,6 +69,10 @@ class PytestExecutor(Executor):
             self._finishing = self.launcher.spawn(self._finish())
 
     @property
+    def judges_cases_together(self) -> bool:
+        return bool(self.collected.gate)
+
+    @property
     def is_busy(self) -> bool:
         """The main session has the last word, so a run that is stopped before it is not green."""
         return bool(self._finishing and not self._finishing.done())

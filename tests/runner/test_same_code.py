@@ -176,3 +176,16 @@ def test_a_resume_refuses_an_edit_and_tears_down_what_a_passed_test_used(top):
     finish(*args, "--resume", exit_code=1)
     assert results_of(top)["unit/test_pool.py::test_leaks"]["status"] == "PASS"
     assert names_run(top) == ["first"]
+
+
+@pytest.mark.slow
+def test_a_resume_repeats_a_session_that_judges_its_tests_together(top):
+    fixture, _, tests = LEAKS.replace("module", "session").partition("def test_leaks")
+    (top / "conftest.py").write_text(fixture.replace("assert not", "assert"))
+    (top / "test_a.py").write_text("def test_fills(pool): pool.append(1)")
+    (top / "test_b.py").write_text("import os, time" + tests.partition("append(1)")[2])
+    args = arguments(top, [{"name": "unit", "pytest": {"python": sys.executable}}])
+    with background(*args):
+        eventually((top / "test.hung").exists)
+        eventually(lambda: '"case_ended"' in (top / "out" / "journal.jsonl").read_text())
+    finish(*args, "--resume", exit_code=0)
