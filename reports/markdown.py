@@ -7,24 +7,19 @@ from npuflow.records.events import Outcome
 from npuflow.records.logs import log_excerpt
 from npuflow.records.record import Record
 from npuflow.reports import results
-from npuflow.reports.commands import next_steps, repeat_command
+from npuflow.reports.commands import next_steps
 from npuflow.reports.explanation import Explanation, advice_text, change_lines, figure_lines
-from npuflow.reports.problems import Problem, by_history, problems_of, tally
+from npuflow.reports.problems import Problem, by_history, tally
 from npuflow.reports.scope import scope_lines
 from npuflow.reports.text import choice_lines, commit_text, metrics_text
 from npuflow.suites.text import duration, listed, one_line
 
 _ROWS = 30
-_ARTIFACT_ROWS = 100
 _IN_FULL = 5
 """Problems, with their logs and commands."""
 _LOG_BYTES = 2000
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]|[<>&@]|(?<=\w):(?=//|\w+:)|(?<=www)\.")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}  # Prefect's V1 UI decodes few others
-# Narrower than _MARKUP, so that a name such as layer_norm[rows=5] and its log's path do not match.
-_CHANGED_BY_MARKDOWN = re.compile(
-    r"[\\`*<&@\n\r]|(?<!\w)_|~.*~|\]\(|://|www\.|^[^\w/]|^\d+[.)](?!\S)", re.IGNORECASE
-)
 
 
 def summary_markdown(record: Record, explanation: Explanation) -> str:
@@ -50,31 +45,6 @@ def summary_markdown(record: Record, explanation: Explanation) -> str:
     if log := results.failed_prepare_log(record):
         blocks.insert(3, _fenced(log_excerpt(log, limit_bytes=_LOG_BYTES)))
     return "\n\n".join(blocks) + "\n"
-
-
-def failure_rows(record: Record) -> list[dict[str, str | list[str]]]:
-    """A row for each problem, for a table artifact of Prefect's."""
-    problems = problems_of(record)
-    rows = [
-        {
-            "problem": problem.title,
-            "shared": "; ".join(f"{label} {text}" for label, text in problem.facts.items()),
-            "repeat": repeat_command(record, problem.cases[0]),
-        }
-        for problem in problems[:_ARTIFACT_ROWS]
-    ]
-    if rest := problems[_ARTIFACT_ROWS:]:
-        more = f"{len(rest):,} more are in report.html"
-        rows.append({"problem": more, "shared": "", "repeat": ""})
-    return [{column: _cell(text) for column, text in row.items()} for row in rows]
-
-
-def _cell(text: str) -> str | list[str]:
-    """Prefect's V1 UI renders a string as Markdown and HTML, and its V2 UI would show escapes.
-
-    Both show a list as text: V2 as its one item, and V1 as JSON.
-    """
-    return [text] if _CHANGED_BY_MARKDOWN.search(text) else text
 
 
 def escaped(text: str, limit: int = 300) -> str:

@@ -12,7 +12,6 @@ from staged_runs import StagedRun, grid_run, grid_test, planned, red_night
 from npuflow.records.events import Ending, Raised
 from npuflow.records.signature import signature
 from npuflow.reports.conditions import separating
-from npuflow.reports.markdown import failure_rows
 from npuflow.reports.problems import problems_of
 from npuflow.reports.terminal import closing_lines
 from npuflow.reports.writer import write_reports
@@ -46,9 +45,8 @@ def test_three_causes_are_three_problems_and_every_report_says_the_same_of_them(
     ]
     terminal = "\n".join(line.text for line in closing_lines(record, explanation))
     markdown = (tmp_path / "summary.md").read_text().replace("\\", "").replace("&gt;", ">")
-    rows = failure_rows(record)
-    assert len(rows) == 3 and len(terminal.splitlines()) < 35
-    for text in (terminal, markdown, str(rows)):
+    assert len(terminal.splitlines()) < 35
+    for text in (terminal, markdown):
         for own in problems:
             assert f"{len(own['cases'])} cases failed in the same way: {own['error']}" in text
             assert own["only_with"] in text and own["place"] in text

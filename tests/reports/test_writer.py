@@ -19,7 +19,7 @@ from npuflow.records import events as ev
 from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.records.logs import log_tail
 from npuflow.reports.explanation import explain
-from npuflow.reports.markdown import failure_rows, summary_markdown
+from npuflow.reports.markdown import summary_markdown
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg
 from npuflow.reports.writer import REPORT_FILES, write_reports
 from npuflow.scheduling.workload import Estimate
@@ -176,29 +176,6 @@ def test_names_and_logs_stay_text_in_markdown(tmp_path):
     assert page.findtext(".//ol/li") == f"{name} failed: ````"
     assert page.findtext(".//pre/code") == "```\n# <script>\n````\n"
     assert not {element.tag for element in page.iter()} & {"img", "a", "em", "s", "script", "h1"}
-
-
-def test_a_failure_row_says_how_to_repeat_the_case(tmp_path):
-    (row,) = failure_rows(failing(tmp_path, "-mm[n=1 2]").record())
-    assert row["repeat"] == "npuflow run /suites/kernels '--exact-filter=-mm[n=1 2]'"
-    assert row["problem"] == ["-mm[n=1 2] failed: boom"]
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("*a*", "<b>x</b>", "[x](y)", "`a`", "a\\.b", "&lt;", "__init__", "a ~b~", "# a", "- a"),
-        *("1. a", "> a", "[a]: b", "a@example.com", "www.example.com", "http://example.com"),
-    ],
-)
-def test_a_cell_that_markdown_would_change_is_not_a_string(tmp_path, name):
-    (row,) = failure_rows(failing(tmp_path, name).record())
-    assert row["problem"] == [f"{name} failed: boom"]
-
-
-def test_the_cells_of_an_ordinary_failure_are_strings(tmp_path):
-    (row,) = failure_rows(failing(tmp_path, "layer_norm[rows=5,cols=33]").record())
-    assert {type(cell) for cell in row.values()} == {str}
 
 
 def test_names_stay_text_in_the_picture(tmp_path):
