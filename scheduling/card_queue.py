@@ -4,19 +4,19 @@ Runs start in the order of their ranks. The first that does not fit has slots re
 later runs may use those only if they should end before it can start (EASY backfilling).
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Set
-from functools import cache
-from itertools import chain, compress, count
-from math import ceil, inf
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain, count
+from math import ceil
 
+from npuflow.scheduling.card_demands import CardDemands, interned
 from npuflow.scheduling.card_memory import CardMemory
 from npuflow.scheduling.card_slots import Allocation, CardSlots, Demand, Reservation, Slots
-from npuflow.scheduling.named_locks import NamedLocks, Names
+from npuflow.scheduling.card_standing import CardStanding
+from npuflow.scheduling.named_locks import NamedLocks
 from npuflow.scheduling.sequences import Piece, Sequences
 from npuflow.scheduling.topology import Cards
 from npuflow.scheduling.waiting_runs import Entry, WaitingRuns
-from npuflow.scheduling.workload import NO_SLOT, RUN, Pools, Start, Workload
+from npuflow.scheduling.workload import RUN, Pools, Start, Workload
 
 BEGUN_RANK = -1
 """A sequence that has begun goes ahead of all but second attempts."""
@@ -24,17 +24,11 @@ BEGUN_RANK = -1
 _BACKFILL_DEPTH = 128
 """How many runs of each heap are looked at to fill a wait. This keeps large suites linear."""
 
-_demand = cache(Demand)
 _ONE_CARD = Demand(1)
 
 
 class CardQueue:
-    """A slot takes runs only while it is open, which in a real run means that its lock is held.
-
-    A group is pinned to the cards of its first run. A suspended card takes only second attempts,
-    and those only if no other card can. A quarantined card takes nothing, for good. A card that
-    is `passed_over` takes only the runs for which the other cards are not enough.
-    """
+    """A slot takes runs only while it is open, which in a real run means that its lock is held."""
 
     def __init__(
         self,
@@ -44,10 +38,7 @@ class CardQueue:
         locks: NamedLocks,
         sequences: Sequences,
     ) -> None:
-        self.healthy = list(range(pools.cards))
-        self.passed_over: Set[int] = frozenset()
-        self._trusted = set(self.healthy)
-        self._suspended: set[int] = set()
+        self.standing = CardStanding(pools.cards)
         self._per_card = pools.slots
         self._slots = CardSlots(pools)
         self._locks = locks
@@ -56,28 +47,24 @@ class CardQueue:
         self.memory = CardMemory(workload, pools)
         self._following: dict[int, Allocation] = {}
         """Ready runs that have their slots: their sequence kept them, or they wait for memory."""
-        self._cleared_for: set[int] = set()
-        """The cases that failed until they had an empty card."""
         self._allocations: dict[int, Allocation] = {}
         self._reservation: Reservation | None = None
-        self._avoid: dict[int, frozenset[int]] = {}
         self._second_ranks = count(-(2**62))
-        self._unfinished: Counter[str] = Counter()
-        self._special: set[int] = set()
-        """The cases whose demand can be more than their size, besides those of sequences."""
-        self._workload = workload
+        self._set_workload(workload)
         self.use_slots(pools.workers or pools.cards * pools.slots)
-        self.extend(workload, 0)
-        self._pins: dict[str, Cards] = {g: (c,) for g, c in pins.items() if g in self._unfinished}
+        self.demands = CardDemands(
+            workload, pins, self._slots, self.memory, locks, sequences, self._is_usable
+        )
 
     def extend(self, workload: Workload, first: int) -> None:
         """The cases from `first` on are new."""
+        self._set_workload(workload)
+        self.demands.extend(workload, first)
+
+    def _set_workload(self, workload: Workload) -> None:
         self._workload = self.memory.workload = workload
         self.is_shared = self._per_card > 1 or any(0 < size < 1 for size in set(workload.cards))
         self.memory.alone.update(workload.alone)
-        self._unfinished.update(filter(None, workload.groups[first:]))
-        self._special.update(workload.locks, compress(count(), workload.groups))
-        self._review_needs()
 
     def use_slots(self, wanted: int) -> None:
         """Start runs in that many slots of all cards together, as far as the memory allows."""
@@ -102,35 +89,12 @@ class CardQueue:
     def set_free_memory(self, card: int, free_bytes: int) -> None:
         self.memory.free_bytes[card] = free_bytes
         self.use_slots(self._slots_wanted)
-        self._review_needs()
-
-    def clear_cards_for(self, case: int) -> None:
-        """From now on its runs take every slot of the emptiest cards."""
-        self._cleared_for.add(case)
-        self._unshared.add(case)
-        self._special.add(case)
-        self._slots.packs = True
-
-    def takes_whole_cards(self, case: int) -> bool:
-        return case in self._unshared
-
-    def _review_needs(self) -> None:
-        self._unshared = set(self._cleared_for)
-        if self._per_card > 1:
-            self._unshared.update(self._workload.unshared, self.memory.too_large())
-            shares = [case for case in self._unshared if self._workload.cards[case] < 1]
-            self._unshared.difference_update(shares)
-        self._slots.packs |= self._workload.has_mixed_sizes or bool(self._unshared)
-        self._special.update(self._unshared)
-        self._cards_differ = bool(self.memory.free_bytes and self.memory.cards_too_small(inf))
-        if self._cards_differ:
-            self._special.update(self._workload.device_bytes)
+        self.demands.review()
 
     def resized(self, workload: Workload, case: int) -> None:
         """The case now takes more cards, and may take fewer again after a quarantine."""
-        self._special.add(case)
         self._workload = self.memory.workload = workload
-        self._slots.packs = True
+        self.demands.resized(workload, case)
 
     def open(self, slot: int) -> None:
         self._slots.open_slot(slot)
@@ -139,29 +103,13 @@ class CardQueue:
         """Close a slot, which may be running its last runs."""
         self._slots.close_slot(slot)
 
-    def is_quarantined(self, card: int) -> bool:
-        return card not in self.healthy
-
-    def is_suspended(self, card: int) -> bool:
-        return card in self._suspended
-
-    def suspend(self, card: int) -> None:
-        self._suspended.add(card)
-        self._trusted.discard(card)
-
-    def resume(self, card: int) -> None:
-        self._suspended.discard(card)
-        if card in self.healthy:
-            self._trusted.add(card)
-
     def quarantine(self, card: int) -> None:
-        self.healthy = [other for other in self.healthy if other != card]
-        self._trusted.discard(card)
-        self._pins = {group: pin for group, pin in self._pins.items() if card not in pin}
+        self.standing.quarantine(card)
+        self.demands.pins = {g: pin for g, pin in self.demands.pins.items() if card not in pin}
         self._unpin_waiting()
 
     def move_group(self, group: str, card: int) -> None:
-        self._pins[group] = (card,)
+        self.demands.pins[group] = (card,)
         self._unpin_waiting()
 
     def slots_of(self, case: int) -> Slots:
@@ -190,13 +138,13 @@ class CardQueue:
             return True
         card = slot // self._per_card
         halves = (
-            self._demand_of(c) for piece, c, _ in self._sequences.halves() if piece.allocation
+            self.demands.of(c) for piece, c, _ in self._sequences.halves() if piece.allocation
         )
         return any(
             demand.size > 0
             and self._slots.takes(slot, demand)
             and not (alone and demand.is_wide)
-            and card in self._cards_for(demand)
+            and card in self.standing.cards_for(demand)
             for demand in chain(self._lacking_only_slots(), halves)
         )
 
@@ -222,21 +170,20 @@ class CardQueue:
     @property
     def stranded(self) -> list[int]:
         """The ready runs that need more cards than are healthy."""
-        heaps = (heap for demand, heap in self._waiting.items() if demand.size > len(self.healthy))
+        heaps = (
+            heap
+            for demand, heap in self._waiting.items()
+            if demand.size > len(self.standing.healthy)
+        )
         return sorted(case for heap in heaps for _, case in heap)
 
-    def expect_again(self, case: int, avoid: Set[int]) -> None:
-        """The case's next run goes ahead of first attempts, off the `avoid` cards if possible."""
-        self._avoid[case] = frozenset(avoid)
-        self._special.add(case)
-
     def add(self, case: int, rank: int) -> None:
-        if not self._is_special(case):
-            self._waiting.push(_demand(self._workload.cards[case]), (rank, case))
+        if not self.demands.is_special(case):
+            self._waiting.push(interned(self._workload.cards[case]), (rank, case))
         elif (piece := self._sequences.fronts.get(case)) and piece.allocation:
             self._following[case] = piece.allocation
         else:
-            self._push((next(self._second_ranks) if case in self._avoid else rank, case))
+            self._push((next(self._second_ranks) if case in self.demands.avoid else rank, case))
 
     def run_ended(self, case: int) -> None:
         """The slots of a run in a sequence stay taken until `let_go`."""
@@ -255,14 +202,9 @@ class CardQueue:
             self._slots.release(piece.allocation)
             piece.allocation = None
 
-    def member_ended(self, group: str) -> None:
-        self._unfinished[group] -= 1
-        if not self._unfinished[group]:
-            self._pins.pop(group, None)
-
     def would_start(self, case: int, run_s: float) -> bool:
         """Whether a further run would start at once. Ask straight after `take`."""
-        return self._place(case, self._demand_of(case), self._reservation, run_s) is not None
+        return self._place(case, self.demands.of(case), self._reservation, run_s) is not None
 
     def take(self, now_s: float) -> list[Start]:
         """Hand ready runs to slots that have room."""
@@ -271,12 +213,10 @@ class CardQueue:
         # Planning spends most of its time on the plain hand-off, in which there is no choice.
         while free and len(waiting) == 1 and (heap := waiting.get(_ONE_CARD)):
             case, slot = heap[0][1], free[0]
-            if case in self._special or case in self._workload.sequences:
+            if self.demands.is_special(case) or slot // self._per_card not in self.standing.trusted:
                 break
-            if slot // self._per_card not in self._trusted:
-                break
-            has_choice = len(free) > 1 and (self._pins or self._slots.packs)
-            if has_choice or self._locks.exclusive or self.is_shared or self.passed_over:
+            has_choice = len(free) > 1 and (self.demands.pins or self._slots.packs)
+            if has_choice or self._locks.exclusive or self.is_shared or self.standing.passed_over:
                 break
             waiting.remove(_ONE_CARD)
             end_s = now_s + self._workload.seconds[case][RUN]
@@ -299,7 +239,7 @@ class CardQueue:
                 self._reservation = reservation
                 return
             (_, case), demand = min(firsts)
-            if self._is_special(case) and not self._stays(case, demand):
+            if self.demands.is_special(case) and not self._stays(case, demand):
                 continue
             if found := self._choose(case, demand, reservation):
                 yield from self._start(demand, *found, now_s, reservation)
@@ -337,7 +277,7 @@ class CardQueue:
             return False
         if not (self._workload.groups[case] or self.is_shared):
             return True
-        demand = self._demand_of(case)
+        demand = self.demands.of(case)
         count = ceil(demand.size) * (self._per_card if demand.unshared else 1)
         if len(allocation.slots) != count or not {*demand.pin} <= {*allocation.cards}:
             return False
@@ -355,7 +295,10 @@ class CardQueue:
         run_s = self._run_s(first) if reservation else 0.0
         if slots := self._place(first, demand, reservation, run_s):
             return 0, slots
-        if not reservation or len(self._slots.with_room(demand, self.healthy)) < demand.size:
+        if (
+            not reservation
+            or len(self._slots.with_room(demand, self.standing.healthy)) < demand.size
+        ):
             return None
         # The longest run that fits in the wait leaves the least of it idle.
         heap = self._waiting[demand]
@@ -365,7 +308,7 @@ class CardQueue:
             if reservation.has_time_for(run_s := self._run_s(case))
         ]
         for run_s, _, index, case in sorted(fitting, reverse=True):
-            if self._demand_of(case, demand.locks) == demand:
+            if self.demands.of(case, demand.locks) == demand:
                 slots = self._place(case, demand, reservation, run_s)
                 return (index, slots) if slots else None
         return None
@@ -373,7 +316,7 @@ class CardQueue:
     def _place(
         self, case: int, demand: Demand, reservation: Reservation | None, run_s: float
     ) -> Slots | None:
-        size, cards = demand.size, self._cards_for(demand)
+        size, cards = demand.size, self.standing.cards_for(demand)
         slots = self._slots.with_room(demand, cards)
         if reservation:
             locks = self._workload.locks
@@ -381,15 +324,21 @@ class CardQueue:
                 return None
             if not reservation.has_time_for(run_s):
                 slots = [slot for slot in slots if reservation.spare.get(slot, size) >= size]
-        if self._per_card > 1 and not demand.is_wide and (lead := self._home_of(case)) in slots:
+        if (
+            self._per_card > 1
+            and not demand.is_wide
+            and (lead := self.demands.home_of(case)) in slots
+        ):
             slots = [lead]
-        return self._slots.best(demand, slots, cards, self._owed() if len(slots) > 1 else {})
+        return self._slots.best(demand, slots, cards, self.demands.owed() if len(slots) > 1 else {})
 
     def _reserve(self, case: int, demand: Demand, now_s: float) -> Reservation | None:
         """A run that needs one slot gets the next anyway, unless shares keep filling them."""
         if not (demand.is_wide or self._slots.shared) or self._locks.block(demand.locks):
             return None
-        return self._slots.reserve(case, demand, self._cards_for(demand), now_s, self._reservation)
+        return self._slots.reserve(
+            case, demand, self.standing.cards_for(demand), now_s, self._reservation
+        )
 
     def _start(
         self,
@@ -412,7 +361,7 @@ class CardQueue:
         piece = self._sequences.fronts.get(case)
         allocation = self._slots.allocate(slots, size, now_s + run_s)
         if piece:
-            if (lead := self._home_of(case)) in slots:
+            if (lead := self.demands.home_of(case)) in slots:
                 allocation.lead = lead
             piece.allocation = piece.homes[size] = allocation
         if not fits:
@@ -423,74 +372,23 @@ class CardQueue:
     def _started(self, case: int, allocation: Allocation, piece: Piece | None) -> Start:
         self._locks.runs += 1
         self._allocations[case] = allocation
-        self._avoid.pop(case, None)
+        self.demands.run_started(case, allocation.cards)
         if self.is_shared:
             self.memory.run_started(case, allocation.cards)
         if piece:
             allocation.is_kept = piece.start + 1 < piece.end
-        if group := self._workload.groups[case]:
-            self._pins[group] = tuple(dict.fromkeys(self._pins.get(group, ()) + allocation.cards))
         return case, RUN, allocation.slots[0]
-
-    def _is_special(self, case: int) -> bool:
-        return case in self._special or case in self._workload.sequences
-
-    def _demand_of(self, case: int, waited_for: Names = ()) -> Demand:
-        workload = self._workload
-        size, group = workload.cards[case], workload.groups[case]
-        pin: Cards = ()
-        if group and group in self._pins:
-            pin = self._pins[group][: ceil(size)]
-        elif (piece := self._sequences.fronts.get(case)) and not piece.splittable:
-            home = piece.homes.get(size)
-            pin = home.cards if home and self._is_usable(home) else ()
-        names = workload.locks.get(case, ())
-        if names and not waited_for and not self._locks.block(names):
-            names = ()
-        too_small = frozenset[int]()
-        if self._cards_differ:
-            need = inf if case in self._cleared_for else workload.device_bytes.get(case, 0)
-            too_small = self.memory.cards_too_small(need) if need else too_small
-        return _demand(size, case in self._unshared, pin, self._avoid.get(case), names, too_small)
-
-    def _home_of(self, case: int) -> int:
-        """The slot whose worker has the fixtures of the case's sequence."""
-        piece = self._sequences.fronts.get(case)
-        home = piece and piece.homes.get(self._workload.cards[case])
-        return home.lead if home else NO_SLOT
-
-    def _cards_for(self, demand: Demand) -> Collection[int]:
-        allowed = self._allowed_for(demand)
-        if not (self.passed_over or demand.too_small):
-            return allowed
-        # A first attempt can wait for a suspended card, which may be cleared.
-        in_reach = self.healthy if demand.avoid is None else allowed
-        unwanted = demand.too_small.union(self.passed_over).difference(demand.pin)
-        if sum(card not in unwanted for card in in_reach) < demand.size:
-            return allowed
-        return [card for card in allowed if card not in unwanted]
-
-    def _allowed_for(self, demand: Demand) -> Collection[int]:
-        size, pin, avoid = demand.size, demand.pin, demand.avoid
-        if avoid is None:
-            return self._trusted.intersection(pin) if len(pin) >= size else self._trusted
-        if len(pin) >= size:
-            return pin
-        others = [card for card in self.healthy if card in pin or card not in avoid]
-        allowed = others if len(others) >= size else self.healthy
-        trusted = [card for card in allowed if card in pin or card in self._trusted]
-        return trusted if len(trusted) >= size else allowed
 
     def _lacking_only_slots(self) -> list[Demand]:
         waiting = self._waiting
         while not all(self._stays(heap[0][1], demand) for demand, heap in list(waiting.items())):
             pass
-        healthy = len(self.healthy)
+        healthy = len(self.standing.healthy)
         return [d for d in waiting if d.size <= healthy and not self._locks.block(d.locks)]
 
     def _stays(self, first: int, demand: Demand) -> bool:
         """A run's demand can change as it waits. It is moved once it is the first of its heap."""
-        if self._demand_of(first, demand.locks) == demand:
+        if self.demands.of(first, demand.locks) == demand:
             return True
         self._push(self._waiting.remove(demand))
         return False
@@ -501,7 +399,7 @@ class CardQueue:
                 self._push(entry)
 
     def _push(self, entry: Entry) -> None:
-        self._waiting.push(self._demand_of(entry[1]), entry)
+        self._waiting.push(self.demands.of(entry[1]), entry)
 
     def _run_s(self, case: int) -> float:
         """How long the run, or the sequence that it opens, should hold its slots."""
@@ -510,10 +408,4 @@ class CardQueue:
 
     def _is_usable(self, allocation: Allocation) -> bool:
         is_open = self._slots.open.issuperset(allocation.slots)
-        return is_open and self._trusted.issuperset(allocation.cards)
-
-    def _owed(self) -> dict[int, int]:
-        owed: dict[int, int] = {}
-        for group, pin in self._pins.items():
-            owed[pin[0]] = owed.get(pin[0], 0) + self._unfinished[group]
-        return owed
+        return is_open and self.standing.trusted.issuperset(allocation.cards)

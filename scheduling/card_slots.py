@@ -85,7 +85,7 @@ class CardSlots:
         self.in_use = pools.cards * pools.slots
         """How many slots take runs: the first of each card, then the second, and so on."""
         self._pools = pools
-        self._per_card = pools.slots
+        self.per_card = pools.slots
 
     def open_slot(self, slot: int) -> None:
         if slot not in self.open and not self.taken[slot]:
@@ -101,8 +101,8 @@ class CardSlots:
         if size < 1:
             self.shared.add(slots[0])
         cards = slots
-        if self._per_card > 1:
-            cards = tuple(dict.fromkeys(slot // self._per_card for slot in slots))
+        if self.per_card > 1:
+            cards = tuple(dict.fromkeys(slot // self.per_card for slot in slots))
         allocation = Allocation(slots, cards, size, end_s, slots[0])
         for slot in slots:
             if not self.taken[slot]:
@@ -120,7 +120,7 @@ class CardSlots:
 
     def with_room(self, demand: Demand, cards: Collection[int]) -> list[int]:
         """The open slots of `cards` that could take their part of such a run now."""
-        per_card, size = self._per_card, demand.size
+        per_card, size = self.per_card, demand.size
         if size >= 1:
             free = [slot for slot in self.free if slot // per_card in cards]
             return [slot for slot in free if self.takes(slot, demand)] if per_card > 1 else free
@@ -129,7 +129,7 @@ class CardSlots:
 
     def takes(self, slot: int, demand: Demand) -> bool:
         """Whether such a run may be put in the slot. One that takes whole cards needs them all."""
-        card, index = divmod(slot, self._per_card)
+        card, index = divmod(slot, self.per_card)
         if demand.size < 1:
             return index == 0
         return demand.unshared or index * self._pools.cards + card < self.in_use
@@ -143,7 +143,7 @@ class CardSlots:
         """
         if not slots:
             return None
-        per_card = self._per_card
+        per_card = self.per_card
         if demand.size < 1:
             sign = -1 if self.packs else 1
             return (min(slots, key=lambda s: (owed.get(s // per_card, 0), sign * self._load(s))),)
@@ -171,7 +171,7 @@ class CardSlots:
         """The slots in which the run could start soonest. None if too few are open."""
         if earlier is None or earlier.case != case:
             earlier = Reservation(case, inf, {each for taken in self.taken for each in taken})
-        per_card, share = self._per_card, min(demand.size, 1)
+        per_card, share = self.per_card, min(demand.size, 1)
         room = {
             slot: self._next_room(slot, share, now_s, earlier.ahead)
             for slot in sorted(self.open)
@@ -223,10 +223,10 @@ class CardSlots:
 
     def _by_card(self, demand: Demand, slots: Iterable[int]) -> dict[int, list[int]]:
         """The cards on which `slots` are enough for the run, and what it would take of each."""
-        each = self._per_card if demand.unshared else 1
+        each = self.per_card if demand.unshared else 1
         on_card: dict[int, list[int]] = {}
         for slot in sorted(slots):
-            on_card.setdefault(slot // self._per_card, []).append(slot)
+            on_card.setdefault(slot // self.per_card, []).append(slot)
         return {card: own[:each] for card, own in on_card.items() if len(own) >= each}
 
     def _load(self, slot: int) -> float:

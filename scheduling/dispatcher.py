@@ -194,7 +194,7 @@ class Dispatcher:
 
     def restart(self, case: int, avoid: Set[int] = frozenset()) -> None:
         """Start a parked case again from its build, to run off the `avoid` cards if possible."""
-        self.cards.expect_again(case, avoid)
+        self.cards.demands.expect_again(case, avoid)
         self._begin(case)
 
     def end_turn(self, case: int) -> None:
@@ -219,7 +219,7 @@ class Dispatcher:
 
     def restart_on_empty_cards(self, case: int) -> None:
         """As `restart_alone`, with the idle workers gone too."""
-        self.cards.clear_cards_for(case)
+        self.cards.demands.clear_cards_for(case)
         if self.workload.cards[case] < 1:
             self._resize(case, 1)
         if self._may_go_last(case):
@@ -252,7 +252,7 @@ class Dispatcher:
     def quarantine(self, card: int) -> None:
         """A run that is left with too few cards does not hold up the rest of its sequence."""
         self.cards.quarantine(card)
-        sizes, healthy = self.workload.cards, len(self.cards.healthy)
+        sizes, healthy = self.workload.cards, len(self.cards.standing.healthy)
         for case in self._widened:
             if sizes[case] > healthy > 0 and self._state[case] != RUN:
                 self.workload.resize(case, healthy)
@@ -425,7 +425,7 @@ class Dispatcher:
         self._state[case] = state
         self.unfinished -= 1
         if group := self.workload.groups[case]:
-            self.cards.member_ended(group)
+            self.cards.demands.member_ended(group)
         if case in self._sequences.places:
             self._leave_sequence(case)
         for follower in self.workload.followers[case]:

@@ -47,7 +47,7 @@ class CardSharing:
             if abs(usage.free_bytes - queue.memory.free_bytes[card]) > CONTEXT_BYTES:
                 queue.set_free_memory(card, usage.free_bytes)
         if self._host:
-            busy = [usages[card].busy for card in queue.healthy if card in usages]
+            busy = [usages[card].busy for card in queue.standing.healthy if card in usages]
             load = self._host.read(min((b for b in busy if b is not None), default=None))
             queue.use_slots(better_count(queue.slots_in_use, load, is_wanted=queue.wants_slots))
 

@@ -60,10 +60,10 @@ class SlotKeeper:
 
     def pass_over(self, cards: Mapping[int, str], notify: Notify) -> None:
         """From now on, these take only the runs that the others cannot. Each has its reason."""
-        for number in cards.keys() - self._queue.passed_over:
-            if number in self._queue.healthy:
+        for number in cards.keys() - self._queue.standing.passed_over:
+            if number in self._queue.standing.healthy:
                 notify(f"Card {self._cards[number][0].card.id} is passed over: {cards[number]}.")
-        self._queue.passed_over = cards.keys()
+        self._queue.standing.passed_over = cards.keys()
 
     def occupy(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
@@ -118,7 +118,7 @@ class SlotKeeper:
         await asyncio.gather(*self._releases.values())
 
     def _wanted(self, slot: Slot, alone: bool = False) -> bool:
-        if self.paused or self._queue.is_quarantined(slot.card_number):
+        if self.paused or self._queue.standing.is_quarantined(slot.card_number):
             return False
         return slot.card_number in self._to_probe or self._queue.has_run_for(slot.number, alone)
 
@@ -174,7 +174,7 @@ class SlotKeeper:
     def _offer(self, slot: Slot) -> None:
         card = slot.card_number
         is_closed = slot.number in self._flow.closed_slots
-        if slot.draining or self.paused or is_closed or self._queue.is_quarantined(card):
+        if slot.draining or self.paused or is_closed or self._queue.standing.is_quarantined(card):
             self._drain(slot)
         elif slot.is_open or slot.state is SlotState.STARTING or card in self.probing:
             pass
@@ -208,7 +208,9 @@ class SlotKeeper:
         """A slot that an executor keeps stays ours, unless two runs would wait for each other."""
         is_outranked = self._ticket and slot.lock.is_outranked(self._ticket.since_s)
         is_kept = slot.is_kept and not is_outranked
-        slot.draining = not is_kept or slot.wedged or self._queue.is_quarantined(slot.card_number)
+        slot.draining = (
+            not is_kept or slot.wedged or self._queue.standing.is_quarantined(slot.card_number)
+        )
         if slot.draining:
             self._close(slot)
         if not (slot.runs or is_kept):
@@ -231,9 +233,9 @@ class SlotKeeper:
 
     def _show_state(self, slot: Slot) -> None:
         state = slot.state
-        if self._queue.is_quarantined(slot.card_number):
+        if self._queue.standing.is_quarantined(slot.card_number):
             state = SlotState.QUARANTINED
-        elif self._queue.is_suspended(slot.card_number):
+        elif self._queue.standing.is_suspended(slot.card_number):
             state = SlotState.SUSPENDED
         elif slot.releasing:
             state = SlotState.QUEUED if self._wanted(slot) else SlotState.FREE

@@ -14,25 +14,21 @@ from npuflow.records.events import (
     CasesAdded,
     Outcome,
     RunFailed,
-    SlotChanged,
-    SlotState,
-    Spilled,
     StageStarted,
     Stop,
 )
 from npuflow.records.layout import log_name
 from npuflow.runner.cards.gathering import WaitNotices
-from npuflow.runner.cards.probe import probe
-from npuflow.runner.cards.sampler import CardSampler
 from npuflow.runner.cards.sharing import CardSharing
-from npuflow.runner.cards.slot_keeper import SlotKeeper
 from npuflow.runner.cards.slots import POLL_S, Slot, placement_on
 from npuflow.runner.execution.batches import Batcher, RunningBatch
+from npuflow.runner.execution.card_watch import CardWatch
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.runner.execution.cleanup import Cleanup
 from npuflow.runner.execution.deadline import Deadline
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.execution.result_tracker import ResultTracker
+from npuflow.runner.execution.spills import SpillWatch
 from npuflow.runner.execution.stage import RunContext
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
@@ -76,8 +72,6 @@ class Pipeline:
         self._resources = resources
         self._names = resources.names
         self._cpu = Placement(resources.cpu)
-        self._survey = resources.survey
-        self._sampler = CardSampler(resources.slots, resources.survey, recorder)
         self._loop = asyncio.get_running_loop()
         outputs = CaseOutputs(planned.baseline, planned.known_failures)
         self._context = RunContext(
@@ -90,7 +84,6 @@ class Pipeline:
         self._running = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._search: asyncio.Task[None] | None = None
-        self._spill: tuple[int, float, int] | None = None
         self._stop: Stop | None = None
         self._limit: tuple[int, Stop] | None = None
         self._is_waking = False
@@ -115,16 +108,21 @@ class Pipeline:
         self._batcher = Batcher(
             self._cases, self._attempts, self._dispatcher, self._tracker, self._context
         )
-        self._keeper = SlotKeeper(
-            resources.slots,
+        self._spills = SpillWatch(self._cases, self._dispatcher, recorder)
+        self._cards = CardWatch(
+            resources,
             setup.pools.slots,
             self._dispatcher.cards,
+            self._sharing,
+            self._policy,
+            self._context,
+            recorder,
             flow,
-            probe=self._probe,
-            show=self._show,
             wake=self._wake,
             spawn=self._spawn,
+            is_stopped=lambda: bool(self._stop),
         )
+        self._keeper = self._cards.keeper
 
     async def run(self) -> Stop | None:
         """Return why the run stopped early, if it did."""
@@ -132,12 +130,11 @@ class Pipeline:
         self._set_paused(self._resources.is_paused)
         if self._setup.device != "host":
             for number in range(len(self._setup.cards)):
-                self._keeper.unchecked.add(number)
-                self._spawn(self._check_at_start(number))
+                self._cards.check_at_start(number)
         self._search = self._spawn(finish_plan(self._planned, self._dispatcher, self._recorder))
         self._poll()
         await self._over.wait()
-        self._sampler.close()
+        self._cards.close()
         self._tracker.close()
         self._recorder.flush()
         await self._resources.close_executors()
@@ -264,10 +261,7 @@ class Pipeline:
             self._loop.call_later(POLL_S, self._poll)
 
     def _poll_locks(self) -> None:
-        self._sampler.poll()
-        self._keeper.pass_over(self._survey.passed_over, self.notify)
-        self._sharing.poll(self._survey.usages, self._survey.idle_usages)
-        self._keeper.poll()
+        self._cards.poll()
         if self._keeper.paused:
             self._names.withdraw()
             return
@@ -297,7 +291,7 @@ class Pipeline:
             self._with_locks(self._keeper.tend)
             if not (self._running or self._keeper.paused or self._keeper.has_work()):
                 self._with_locks(self._at_rest)
-        self._note_spill()
+        self._spills.note(is_dispatching=not (self._stop or self._keeper.paused))
         self._recorder.flush()
         is_idle = not self._running and not self._keeper.probing
         if is_idle and (self._stop or not self._has_work_left or self._deadline.is_over()):
@@ -422,41 +416,3 @@ class Pipeline:
             self._policy.quarantine(slot.card_number, what)
         if not slots:
             self._recorder.notify(f"On the CPU, {what}.")
-
-    async def _check_at_start(self, card: int) -> None:
-        if fault := await self._survey.fault_at_start(card):
-            self._policy.quarantine(card, fault)
-        self._keeper.pass_over(self._survey.passed_over, self.notify)
-        self._keeper.unchecked.discard(card)
-
-    async def _probe(self, slot: Slot) -> None:
-        if self._stop:
-            return
-        if self._setup.suite.probe:  # a command, which needs the card to itself
-            own = (each for each in self._keeper.slots if each.card_number == slot.card_number)
-            await asyncio.gather(*(each.end_idle_processes() for each in own))
-        fault = await probe(slot, self._context, self._survey, self._recorder.notify)
-        if fault or not self._stop:  # a probe that was cut short clears no card
-            self._policy.probed(slot.card_number, fault)
-
-    def _show(self, slot: Slot, state: SlotState) -> None:
-        index = slot.number % self._setup.pools.slots
-        at_s = self._recorder.now_s()
-        self._recorder.add(SlotChanged(at_s=at_s, card=slot.card.id, slot=index, state=state))
-
-    def _note_spill(self) -> None:
-        held = None if self._stop or self._keeper.paused else self._dispatcher.held_back
-        if self._spill and self._spill[0] != held:
-            case, start_s, in_use_bytes = self._spill
-            self._spill = None
-            self._recorder.add(
-                Spilled(
-                    at_s=self._recorder.now_s(),
-                    start_s=start_s,
-                    case=self._cases[case].id,
-                    asked_bytes=self._dispatcher.workload.memory_bytes[case],
-                    in_use_bytes=in_use_bytes,
-                )
-            )
-        if held is not None and not self._spill:
-            self._spill = (held, self._recorder.now_s(), self._dispatcher.memory_in_use)

@@ -87,7 +87,11 @@ class ResultTracker:
             if self._options.until_fail:
                 return Stop("--until-fail stopped at the first failure", 1)
             return Stop(f"--max-failures {most} was reached", 1)
-        if not self._dispatcher.cards.healthy and self._card_ids and self._dispatcher.needs_a_card:
+        if (
+            not self._dispatcher.cards.standing.healthy
+            and self._card_ids
+            and self._dispatcher.needs_a_card
+        ):
             return Stop("no healthy card is left", MachineError.exit_code)
         return None
 
@@ -95,7 +99,7 @@ class ResultTracker:
         """Ask when nothing else is under way, so that the cases that still fit run first."""
         if not (stranded := self._dispatcher.cards.stranded):
             return None
-        case, healthy = self._cases[stranded[0]], len(self._dispatcher.cards.healthy)
+        case, healthy = self._cases[stranded[0]], len(self._dispatcher.cards.standing.healthy)
         left = "only one is" if healthy == 1 else f"only {healthy} are"
         cards = self._dispatcher.workload.cards[stranded[0]]
         reason = f'"{case.id}" needs {cards:g} cards, and {left} healthy'

@@ -97,7 +97,7 @@ class Crowding:
     def solitude_for(self, case: int, event: StageEnded, crowd: Crowd) -> Solitude | None:
         """How to try a case again that did not pass. None if its attempt counts as it is."""
         before = self._solitude.get(case)
-        if before is Solitude.EMPTY_CARD or self._cards.takes_whole_cards(case):
+        if before is Solitude.EMPTY_CARD or case in self._cards.demands.unshared:
             return self._settle(case, event)
         wanted = Solitude.NO_OTHER_RUN if crowd.others else Solitude.EMPTY_CARD
         if not crowd.others and not self._has_other_workers(case):

@@ -195,7 +195,7 @@ class RetryPolicy:
         return event.doubt is not None and event.doubt not in self._attempts[case].doubts
 
     def _width_for(self, event: StageEnded) -> int:
-        return min(event.cards_wanted, len(self._dispatcher.cards.healthy))
+        return min(event.cards_wanted, len(self._dispatcher.cards.standing.healthy))
 
     def _try_without_doubt(self, case: int, event: StageEnded, culprit: int | None) -> None:
         assert event.doubt
@@ -340,7 +340,9 @@ class RetryPolicy:
                 return True
             if failure.culprit is None or failure.culprit in self._crowded_out:
                 return failure.stage.inconclusive and not failure.crowd
-            is_on_sick_card = any(map(self._dispatcher.cards.is_quarantined, failure.cards))
+            is_on_sick_card = any(
+                map(self._dispatcher.cards.standing.is_quarantined, failure.cards)
+            )
             has_failed = self._verdict(failure.culprit)
             return is_on_sick_card or (not is_final if has_failed is None else has_failed)
 

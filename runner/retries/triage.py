@@ -116,7 +116,7 @@ class Triage:
         self._cards = dispatcher.cards
         self._has_retry = has_retry
         self._can_probe = can_probe
-        self._evidence = {card: _Evidence() for card in self._cards.healthy}
+        self._evidence = {card: _Evidence() for card in self._cards.standing.healthy}
         self._run_numbers = count()
         self._runs: dict[int, tuple[Sequence[int], int]] = {}
         self._failures: defaultdict[int, list[_Suspicion]] = defaultdict(list)
@@ -224,7 +224,7 @@ class Triage:
         victims = tuple(dict.fromkeys(failure.case for failure in failures))
         self.findings.append(Quarantined(card, reason, victims))
         parked = [f.case for f in failures if f in self.held.get(f.case, ())]
-        healthy = len(self._cards.healthy)
+        healthy = len(self._cards.standing.healthy)
         sizes = self._dispatcher.workload.cards
         for case in parked:
             self._dispatcher.end_turn(case)
@@ -309,9 +309,9 @@ class Triage:
         elif not evidence.awaited:
             self._advance_trial(card)
         if evidence.probing or evidence.trial:
-            self._cards.suspend(card)
+            self._cards.standing.suspend(card)
         else:
-            self._cards.resume(card)
+            self._cards.standing.resume(card)
 
     def _proof(self, evidence: _Evidence) -> str | None:
         cleared = [failure for failure in evidence.streak if failure.passed_elsewhere]
@@ -339,7 +339,7 @@ class Triage:
 
     def _advance_trial(self, card: int) -> None:
         evidence = self._evidence[card]
-        others = set(self._cards.healthy) - {card}
+        others = set(self._cards.standing.healthy) - {card}
         if not evidence.trial:
             for failure in self._held_on(card):
                 self._try_timeout_elsewhere(failure)
@@ -384,7 +384,7 @@ class Triage:
             self._try_elsewhere(failure.case)
 
     def _try_elsewhere(self, case: int) -> bool:
-        healthy = set(self._cards.healthy)
+        healthy = set(self._cards.standing.healthy)
         streaks = {c: len(self._evidence[c].streak) for c in healthy - self._failed_on(case)}
         if not streaks or self._moves[case] == len(self._evidence) - 1:
             return False

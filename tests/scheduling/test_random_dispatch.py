@@ -45,7 +45,7 @@ def check_overlap(running, cases, queue, pools):
         size = queue.memory.workload.cards[number]
         assert size == ceil(each.cards) or (size == each.cards and not each.metrics)
         assert len({slot // pools.slots for slot in slots}) == ceil(size)
-        is_whole = size >= 1 and queue.takes_whole_cards(number)
+        is_whole = size >= 1 and number in queue.demands.unshared
         assert len(slots) == ceil(size) * (pools.slots if is_whole else 1)
         assert is_whole or not (each.metrics and size and pools.slots > 1)
         assert not 0 < size < 1 or slots[0] % pools.slots == 0
@@ -111,7 +111,7 @@ def play_at_random(rng):
             if stage == RUN:
                 running.add(number)
                 assert closed.isdisjoint(queue.slots_of(number))
-                assert slot == NO_SLOT or set(queue.cards_of(number)) <= set(queue.healthy)
+                assert slot == NO_SLOT or set(queue.cards_of(number)) <= set(queue.standing.healthy)
                 if (
                     cases[number].sequence
                     and number not in retried
@@ -132,12 +132,14 @@ def play_at_random(rng):
             added = [
                 drawn_case(rng, f"d{n}", [c.id for c in cases[:stub]], pools) for n in range(3)
             ]
-            added = [each for each in added if each.cards <= len(queue.healthy)]
+            added = [each for each in added if each.cards <= len(queue.standing.healthy)]
             end(stub, True, dispatcher.extend(stub, added, {}))
             cases += added
         elif not events:
             assert queue.stranded, "deadlock"
-            assert all(cases[number].cards > len(queue.healthy) for number in queue.stranded)
+            assert all(
+                cases[number].cards > len(queue.standing.healthy) for number in queue.stranded
+            )
             break
         else:
             now, _, number = heappop(events)

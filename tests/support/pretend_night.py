@@ -67,7 +67,7 @@ class Night:
                 self.policy.hurry()
             while self.policy.decisions:
                 self._obey(self.policy.decisions.pop(0))
-            if not self.dispatcher.unfinished or not self.dispatcher.cards.healthy:
+            if not self.dispatcher.unfinished or not self.dispatcher.cards.standing.healthy:
                 return
             for start in self.dispatcher.starts(self._now):
                 self._start(*start)
