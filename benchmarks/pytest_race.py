@@ -51,6 +51,7 @@ WORKLOADS = {
     "uneven": Workload(uneven, has_history=True),
     "networkx": Workload(lambda _: ["--pyargs", "networkx"]),
     "huge": Workload(partial(tiny, 50_000)),
+    "vast": Workload(partial(tiny, 200_000)),
 }
 
 

@@ -73,7 +73,7 @@ class MemoryGauge:
         with suppress(Exception):
             self._before = _most("memory_reserved")
             for runtime in _started_runtimes():
-                for device in filter(runtime.memory_reserved, _devices_of(runtime)):
+                for device in filter(runtime.max_memory_reserved, _devices_of(runtime)):
                     runtime.reset_peak_memory_stats(device)
 
     def stop(self) -> int | None:

@@ -1,10 +1,12 @@
 """A worker sees one card, and no test is lost for that."""
 
 import json
+import sys
 
 import pytest
 from fake_smi import FakeSmi
 from generated_suites import TORCH
+from pretend_gpu.ledger import install
 
 pytestmark = pytest.mark.slow
 
@@ -114,3 +116,23 @@ def test_only_an_override_that_matches_nothing_in_the_whole_suite_is_refused(
     run = suite.npuflow("list", "--device", "host")
     assert run.rc == rc
     assert (f'match: "{match}" matches no test' in run.output) == bool(rc)
+
+
+def test_each_test_has_its_own_peak_and_leaves_no_cache(project, tmp_path):
+    tests = """
+        import pytest, torch
+
+        def test_before_the_device(): assert not torch.cuda.is_initialized()
+        @pytest.mark.parametrize("gib", [8, 1, 2])
+        def test_kernel(gib):
+            assert not torch.cuda.memory_reserved()
+            with torch.cuda.tensor(gib << 30): pass
+    """
+    suite = project({"test_a.py": tests})
+    suite.env, suite.device = suite.env | install(tmp_path), "cuda"
+    run = suite.pytest("--python", sys.executable)
+    peaks = {
+        name: (each.get("device_memory_bytes") or 0) >> 30 for name, each in run.results.items()
+    }
+    assert run.rc == 0
+    assert peaks == {"test_before_the_device": 0} | {f"test_kernel[{n}]": n for n in (8, 1, 2)}
