@@ -70,7 +70,7 @@ def _ids(ids: list[str], cards: Sequence[Card], shown: Sequence[str] | None) -> 
 
 
 def _has_name(card: Card, start: str) -> bool:
-    return any(value.startswith(start) for value in card.env.values())
+    return any(value.startswith(start) for value in (*card.address, *card.env.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +113,6 @@ class ResourceGrants:
         env = {"CTEST_RESOURCE_GROUP_COUNT": str(len(kinds))}
         env |= {name: ",".join(sorted(own)) for name, own in kinds.items()}
         env |= {name: ";".join(own) for name, own in given.items()}
-        if cards and cards[0].device == "cuda":
-            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of the ids
         return env
 
 

@@ -9,13 +9,15 @@ Variables = Mapping[str, str | None]
 
 
 def callers_cards(cards: Sequence[Card], environ: Mapping[str, str]) -> Variables:
-    """What undoes the variables by which a run hides cards."""
-    return {name: environ.get(name) for card in cards[:1] for name in card.env}
+    """What undoes the variables by which a run hides cards. The order of their numbers stays."""
+    names = (name for card in cards[:1] for name in card.env if name != "CUDA_DEVICE_ORDER")
+    return {name: environ.get(name) for name in names}
 
 
 def shown_by(environ: Variables, cards: Sequence[Card]) -> list[str] | None:
     """The entries of the vendor's list of visible cards, if it is set."""
-    values = (environ.get(name) for card in cards[:1] for name in card.env if "VISIBLE" in name)
+    names = [name for card in cards[:1] for name in card.env]
+    values = map(environ.get, [name for name in names if "VISIBLE" in name] or names[:1])
     value = next((value for value in values if value is not None), None)
     if value is None:
         return None

@@ -3,11 +3,9 @@
 import json
 
 import pytest
-from fake_smi import uuid
 
 from npuflow.devices.card import Card
-from npuflow.sources.ctest.listing import ListedTest
-from npuflow.sources.ctest.resources import allocate, card_ids
+from npuflow.sources.ctest.resources import card_ids
 
 TESTS = """
 macro(test name)
@@ -114,7 +112,8 @@ test(share RESOURCE_GROUPS gpus:15 FIXTURES_REQUIRED spec)
 
 
 def cuda(number):
-    return Card("cuda", number, number, "H100", number, {"CUDA_VISIBLE_DEVICES": f"GPU-a{number}"})
+    env = {"CUDA_VISIBLE_DEVICES": number}
+    return Card("cuda", number, number, "H100", number, env, (f"GPU-a{number}",))
 
 
 @pytest.mark.parametrize(
@@ -134,14 +133,6 @@ def test_a_card_gets_the_id_by_which_the_caller_would_reach_it(ids, shown, expec
     assert {card.id: name for card, name in found["gpus"].items()} == expected
 
 
-def test_cuda_counts_in_the_order_of_the_ids():
-    groups = [{"requirements": [{".type": "gpus", "slots": 1}]}]
-    test, ids = ListedTest("t", ("t",), {"RESOURCE_GROUPS": groups}, ""), {"gpus": {cuda("3"): "b"}}
-    env = allocate(test, {"gpus": {"b": 1}}, ids).variables([cuda("3")], ids)
-    assert env["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:b,slots:1"
-    assert env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
-
-
 @pytest.mark.slow
 def test_only_a_test_with_an_id_from_a_specification_keeps_the_callers_cards(tree):
     tree.only_tests(f"{TESTS}test(a RESOURCE_GROUPS gpus:1)")
@@ -150,8 +141,9 @@ def test_only_a_test_with_an_id_from_a_specification_keeps_the_callers_cards(tre
     tree.run(*flags, "--", "--resource-spec-file", "spec.json", **variables)
     assert seen(tree, "a")["CTEST_RESOURCE_GROUP_0_GPUS"] == "id:1,slots:1"
     assert "CUDA_VISIBLE_DEVICES" not in seen(tree, "a")
+    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in (tree.build / "a.env").read_text()
     tree.run(*flags, **variables)
-    assert seen(tree, "a") == {"NPUFLOW_CARD": "1", "CUDA_VISIBLE_DEVICES": uuid(1)}
+    assert seen(tree, "a") == {"NPUFLOW_CARD": "1", "CUDA_VISIBLE_DEVICES": "1"}
 
 
 COUNTS = """n=$(echo ${CUDA_VISIBLE_DEVICES-0,1,2} | tr , ' ' | wc -w)
