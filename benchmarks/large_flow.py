@@ -48,7 +48,8 @@ def write_journal(folder: Path, count: int) -> int:
 
 
 def measure(folder: Path, count: int, offset: int, environ: Mapping[str, str]) -> str:
-    process, channel = start_child("npuflow.flows.local_flow", environ=environ)
+    quiet = {**environ, "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "ERROR"}
+    process, channel = start_child("npuflow.flows.local_flow", environ=quiet)
     channel.send(Introduce(None))
     channel.send(Begin(folder.name, "large", str(folder), time.time()))
     channel.send(Follow(folder, offset, "large", "large", "", None, time.time(), count, 0, 0, ()))

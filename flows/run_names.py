@@ -12,7 +12,7 @@ NAME_LABEL = "npuflow.name"
 
 def name_run(api: Api, flow_run: Mapping[str, Any], *words: str | None) -> None:
     name, now = " ".join(dict.fromkeys(filter(None, words))), flow_run["name"]
-    if name != now and ((flow_run["labels"] or {}).get(NAME_LABEL) == now or _is_random(now)):
+    if name != now and ((flow_run["labels"] or {}).get(NAME_LABEL) == now or is_random_name(now)):
         api.patch(f"/flow_runs/{flow_run['id']}/labels", json={NAME_LABEL: name})
         api.patch(f"/flow_runs/{flow_run['id']}", json={"name": name})
 
@@ -23,7 +23,9 @@ def name_unstarted_runs(api: Api) -> None:
     unstarted = {"start_time": {"is_null_": True}}
     waiting = ours | {"flow_runs": unstarted, "sort": "EXPECTED_START_TIME_DESC"}
     runs = [
-        run for run in api.post("/flow_runs/filter", json=waiting).json() if _is_random(run["name"])
+        run
+        for run in api.post("/flow_runs/filter", json=waiting).json()
+        if is_random_name(run["name"])
     ]
     for deployment in api.post("/deployments/filter", json=ours).json() if runs else ():
         for run in runs:
@@ -31,7 +33,7 @@ def name_unstarted_runs(api: Api) -> None:
                 name_run(api, run, *deployment["tags"][:1], deployment["name"])
 
 
-def _is_random(name: str) -> bool:
+def is_random_name(name: str) -> bool:
     """Whether Prefect made up this name. It does not say, so we know its words."""
     from coolname.data import config
 

@@ -3,7 +3,7 @@ from prefect.utilities.names import generate_slug
 
 from npuflow.flows.deployed_flow import suite_run
 from npuflow.flows.parameters import Parameters
-from npuflow.server.private_api import is_random_name
+from npuflow.flows.run_names import is_random_name
 from npuflow.suites.errors import InputError
 
 
