@@ -25,7 +25,7 @@ REPORT_FILES = (
 def write_reports(
     record: Record, explanation: "Explanation | None" = None, *, has_just_ended: bool = False
 ) -> "Explanation":
-    """The files that hold the verdict come first, in case the disk fills on the way.
+    """junit.xml holds the verdict and comes first, in case the disk fills on the way.
 
     If the run `has_just_ended`, its user is still waiting, and its time includes the reports.
     """
@@ -43,10 +43,11 @@ def write_reports(
 
         write("junit.xml", junit.junit_xml(record))
         explanation = explanation or Explanation(record, has_just_ended)
-        write("report.json", document.report_json(record, explanation))
         write("timings.tsv", tables.timings_tsv(record))
-        write("summary.md", markdown.summary_markdown(record, explanation))
         write("timeline.svg", timeline_svg.timeline_svg(record, explanation))
         write("trace.json", trace.trace_json(record, explanation))
+        # These three state the total time, so they come last.
+        write("report.json", document.report_json(record, explanation))
+        write("summary.md", markdown.summary_markdown(record, explanation))
         write("report.html", report_html(record, explanation, REPORT_FILES))
     return explanation
