@@ -215,8 +215,9 @@ class _Expansion:
         fields.setdefault("skip_exit_codes", self._skip_exit_codes)
         fields |= {"needs": self._targets(entry.needs), "after": self._targets(entry.after)}
         overrides = self._overrides(index)
+        env = self._env | entry.env
         for combination in combinations(entry):
-            fields["env"] = self._env | entry.env | combination
+            fields["env"] = env | combination if env else combination
             if combination:
                 fields["family"] = entry.name
                 fields["definition"] = Definition(
