@@ -155,7 +155,7 @@ class TreeListing:
     """What the project's scripts set in CTest's own environment, and so for every test."""
 
 
-class Lister:
+class TreeLister:
     def __init__(self, folder: Path, arguments: Arguments, tools: Tools, host: Host) -> None:
         ctest = shutil.which("ctest", path=host.environ.get("PATH"))
         if not ctest:

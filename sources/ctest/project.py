@@ -14,7 +14,7 @@ from npuflow.sources.ctest.catalog import Catalog
 from npuflow.sources.ctest.launch import argv_of, environment_of
 from npuflow.sources.ctest.listing import (
     ListedTest,
-    Lister,
+    TreeLister,
     TreeListing,
     has_silent_discovery,
     may_discover,
@@ -44,7 +44,7 @@ class CTestTree:
         """None if this run builds nothing."""
         self._folder = folder
         self._arguments = parse_arguments(entry.settings.args, [template.cwd, folder])
-        self._lister = Lister(folder, self._arguments, self.tools, host)
+        self._lister = TreeLister(folder, self._arguments, self.tools, host)
         self._tests: Sequence[ListedTest] = ()
         self._discovered: dict[str | None, list[ListedTest]] = {}
         """The latest listing, by the target that discovered each test, or None."""
