@@ -46,6 +46,8 @@ class CardSurvey:
         if not self.has_tool:
             return None
         was_filled = card in self.filled  # then its case could have gone nowhere else
+        await self._mark_if_empty(card)
+        self._measuring = None  # a query that began during the case would pass over its card
         await self._ask(card)
         if self._sickness(card) or was_filled or card not in self.filled:
             return self._sickness(card)
@@ -98,6 +100,14 @@ class CardSurvey:
     def _free_share(self, card: int) -> float:
         usage = self.idle_usages.get(card)
         return usage.free_bytes / usage.total_bytes if usage else 1.0
+
+    async def _mark_if_empty(self, card: int) -> None:
+        """Let it count as unused, unless a worker is still there, whose state must not be lost."""
+        own = [slot for slot in self._slots if slot.card_number == card]
+        commands = (each for slot in self._slots for each in slot.supervisor.running.values())
+        inherited = {fd for command in commands for fd in command.fds}
+        if all(inherited.isdisjoint(slot.lock.fds) for slot in own):
+            await asyncio.gather(*(slot.end_idle_processes() for slot in own))
 
     async def _ask(self, card: int) -> None:
         measuring, asked_at = self.measure(), time.monotonic()

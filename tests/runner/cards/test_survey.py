@@ -69,6 +69,28 @@ def test_memory_that_the_driver_frees_a_moment_later_convicts_no_card(host, monk
     assert sum("memory.free" in call for call in host.smi.calls) == 2
 
 
+def test_a_query_that_began_during_a_case_does_not_answer_for_its_failure(host, monkeypatch):
+    monkeypatch.setattr(module, "_FREEING_S", 0)
+    host.smi.fill(0, 15_000)
+
+    async def main():
+        host.slots[0].executors["ours"] = 1
+        host.survey.measure()
+        await asyncio.sleep(0)
+        host.slots[0].executors.clear()
+        return await host.survey.fault_now(0)
+
+    assert "another program" in asyncio.run(main())
+
+
+def test_the_memory_of_a_worker_that_lives_on_convicts_no_card(host, monkeypatch):
+    monkeypatch.setattr(module, "_FREEING_S", 0)
+    host.smi.fill(1, 15_000)
+    host.slots[1].executors[Executor()] = 0
+    host.slots[0].supervisor.running[1] = SimpleNamespace(fds=host.slots[1].fds)  # on both cards
+    assert asyncio.run(host.survey.fault_now(1)) is None and host.slots[1].executors
+
+
 def test_a_query_for_memory_that_hangs_holds_up_nothing_and_is_ended(host, monkeypatch):
     monkeypatch.setattr(module, "_PATIENCE_S", 0)
     (host.smi.folder / "hang_on_memory").touch()
