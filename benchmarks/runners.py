@@ -126,7 +126,20 @@ def timed(command: list[str], folder: Path, environ: Mapping[str, str]) -> Timed
     if runner.returncode:
         said = log_tail(folder / "output")
         raise SystemExit(f"{said}\n{command[0]} exited with {runner.returncode}.")
-    return Timed(time.monotonic() - started_s, peak_bytes / 1e6)
+    took = Timed(time.monotonic() - started_s, peak_bytes / 1e6)
+    while (url := environ.get("PREFECT_API_URL")) and _has_a_flow(url):
+        time.sleep(0.2)
+    return took
+
+
+def _has_a_flow(url: str) -> bool:
+    """A flow stores its last tasks after its command has returned, and must not slow a peer."""
+    for process in psutil.process_iter(["cmdline"]):
+        if "npuflow.flows.local_flow" in (process.info["cmdline"] or ()):
+            with suppress(psutil.Error):
+                if process.environ().get("PREFECT_API_URL") == url:
+                    return True
+    return False
 
 
 def laps(
