@@ -104,6 +104,7 @@ class SessionProcess:
         self._listener = _listen(address)
         self._loop.add_reader(self._listener, self._accept)
         shown = shlex.join((launch.python, "-m", "pytest", *launch.settings["arguments"]))
+        self._heading = f"$ {shown}\n".encode(errors="replace")  # which the supervisor writes
         argv = (launch.python, str(SCRIPT), str(settings))
         command = Command(shown, launch.cwd, output, append=True, env=launch.env, argv=argv)
         self._running = placement.supervisor.start(command, self._exited)
@@ -185,6 +186,7 @@ class SessionProcess:
             if is_cut := self._copied + len(data) < end:
                 data = _CUT_MARK.sub(b"", data)
             self._copied += len(data)
+            data, self._heading = data.removeprefix(self._heading), b""
             self._route(_PYTESTS_FRAME.sub(b"", data) if b'  File "' in data else data)
             if is_cut:
                 await asyncio.sleep(0)

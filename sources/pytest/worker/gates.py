@@ -144,7 +144,10 @@ class Gates:
         return [each for each in self._hooks(name) if _file_of(each.function) == file]
 
     def _gathers(self, hook: Any) -> bool:
-        """Whether its plugin takes the workers' data itself."""
+        """Whether its plugin exchanges data with the workers itself."""
+        source = source_of(inspect.getmodule(hook.function))
+        if self._is_installed(hook.function) and "def pytest_configure_node" in source:
+            return True
         return bool(self._of_same_plugin("pytest_testnodedown", hook))
 
     def _hears_only_reports(self, hook: Any) -> bool:

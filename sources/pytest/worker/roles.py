@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, Generator, Sequence
@@ -25,6 +26,7 @@ _RUNS_NO_TEST = {
     "help": "--help",
     "version": "--version",
 }
+_CLEARS_FILES = re.compile(r"^cacheclear$|^clea[nr]_.*dir")  # which only the first session may do
 _IDS_HOOK = "pytest_xdist_node_collection_finished"
 _XDIST_VARIABLES = {
     "workerid": "PYTEST_XDIST_WORKER",
@@ -78,7 +80,9 @@ class Role:
         if self.name == "aside":
             options.xmlpath = None
         if not self._settings["is_first"]:
-            options.cacheclear = False
+            for name, value in list(vars(options).items()):
+                if value is True and _CLEARS_FILES.search(name):
+                    setattr(options, name, False)
             if options.basetemp and self.name != "worker":  # pytest empties it
                 Path(options.basetemp).mkdir(parents=True, exist_ok=True)
                 options.basetemp = str(Path(options.basetemp, self._settings["name"]))

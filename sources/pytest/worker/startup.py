@@ -75,7 +75,7 @@ class _Conversation:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
         role, config = self._role, self._config
-        self._gates = Gates(config)
+        self._gates, session.items = Gates(config), []  # which pytest 7 lacks until it collects
         self._options = role.options(config)
         if self._settings["defers"] and self._options["is_narrowed"]:
             config.pluginmanager.unregister(self._collection.deferral)

@@ -57,6 +57,7 @@ class VerdictReader:
         """`status` is passed, failed, skipped or xfailed."""
         self._log = log
         self._has_failed = False
+        self._error_type = ""
         self._logged: set[object] = set()
 
     def fail(self, message: str) -> None:
@@ -80,9 +81,10 @@ class VerdictReader:
             self.result["reruns"] = self.result.get("reruns", 0) + 1
 
     def hear_error(self, error: pytest.ExceptionInfo[BaseException]) -> None:
-        """This follows the report that the error has failed."""
-        if "error" in self.result:
-            self.result["error"].setdefault("type", error.typename)
+        """This follows the report that the error has failed, unless a plugin holds that back."""
+        self._error_type = error.typename
+        if self._has_failed and not self.result.get("error", {}).get("type", True):
+            self.result["error"]["type"] = error.typename
         if not isinstance(error.value, _OWN_CHECKS):
             self.result["raised"] = True
 
@@ -97,7 +99,8 @@ class VerdictReader:
         message = failure_message(report)
         if report.when == "teardown":
             self.result["teardown_error"] = message
-        self.result.setdefault("error", _error_of(report))
+        if not self._has_failed:
+            self.result["error"] = {**_error_of(report), "type": self._error_type}
         self.fail(message if report.when == "call" else f"error in {report.when}: {message}")
 
     def _conclude(self, report: pytest.TestReport) -> None:
