@@ -14,15 +14,10 @@ _ASKS_FOR_CARDS = re.compile(
     rf"(?i)\b([2-9]|\d\d+|two|three|four|eight|more|multi\w*|several|enough)\b\W{{0,3}}"
     rf"(\w+\W){{0,3}}{_CARDS}s\b|multi.?{_CARDS}|{_CARDS}.?count|world.?size"
 )
-_NO_SUCH_CARD = re.compile(
-    r"(?i)invalid device (ordinal|id|index)|device (index|id).*(out of range|invalid)"
-    r"|duplicate gpu detected|error code is 107001"
-)
 
 
-def is_missing_card(error: str) -> bool:
-    """Whether a test has asked for a device that its process does not see."""
-    return bool(_NO_SUCH_CARD.search(error))
+def asks_for_cards(message: str) -> bool:
+    return bool(_ASKS_FOR_CARDS.search(message))
 
 
 class CardNeeds:
@@ -37,7 +32,7 @@ class CardNeeds:
 
     def case_ended(self, case: Case, outcome: Outcome, reason: str) -> None:
         cards = self._widened.pop(case.id, 0)
-        if outcome is Outcome.SKIPPED and _ASKS_FOR_CARDS.search(reason):
+        if outcome is Outcome.SKIPPED and asks_for_cards(reason):
             self._left_out.append(case.name)
         elif cards and outcome.status != "SKIP":
             self._learned[case.original_id] = cards

@@ -30,7 +30,7 @@ _MOST_WHOLE_COLLECTIONS = 4  # each takes memory for every test
 async def list_tests(entry: Entry, host: Host) -> Listing:
     executor = PytestExecutor(entry, host)
     try:
-        cases = await _Lister(entry, host, executor).cases()
+        cases = await _PytestLister(entry, host, executor).cases()
     except BaseException as error:
         await executor.dismiss()
         if isinstance(error, OSError):
@@ -41,7 +41,7 @@ async def list_tests(entry: Entry, host: Host) -> Listing:
     return Listing(cases, executor, is_ordered=executor.collected.found["is_reordered"])
 
 
-class _Lister:
+class _PytestLister:
     def __init__(self, entry: Entry, host: Host, executor: PytestExecutor) -> None:
         self._entry = entry
         self._host = host

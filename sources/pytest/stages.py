@@ -9,7 +9,7 @@ from npuflow.records.events import Doubt, Ending, Outcome
 from npuflow.sources.executor import CaseBatch
 from npuflow.sources.pytest.assignment import Assignment
 from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted, variables_of_test
-from npuflow.sources.pytest.card_needs import is_missing_card
+from npuflow.sources.pytest.card_needs import asks_for_cards
 from npuflow.sources.pytest.cases import DEFAULT_TIMEOUT_S
 from npuflow.sources.pytest.collected import Collected
 from npuflow.sources.pytest.main_session import MainSession
@@ -166,11 +166,11 @@ class TestRunner(StageRunner):
         if not self._hides_cards(reply) or verdict.ruins_worker or verdict.marker:
             return False
         if verdict.has_failed:
-            is_missing = is_missing_card(reply.get("error", {}).get("message", ""))
+            is_missing = "lacks_card" in reply
             main, pool = self._main.process, self._pool
             if is_missing and self._collected.found["reads_worker_id"] and not pool.has_lost_a_card:
                 pool.all_cards = main.placement if main and main.placement.cards else None
-            return is_missing
+            return is_missing or asks_for_cards(reply.get("error", {}).get("message", ""))
         if "skipped_part" in reply:
             verdict.ending, verdict.outcome = Ending.SKIPPED, None
         return verdict.ending is Ending.SKIPPED and reply["status"] != attempt.test.expects

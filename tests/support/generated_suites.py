@@ -32,6 +32,10 @@ class cuda:
             raise RuntimeError("CUDA error: invalid device ordinal")
 """
 KERNELS = """
+import torch
+
+def cards(): return torch.cuda.device_count()
+
 def add(a, b):
     return a + b
 
@@ -172,6 +176,12 @@ TESTS = [
     Part("if torch.cuda.device_count() == 1:\n    def test_NAME(): assert OK"),
     Part("def test_NAME():\n    for n in range(torch.cuda.device_count()): assert not n or OK"),
     Part("NAME = torch.cuda.device_count()\ndef test_NAME(): assert NAME == 1 or OK"),
+    Part("def test_NAME(every_card): assert len(every_card) == 1 or OK"),
+    Part("def test_NAME(): assert kernels.cards() == 1 or OK"),
+    Part("""
+        @pytest.fixture
+        def NAME(): assert torch.cuda.device_count() >= 2 or OK, "needs two GPUs"
+        def test_NAME(NAME): pass"""),
     Part("def test_NAME(): torch.cuda.set_device(0 if OK else 1)"),
 ]
 FILE_STARTS = [
@@ -188,6 +198,11 @@ import os, pytest, torch
 @pytest.fixture
 def two_cards():
     if torch.cuda.device_count() < 2: pytest.skip("alone")
+
+@pytest.fixture
+def every_card():
+    count = torch.cuda.device_count()
+    return [f"cuda:{n}" for n in range(count)]
 
 @pytest.fixture(scope="session")
 def device(): return 0

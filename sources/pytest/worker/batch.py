@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from io import FileIO
 from os import access, listdir, makedirs, rename, rmdir
-from time import monotonic
+from time import CLOCK_MONOTONIC, clock_gettime  # which libraries that stop time leave alone
 from typing import Callable, Sequence
 
 from .link import Message, RunnerLink
@@ -27,7 +27,7 @@ def run_batch(
     folder, logged = "", link.logged_bytes()
     with FileIO(passes_file, "a") as passes:
         for order in orders:
-            start_s, env = monotonic(), order["env"]
+            start_s, env = clock_gettime(CLOCK_MONOTONIC), order["env"]
             if folder and start_s > until_s:
                 break
             if folder:  # on some disks, removing one takes longer than a tiny test
@@ -43,7 +43,9 @@ def run_batch(
                 return reply
             record = link.encode({**order["record"], "events": reply.get("events")})
             memory = reply.get("device_memory_bytes", 0)
-            passes.write(f"{start_s} {monotonic() - start_s} {memory} {record}\n".encode())
+            passes.write(
+                f"{start_s} {clock_gettime(CLOCK_MONOTONIC) - start_s} {memory} {record}\n".encode()
+            )
     rmdir(folder)  # noqa: PTH106
     return {}
 

@@ -27,6 +27,8 @@ _A_WORKER = r"(workerinput|XDIST_WORKER|is_xdist_|worker_id)"
 _SKIPS_IN_A_WORKER = re.compile(
     rf"(?s){_A_WORKER}.{{0,200}}(skip|ignore|deselect)|(skip|ignore).{{0,100}}{_A_WORKER}"
 )
+_SETS_STATUS = re.compile(r"\.(exitstatus|testsfailed) *[+|]?=[^=]|pytest\.exit\(")
+_INI_KEY = re.compile(r"""addini\(\s*["'](\w+)""")
 _OPTION = re.compile(r"""["'](--[a-z][\w-]*)["']""")
 
 
@@ -166,10 +168,15 @@ class Gates:
         package = _package_of(hook.function)
         if any(_package_of(fixture.func) == package for fixture in fixtures):
             return True
+        if _SETS_STATUS.search(source_of(hook.function)):
+            return True
         adders = self._of_same_plugin("pytest_addoption", hook)
         sources = "".join(source_of(inspect.getmodule(each.function)) for each in adders)
         if not sources:
             return not re.search(r"\bfixture\b", source_of(inspect.getmodule(hook.function)))
+        configured = vars(self._config).get("_inicfg", vars(self._config).get("inicfg", ()))
+        if any(name in configured for name in _INI_KEY.findall(sources)):
+            return True
         words = [*self._config.invocation_params.args, *self._config.getini("addopts")]
         words += shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
         given = {str(word).partition("=")[0] for word in words} & set(_OPTION.findall(sources))

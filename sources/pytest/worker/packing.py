@@ -16,7 +16,7 @@ _PLAIN: dict[str, Any] = {
 }
 
 
-class _Packer(Pickler):
+class _PlainPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         """pickle asks this only about what is not exactly of a plain type."""
         if isinstance(value, type) and value in _PLAIN.values():
@@ -33,7 +33,7 @@ class _Packer(Pickler):
             return str, (object.__repr__(value),)
 
 
-class _Unpacker(Unpickler):
+class _PlainUnpickler(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "builtins" and name in _PLAIN:
             return _PLAIN[name]
@@ -42,9 +42,9 @@ class _Unpacker(Unpickler):
 
 def packed(value: Any) -> str:
     file = BytesIO()
-    _Packer(file, protocol=4).dump(value)
+    _PlainPickler(file, protocol=4).dump(value)
     return b2a_base64(file.getvalue(), newline=False).decode()
 
 
 def unpacked(text: str) -> Any:
-    return _Unpacker(BytesIO(a2b_base64(text))).load()
+    return _PlainUnpickler(BytesIO(a2b_base64(text))).load()

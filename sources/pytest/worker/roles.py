@@ -35,7 +35,7 @@ _XDIST_VARIABLES = {
 }
 
 
-class Role:
+class SessionRole:
     def __init__(self, settings: Message, link: RunnerLink) -> None:
         self.name: str = settings["role"]
         self.xdist_count = 0

@@ -23,7 +23,7 @@ from .nodes import Nodes
 from .packing import packed
 from .playback import Playback
 from .recording import REPORTING_HOOKS, Recording
-from .roles import Role
+from .roles import SessionRole
 from .running import ItemRunner
 from .verdict import first_line
 
@@ -49,7 +49,7 @@ class _Conversation:
     def __init__(self, settings: Message, link: RunnerLink) -> None:
         self._settings = settings
         self._link = link
-        self._role = Role(settings, link)
+        self._role = SessionRole(settings, link)
         self._imports = os.environ.get("NPUFLOW_IMPORTS")
         self._variables = device.CardVariables(settings["card_variables"])
         self._collection = Collection(settings, link)

@@ -13,6 +13,10 @@ from .link import Message
 _MESSAGE_CHARS = 300
 _WHOLE_MESSAGE_CHARS = 4000
 _OWN_CHECKS = (AssertionError, pytest.fail.Exception, pytest.skip.Exception)
+_NO_SUCH_CARD = re.compile(
+    r"(?i)invalid device (ordinal|id|index)|device (index|id).{0,80}(out of range|invalid)"
+    r"|duplicate gpu detected|error code is 107001"
+)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -97,6 +101,8 @@ class VerdictReader:
 
     def _hear_failure(self, report: pytest.TestReport) -> None:
         message = failure_message(report)
+        if any(map(_NO_SUCH_CARD.search, (_whole_message(report), report.capstderr))):
+            self.result["lacks_card"] = True
         if report.when == "teardown":
             self.result["teardown_error"] = message
         if not self._has_failed:

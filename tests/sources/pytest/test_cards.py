@@ -33,7 +33,18 @@ def test_a_test_gets_the_cards_that_it_counts_and_the_history_remembers(on_cards
             if cuda.device_count() < 2:
                 pytest.skip("alone")
 
-        def test_plain(): pass
+        @pytest.fixture
+        def every_card(): return range(cuda.device_count())
+
+        @pytest.fixture
+        def some_card():
+            count = cuda.device_count()
+            if not count:
+                pytest.skip()
+            return 5 % count
+
+        def test_plain(some_card): assert cuda.device_count() > 0
+        def test_loops_over_a_fixture(every_card): assert not any(every_card)
         @pytest.mark.skipif(cuda.device_count() < 2, reason="needs 2 GPUs")
         def test_marked(): assert False
         def test_fixture(pair): pass
@@ -48,12 +59,12 @@ def test_a_test_gets_the_cards_that_it_counts_and_the_history_remembers(on_cards
     """
     suite = on_cards({"test_a.py": tests})
     first = suite.pytest(cards="0,1")
-    assert first.failed == {"test_marked", "test_loops"}
+    assert first.failed == {"test_marked", "test_loops", "test_loops_over_a_fixture"}
     assert [name for name, status in first.statuses.items() if status == "SKIP"] == ["test_eight"]
     assert 'too few cards for "test_a.py::test_eight"' in first.output
     assert "," not in first.results["test_plain"]["card"]
-    assert len(first.started) == 7 + 4
-    assert len(suite.pytest(cards="0,1").started) == 7
+    assert len(first.started) == 8 + 4
+    assert len(suite.pytest(cards="0,1").started) == 8
 
 
 def test_a_suite_that_picks_its_card_by_its_workers_id_gets_one_that_is_locked(on_cards):
