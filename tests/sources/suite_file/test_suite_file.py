@@ -336,7 +336,7 @@ OVERSIZE = {
     "matrices": ({"cases": [_matrix(name, 2, 600) for name in "abc"]}, "1,000,000 cases"),
     "edges": ({"cases": [_matrix("a", 2, 40), _matrix("b", 2, 40, needs="a")]}, "2,000,000 edges"),
     "env": (
-        {"defaults": {"env": {f"V{i}": "" for i in range(1000)}}, "cases": [_matrix("a", 2, 200)]},
+        {"defaults": {"env": {f"V{i}": "" for i in range(400)}}, "cases": [_matrix("a", 2, 300)]},
         "30,000,000 values",
     ),
 }
