@@ -148,7 +148,7 @@ class PytestExecutor(Executor):
             "has_workers": not collected.is_one_session,
             "max_failures": collected.options.max_failures,
             "error_count": sum("error" in each for each in found["uncollected"]),
-            "deselected_count": found["deselected_count"],
+            "deselected_ids": found["deselected_ids"],
             "events": found.get("events"),
         }
 

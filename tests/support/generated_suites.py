@@ -245,6 +245,15 @@ HOOKS = [
                         print(report.nodeid, file=file)"""),
         Part(
             """
+            def pytest_terminal_summary(terminalreporter):
+                with open("made.txt", "w") as file:
+                    for kind, reports in terminalreporter.stats.items():
+                        for report in reports if kind else (): print(kind, report.nodeid, file=file)
+            """,
+            is_serial=True,
+        ),
+        Part(
+            """
             def pytest_runtest_logreport(report):
                 if report.when == "call":
                     with open("made.txt", "a") as file: print(report.nodeid, file=file)""",

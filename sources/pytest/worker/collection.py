@@ -127,7 +127,7 @@ class Collection:
             "functions": functions,
             "tests": [rows[id(item)] for item in items],
             "is_reordered": list(dict.fromkeys(item.path for item in items)) != list(as_found),
-            "deselected_count": len(deselected),
+            "deselected_ids": [item.nodeid for item in deselected],
             "deselected": [
                 [str(item.path), item.nodeid, describe_marks(item)]
                 for item in (deselected if self._settings["lists_deselected"] else ())

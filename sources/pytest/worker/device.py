@@ -115,8 +115,17 @@ class CardVariables:
         self.was_read = False
         plain: Any = type(os.environ)
 
+        listed: set[str] = set()
+
+        def list_all(environ: Any) -> Any:
+            """To copy all variables is not to look at these."""
+            listed.update(cards)
+            return plain.__iter__(environ)
+
         def read(environ: Any, name: str) -> Any:
-            self.was_read = self.was_read or name in cards
+            if name in cards:
+                self.was_read = self.was_read or name not in listed
+                listed.discard(name)
             return plain.__getitem__(environ, name)
 
         def write(environ: Any, name: str, value: str) -> None:
@@ -127,6 +136,7 @@ class CardVariables:
             plain.__setitem__(environ, name, value)
 
         methods = {"__getitem__": read, "__setitem__": write, "__reduce__": _as_dict}
+        methods["__iter__"] = list_all
         os.environ.__class__ = type(plain.__name__, (plain,), methods)
 
 

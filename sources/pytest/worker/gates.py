@@ -25,7 +25,7 @@ _REMOVES_FILES = re.compile(r"\b(rmtree|unlink|os\.remove|rm -r?f|write_text)\b|
 _KNOWS_OF_WORKERS = re.compile(r"workerinput|PYTEST_XDIST_WORKER|is_xdist_|xdist_worker_id")
 _A_WORKER = r"(workerinput|XDIST_WORKER|is_xdist_|worker_id)"
 _SKIPS_IN_A_WORKER = re.compile(
-    rf"(?s){_A_WORKER}.{{0,200}}(skip|ignore|deselect)|(skip|ignore).{{0,100}}{_A_WORKER}"
+    rf"(?s){_A_WORKER}.{{0,200}}(skip|ignore|pytest_deselected)|(skip|ignore).{{0,100}}{_A_WORKER}"
 )
 _SETS_STATUS = re.compile(r"\.(exitstatus|testsfailed) *[+|]?=[^=]|pytest\.exit\(")
 _INI_KEY = re.compile(r"""addini\(\s*["'](\w+)""")

@@ -37,10 +37,10 @@ class Playback:
         session.testscollected = found["count"]
         self._nodes.collected(found["ids"])
         if terminal and not has_collected:
-            deselected = 0 if self._nodes.xdist_count else found["deselected_count"]
-            terminal._numcollected, terminal.showfspath = found["count"] + deselected, False
+            deselected = [] if self._nodes.xdist_count else found["deselected_ids"]
+            terminal._numcollected, terminal.showfspath = found["count"] + len(deselected), False
             if deselected:
-                terminal.stats["deselected"] = [None] * deselected
+                terminal.stats["deselected"] = list(map(_DeselectedItem, deselected))
             terminal.report_collect(True)
 
     def _play_collection(self, found: Message) -> None:
@@ -129,6 +129,15 @@ class Playback:
                 "location": location,
             }
         )
+
+
+class _DeselectedItem:
+    """What a plugin finds in the terminal's statistics, where plain pytest has the item."""
+
+    def __init__(self, node_id: str) -> None:
+        self.nodeid, self.name = node_id, node_id.rpartition("::")[2]
+        self.keywords: dict[str, Any] = {}
+        self.user_properties: list[Any] = []
 
 
 def _events_of_lost_test(node_id: str, outcome: str, text: str) -> list[tuple[Any, ...]]:

@@ -37,7 +37,8 @@ KNOWS_OF_WORKERS = """
         if hasattr(session.config, "workerinput"):
             session.config.workeroutput["said"] = repr(session.config.workerinput["shape"])
         else:
-            note("controller")
+            stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+            note("controller", deselected=[item.nodeid for item in stats["deselected"]])
 """
 
 
@@ -45,8 +46,9 @@ KNOWS_OF_WORKERS = """
 def run(project):
     files = {"test_a.py": MEETS.format("a", "b"), "test_b.py": MEETS.format("b", "a")}
     files["test_c.py"] = "import pytest\ndef test_c(): pytest.skip('needs sm100')"
+    files["test_c.py"] += "\ndef test_unwanted(): pass"
     suite = project(files | {"conftest.py": KNOWS_OF_WORKERS})
-    options = ("-rs", "--durations=0", "-vv", "--max-warnings=1")
+    options = ("-rs", "--durations=0", "-vv", "--max-warnings=1", "-k", "not unwanted")
     return suite.pytest("--timeout", "200", "--", *options, cards="0,1")
 
 
@@ -61,13 +63,15 @@ def test_workers_have_ids_and_folders_of_their_own_without_xdist(run):
 
 def test_data_goes_to_each_worker_and_comes_back(run):
     assert [note["said"] for note in run.notes("down")][:2] == ["(2, 3)"] * 2
-    assert len(run.notes("controller")) == 1
+    assert [note["deselected"] for note in run.notes("controller")] == [
+        ["test_c.py::test_unwanted"]
+    ]
 
 
 def test_the_output_is_pytests_own(run):
     for text in ("test_a.py::test_a PASSED", "needs sm100", "slowest durations", "from b"):
         assert text in run.output
-    assert "2 passed, 1 skipped, 2 warnings" in run.output
+    assert "2 passed, 1 skipped, 1 deselected, 2 warnings" in run.output
 
 
 def test_a_gate_judges_all_workers_together(run):
