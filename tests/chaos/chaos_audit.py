@@ -105,11 +105,21 @@ def _case(played, case, results, ledger):
     if result["status"] == "FAIL" and habit not in (*ALWAYS_FAILING, "flaky"):
         lost = played.struck["supervisor killed"] and "supervisor" in result["detail"]
         on_wedged = played.wedged.intersection((result["card"] or "").split(","))
-        unprovable = on_wedged and played.plan.diagnosis == "evidence"
+        unprovable = on_wedged and (
+            played.plan.diagnosis == "evidence"
+            or _is_cleared_by_a_neighbour(name, on_wedged, ledger)
+        )
         slow = result["outcome"] == "timed_out" and name in _out_of_time(played)
         no_fixture = unmet and "is_test" in case  # CTest counts that as a failure
         if not (lost or unprovable or slow or no_fixture or name in played.killed):
             yield f"false red: nothing was wrong with {name}: {result['detail']}"
+
+
+def _is_cleared_by_a_neighbour(name, cards, ledger):
+    """A run that starts later and passes clears a shared card, though that fails a moment after."""
+    runs = [(what, case) for what, case, _, card in ledger if cards.intersection(card.split(","))]
+    later = runs[runs.index(("start", name)) :] if ("start", name) in runs else []
+    return any(what == "start" and ("ok", case) in later for what, case in later[1:])
 
 
 def _retries(played, case, results, ledger, report):

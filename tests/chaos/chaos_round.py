@@ -111,6 +111,7 @@ class Round:
             self._attend(run)
         if open_files and self.exit_code == 3:  # it may give up, but must blame no case
             self.struck["few open files, and exit 3"] += 1
+            self._take_snapshot(edit="")
             self.exit_code = None
         elif has_begun and self.exit_code == 2 and (self._edit or self._has_only_collected()):
             self._after_a_refusal()
