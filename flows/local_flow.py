@@ -24,6 +24,7 @@ from npuflow.flows.run_control import (
     COMMAND_LINE,
     RunnerChannel,
     RunnerControl,
+    RunnerStatus,
     conclude,
     create_flow_run,
 )
@@ -56,6 +57,12 @@ class _OpenRun(NamedTuple):
     control: RunnerControl
     page: RunPage
     concluded: threading.Event
+
+    def status(self) -> RunnerStatus:
+        """The command waits for the final state, so the last tasks and artifacts come after it."""
+        if self.control.over.is_set():
+            self.concluded.wait()
+        return self.control.status
 
 
 def _on_configured_server(channel: RunnerChannel, runner: Introduce) -> None:
@@ -117,7 +124,7 @@ def _follow(channel: RunnerChannel, api: Api, runner: Introduce) -> str:
             gc.freeze()
             gc.enable()
             sys.setswitchinterval(0.002)
-        run_command_flow(flow_run, page, lambda: control.status)
+        run_command_flow(flow_run, page, run.status)
     except Exception as error:  # the limits, Pause, Cancel and the verdict need no engine
         control.send(Say(f"Prefect may lack this run's tasks: {one_line(repr(error), 500)}"))
         raise
