@@ -29,7 +29,7 @@ class SentBatch:
         """Return whether the batch has ended with no test under way or unreported."""
         process = self.worker.process
         self.since_s, process.log = time.monotonic(), self.output.extend
-        process.passes_file.write_bytes(b"")
+        process.passes_file.unlink(missing_ok=True)
         request = {"orders": orders, "until_s": self.since_s + _BATCH_S}
         self._number = process.request({"do": "run_batch", **request})
         await process.until_answered(self._number, self.since_s + _BATCH_S + _GRACE_S)
@@ -37,7 +37,8 @@ class SentBatch:
 
     def take_passes(self) -> tuple[list[QuietPass], list[bytes]]:
         """Those since the last call, each with its record."""
-        data = self.worker.process.passes_file.read_bytes()
+        file = self.worker.process.passes_file
+        data = file.read_bytes() if file.exists() else b""
         lines = data[self._offset : data.rfind(b"\n") + 1].splitlines(keepends=True)
         self._offset += sum(map(len, lines))
         rows = [line.split(b" ", 3) for line in lines]

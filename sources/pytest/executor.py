@@ -174,7 +174,7 @@ class PytestExecutor(Executor):
             self.main.record_passes(records, are_heard=is_heard)
         self._tests.passed(batch.cases[: len(passes)], worker)
         batch.passed(passes)
-        if has_ended or len(passes) == len(orders):
+        if (has_ended and passes) or len(passes) == len(orders):
             await sent.last_reply(None)
             worker.process.log, worker.is_busy = worker.process.tail, False
             self._count_ended(len(passes))

@@ -82,9 +82,12 @@ class _PytestLister:
     async def _shape(self, wants_workers: bool) -> Collected:
         if not self._host.will_run:
             return await self._collected_aside(wants_workers)
-        process = self._main.start(self._wide)
+        process = self._main.start(
+            self._host.cpu if wants_workers and self._is_exclusive else self._wide
+        )
         lister = await self._start_workers() if wants_workers and not self._is_exclusive else None
-        if not await process.until_ready() and lister:  # the workers may have been in its way
+        # The workers may have been in its way, or it may need a card.
+        if not await process.until_ready() and wants_workers:
             await self._executor.dismiss()
             process, lister = self._main.start(self._wide), None
         if not await process.until_ready():
@@ -208,6 +211,8 @@ class _PytestLister:
         return worker
 
     async def _restart_main_without_cards(self) -> bool:
+        if self._main.process and not self._main.process.placement.cards:
+            return True
         await self._main.dismiss()
         return await self._main.start(self._host.cpu).until_ready()
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from io import FileIO
-from os import access, listdir, makedirs, rename, rmdir
+from os import access, listdir, mkdir, rename, rmdir
 from time import CLOCK_MONOTONIC, clock_gettime  # which libraries that stop time leave alone
 from typing import Callable, Sequence
 
@@ -30,10 +31,13 @@ def run_batch(
             start_s, env = clock_gettime(CLOCK_MONOTONIC), order["env"]
             if folder and start_s > until_s:
                 break
-            if folder:  # on some disks, removing one takes longer than a tiny test
-                rename(folder, env["NPUFLOW_WORK_DIR"])  # noqa: PTH104
-            else:
-                makedirs(env["NPUFLOW_WORK_DIR"], exist_ok=True)  # noqa: PTH103
+            try:
+                if folder:  # on some disks, removing one takes longer than a tiny test
+                    rename(folder, env["NPUFLOW_WORK_DIR"])  # noqa: PTH104
+                else:
+                    mkdir(env["NPUFLOW_WORK_DIR"])  # noqa: PTH102
+            except OSError:  # the runner meets this too, and says what is wrong
+                break
             folder = env["NPUFLOW_WORK_DIR"]
             reply = run(order)
             if reply["status"] != "passed" or not _OF_A_QUIET_PASS.issuperset(reply):
@@ -46,7 +50,8 @@ def run_batch(
             passes.write(
                 f"{start_s} {clock_gettime(CLOCK_MONOTONIC) - start_s} {memory} {record}\n".encode()
             )
-    rmdir(folder)  # noqa: PTH106
+    with suppress(OSError):
+        rmdir(folder)  # noqa: PTH106
     return {}
 
 
