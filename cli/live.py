@@ -269,7 +269,7 @@ class LiveView(Listener):
             case StageEnded(ending=Ending.FAILED | Ending.TIMED_OUT):
                 if progress.total <= _LARGE_RUN:
                     what = f"{one_line(event.case)}: {event.stage}: {one_line(event.detail)}"
-                    excused = " (this attempt does not count)" if event.inconclusive else ""
+                    excused = " (it runs again)" if event.inconclusive else ""
                     yield Line(f"  !  {what}{excused}", "red")
             case CaseEnded():
                 yield from self._results(event)
