@@ -14,7 +14,7 @@ from pathlib import Path
 import runners
 from pytest_race import write_tests
 
-FAULTS = ("assert {} < 0", "raise NotImplementedError('no kernel {}')")
+FAULTS = ("assert {} < 0", "raise NotImplementedError('no fp8 kernel')")
 
 
 def main() -> None:

@@ -55,4 +55,7 @@ def is_of_the_device(message: str) -> bool:
 
 
 def _kind(message: str) -> str:
-    return re.sub(r"0x[0-9a-f]+|-?\d[\d.]*", "0", message)
+    """Other numbers make another error, unless the device has put them there."""
+    if is_of_the_device(message):
+        return re.sub(r"0x[0-9a-f]+|\d+", "0", message.partition("\n")[0])
+    return re.sub(r"0x[0-9a-f]+", "0", message)

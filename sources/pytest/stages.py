@@ -183,13 +183,13 @@ class TestRunner(StageRunner):
         if verdict.is_shared_error or "interruption" in reply:
             verdict.outcome, verdict.doubt = Outcome.FAILED, None
         elif verdict.has_failed and "error" in reply and not (is_ruined or verdict.doubt):
-            sign = (attempt.test.function, verdict.message, "raised" in reply)
+            sign = (attempt.test.function, reply["error"]["message"], "raised" in reply)
             if culprit := self._rechecks.culprit(worker, case, *sign):
                 attempt.say(f"npuflow: this process had already failed in {culprit.name}.")
                 verdict.doubt, verdict.culprit = Doubt.DAMAGED_PROCESS, culprit.id
                 self._doubted[case.id] = verdict, worker
                 # Otherwise the worker keeps its tests' state, in case the check fails too.
-                is_ruined = is_of_the_device(verdict.message) or self._collected.is_crowded
+                is_ruined = is_of_the_device(sign[1]) or self._collected.is_crowded
         if worker.process is self._main.process and not is_ruined:
             worker.is_busy = False
         else:
@@ -212,7 +212,8 @@ class TestRunner(StageRunner):
         else:
             verdict = await self._run_in_main(attempt, is_held=True)
         has_passed = verdict.ending is Ending.PASSED
-        self._rechecks.checked(first.message, "raised" in first.reply, has_passed=has_passed)
+        error = first.reply["error"]["message"]
+        self._rechecks.checked(error, "raised" in first.reply, has_passed=has_passed)
         if has_passed:
             verdict.message = f'passed in a fresh process; it failed after "{first.culprit}"'
         if has_passed and not suspect.is_busy:

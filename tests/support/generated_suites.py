@@ -413,7 +413,8 @@ def _junit(folder):
     for case in ElementTree.parse(file).iter("testcase") if file.exists() else ():
         name = _stable(f"{case.get('classname')}.{case.get('name')}".lstrip("."))
         facts = [_stable(f"{each.tag} {each.get('name', '')}".strip()) for each in case.iter()]
-        tests[name] = sorted([*tests.get(name, []), *facts])
+        # xdist repeats a file's error for each worker in which its text differs.
+        tests[name] = sorted([*tests.get(name, []), *facts] if case.get("classname") else {*facts})
     return tests
 
 

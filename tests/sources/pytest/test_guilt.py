@@ -108,7 +108,7 @@ def test_a_victim_names_the_failure_before_it(run):
 
 
 def test_three_hundred_plain_failures_cost_two_imports(project):
-    bodies = ("assert {} == -1", "raise OSError('no {}')", "raise KeyError('{0}' * {0})")
+    bodies = ("assert {} % 7 == -1", "raise OSError('no' * ({} % 7))", "assert not 'a'")
     tests = (f"def test_{n}(): {bodies[n % 3].format(n)}\n" for n in range(300))
     run = project({"test_a.py": "import notes\n" + "".join(tests)}).pytest("--", "--tb=no")
     assert (len(run.failed), len(run.notes("import"))) == (300, 3)
