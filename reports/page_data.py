@@ -144,7 +144,7 @@ class _CaseRows:
             *_place(stage),
             STAGES.index(stage.stage),
             stage.attempt,
-            f"{detail} (this attempt does not count)" if stage.inconclusive else detail,
+            f"{detail} (it was run again)" if stage.inconclusive else detail,
             log_href(self._record, stage.log) if stage.logged else "",
         ]
 
