@@ -46,6 +46,7 @@ class Assignment:
             worker.is_busy = True
             if worker.expects and worker.expects.original_id != case.original_id:
                 await self._pool.tear_down(worker, self._tests[case.original_id].key)
+                worker.expects = case  # even if that turns out to need more cards
             if not worker.process.finished:
                 await self._pool.end_idle(lambda other: self._is_in_the_way(other, request))
                 return worker

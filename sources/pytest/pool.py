@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
@@ -46,6 +46,8 @@ class Worker:
     """The test for which it has kept its fixtures."""
     failures: dict[str, tuple[Case, object]] = field(default_factory=dict)
     """By kind of error, the first case that it failed in this process, with its function."""
+    batch_expects: Sequence[Case | None] = ()
+    """What `expects` is after each test of its latest batch."""
     holds_reports: bool = False
     """Whether its latest batch kept its reports from its own plugins."""
     ending: "asyncio.Task[None] | None" = None

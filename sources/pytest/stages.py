@@ -95,6 +95,7 @@ class TestRunner(StageRunner):
         cases = list(takewhile(lambda case: self.workers.can_go_on(worker, case), batch.cases))
         last = self.workers.backlog.expected_after(cases[-1])
         keys = [tests[case.id].key for case in cases] + [last and tests[last.original_id].key]
+        worker.batch_expects = [*cases[1:], last]
         self._main.play()
         may_retry = self._has_retries or any(case.retries for case in cases)
         hold = worker.holds_reports = process is self._main.process and may_retry
@@ -115,7 +116,7 @@ class TestRunner(StageRunner):
         for case in cases:
             self.workers.backlog.remove(case)
         if cases:
-            worker.last, worker.expects = cases[-1], self.workers.backlog.expected_after(cases[-1])
+            worker.last, worker.expects = cases[-1], worker.batch_expects[len(cases) - 1]
 
     async def run(self, attempt: TestAttempt) -> TestVerdict:
         test, request = attempt.test, attempt.request

@@ -78,7 +78,7 @@ TESTS = [
     Part("def test_NAME(record_property): record_property('tflops', 9)"),
     Part("def test_NAME(dtype): assert dtype != 'int8' or OK"),
     Part("def test_NAME(device): assert OK"),
-    Part("def test_NAME(monkeypatch, capsys): monkeypatch.chdir('/'); capsys.readouterr()"),
+    Part("def test_NAME(monkeypatch, tmp_path, capsys): monkeypatch.chdir(tmp_path)"),
     Part("""
         @pytest.mark.parametrize("m", [1, 1.5, "a b"])
         @pytest.mark.parametrize("n", [(1, 2), pytest.param(0, marks=pytest.mark.skip)])
@@ -256,7 +256,8 @@ HOOKS = [
             """
             def pytest_runtest_logreport(report):
                 if report.when == "call":
-                    with open("made.txt", "a") as file: print(report.nodeid, file=file)""",
+                    with open(os.path.dirname(__file__) + "/made.txt", "a") as file:
+                        print(report.nodeid, file=file)""",
             is_serial=True,
         ),
     ],
