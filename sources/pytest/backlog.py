@@ -49,14 +49,19 @@ class Backlog:
         elif (units := self._fresh.get(case.sequence)) and units.pop(unit, None) and not units:
             del self._fresh[case.sequence]
 
-    def expected_after(self, case: Case) -> Case | None:
-        """pytest's `nextitem`: the likeliest next test of the worker that runs `case`."""
+    def expected_after(self, case: Case, batch: Sequence[Case] = ()) -> Case | None:
+        """pytest's `nextitem`: the likeliest next test of the worker that runs `case`.
+
+        The tests of its `batch` still count as waiting, but will have run by then.
+        """
         following = self._following.get(case.id)
         if following and following.id in self._waiting:
             return following
         if self.unit_of(case) is not None:
             return None
-        return next(chain(self._warm_heads.values(), self._warm.values()), None)
+        sent = {each.id for each in batch}
+        waiting = chain(self._warm_heads.values(), self._warm.values())
+        return next((each for each in waiting if each.id not in sent), None)
 
     def needing_fresh_processes(self, case: Case) -> Iterator[Case]:
         """The likeliest tests to ask for a fresh process after `case`, and on its cards."""

@@ -93,7 +93,7 @@ class TestRunner(StageRunner):
         """For the batch's first cases, as far as this worker can run them."""
         tests, process = self._collected.tests, worker.process
         cases = list(takewhile(lambda case: self.workers.can_go_on(worker, case), batch.cases))
-        last = self.workers.backlog.expected_after(cases[-1])
+        last = self.workers.backlog.expected_after(cases[-1], cases)
         keys = [tests[case.id].key for case in cases] + [last and tests[last.original_id].key]
         worker.batch_expects = [*cases[1:], last]
         self._main.play()
