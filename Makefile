@@ -20,7 +20,7 @@ demo: $(RUNNABLE)
 	NPUFLOW_HOME=$(CURDIR)/.demo/home .venv/bin/npuflow run examples/kernels --results .demo/results
 
 test: $(INSTALLED)
-	.ci/own-pids .venv/bin/pytest -q -n 3 --dist loadfile
+	.ci/own-pids .venv/bin/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 quick: lint
 	.ci/own-pids .venv/bin/pytest -q -n 2 --dist loadfile -m "not slow"

@@ -99,6 +99,7 @@ class _HostRun:
         self._fork_server = start_fork_server()  # it loads while the suite is read and planned
         held.callback(self._fork_server.end_if_unused)
         check_flags(options)
+        options = for_repeats(options)
         with self._writing():
             self._results = OwnedFolder(target, options, reading, notify)
             held.enter_context(self._results.writing())
@@ -109,7 +110,7 @@ class _HostRun:
         if options.schedule_report:
             timings = self._results.moved(options.schedule_report)
             options = options.model_copy(update={"schedule_report": timings})
-        self._options = for_repeats(options)
+        self._options = options
 
     def carry_out(self, listener: Listener, adjust: Callable[[RunSetup], RunSetup]) -> RunResult:
         setup = set_up(self._target, self._options, self._notify, count_only=self._options.dry_run)

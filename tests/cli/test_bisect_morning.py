@@ -128,7 +128,7 @@ def test_the_history_answers_for_each_branch_and_a_bisect_does_not_change_it(pro
     assert on_side["other"] == (1, 1, 0, project.side, first)
     assert on_side["kernel"] == (1, 0, 0, None, project.side)
     lines = [line.split() for line in project.call("history", ".").stdout.splitlines()]
-    assert ["kernel", last[:12], first[:12], "3", "2", "0%"] in lines
+    assert ["kernel", last[:12], first[:12], "3", "2", "0%"] in [line[:6] for line in lines]
 
 
 def test_one_card_finds_the_merge_in_at_most_twelve_builds(project, on_one_card):

@@ -66,7 +66,7 @@ def test_every_case_gets_one_result_and_a_failure_comes_with_its_log_and_a_way_t
     ("flags", "message"),
     [
         ("--jobs x", '--jobs x: give a whole number from 1 to 4096, or "auto"\n'),
-        ("--npu-slots 0", "--npu-slots 0: Input should be greater than or equal to 1\n"),
+        ("--npu-slots 0", '--npu-slots 0: give a whole number from 1 to 64, or "auto"\n'),
     ],
 )
 def test_a_bad_value_is_named_with_its_flag(tmp_path, flags, message):

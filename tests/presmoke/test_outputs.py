@@ -45,7 +45,9 @@ def test_every_file_is_in_its_place(night):
     assert list(night.out.rglob("junit.xml")) == [night.out / "junit.xml"]
     assert night.effective_rc == 1
     assert "`FAIL`: `2` unrecovered failed cases." in (night.out / "FINAL_REPORT.md").read_text()
-    assert night.smi.calls.count("info") == 2
+    meta = (night.out / "full_card0" / "meta.txt").read_text()
+    before, after = meta.partition("npu-smi before:")[2].split("npu-smi after:")
+    assert before.strip() and after.strip()
 
 
 def test_the_tables_tell_of_first_attempts_and_junit_of_final_results(night):

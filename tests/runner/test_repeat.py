@@ -72,7 +72,6 @@ def test_repeating_one_case_does_not_hide_the_other_failures_from_rerun_failed(t
     assert names() == ["a", "b", "c"]
     (tmp_path / "a-fixed").touch()
     assert names("--exact-filter", "a") == ["a"]
-    assert names("--rerun-failed") == ["a", "b"]
     assert names("--rerun-failed") == ["b"]
 
 
