@@ -55,8 +55,10 @@ class Dispatcher:
 
         self._cpu = CpuQueue(workload, pools.cpu_slots, self.locks)
         self._widened: set[int] = set()
-        self._late = set(filter(self._may_go_last, self.cards.memory.too_large()))
-        """The cases whose runs end other workers, and so go together at the end."""
+        self._early = set(filter(self._may_move, self.cards.memory.too_large()))
+        """The cases that are known to need whole cards. They go before other workers start."""
+        self._late: set[int] = set()
+        """Those found to need them during the run. They go together at the end."""
         self._put_off: list[int] = []
         self._jobs, self._budget = pools.jobs, pools.memory_bytes
         self._placeholders: list[int] = []
@@ -222,7 +224,7 @@ class Dispatcher:
         self.cards.demands.clear_cards_for(case)
         if self.workload.cards[case] < 1:
             self._resize(case, 1)
-        if self._may_go_last(case):
+        if self._may_move(case):
             self.end_turn(case)
             self._late.add(case)
             self._begin(case)
@@ -246,7 +248,7 @@ class Dispatcher:
 
     def line_up(self, cases: Iterable[int]) -> None:
         """Have the next runs of `cases` go in this order, where they are of one sequence."""
-        in_turn = (case for case in cases if case not in self._late)
+        in_turn = (case for case in cases if case not in self._early and case not in self._late)
         self._sequences.add(self.workload, in_turn, self._run_rank or self._build_rank)
 
     def quarantine(self, card: int) -> None:
@@ -329,7 +331,7 @@ class Dispatcher:
         self.workload.resize(case, cards)
         self.cards.resized(self.workload, case)
 
-    def _may_go_last(self, case: int) -> bool:
+    def _may_move(self, case: int) -> bool:
         workload = self.workload
         if case in workload.sequences and workload.sequences[case] not in workload.splittable:
             return False
@@ -414,6 +416,8 @@ class Dispatcher:
         elif case in self._late:
             self._put_off.append(case)
             return
+        elif case in self._early:
+            rank = BEGUN_RANK
         (self.cards if self.workload.cards[case] else self._cpu).add(case, rank)
 
     def _queue_verify(self, case: int) -> None:

@@ -122,10 +122,13 @@ def _plan_by_pieces(workload: Workload, pools: Pools) -> Plan:
 
 
 def _quickly_searched(model: Workload, pools: Pools) -> Plan:
-    """The model is too rough to be worth a search for the last percent."""
+    """The model is too rough to be worth a search for the last percent.
+
+    On shared cards it is rougher still, since it knows nothing of memory.
+    """
     bound_s = lower_bound(model, pools).seconds
     plan = Candidates(model, pools, bound_s).plans([Weights()])[0]
-    if makespan(model, pools, plan) <= bound_s * _WORTH_A_CUT:
+    if pools.slots > 1 or makespan(model, pools, plan) <= bound_s * _WORTH_A_CUT:
         return plan
     return _searched(model, pools, bound_s, ())
 

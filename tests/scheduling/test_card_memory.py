@@ -38,11 +38,11 @@ def test_a_card_is_packed_by_what_is_free_and_not_by_its_size():
     assert {slot // 2 for name in "abc" for slot in runs[name].slots} == {1}
 
 
-def test_tests_that_need_the_whole_card_take_every_slot_together_at_the_end():
+def test_tests_that_need_the_whole_card_take_every_slot_before_other_workers_start():
     gibs = {f"t{n}": 15.5 if n in (1, 9) else 1 for n in range(20)}
     runs = played(cases(gibs, sequence="file", splittable=True), CARD, gibs=gibs)
     assert runs["t1"].slots == runs["t9"].slots == (0, 1, 2, 3)
-    assert sorted(runs, key=lambda name: runs[name].start)[-2:] == ["t1", "t9"]
+    assert sorted(runs, key=lambda name: runs[name].start)[:2] == ["t1", "t9"]
 
 
 def test_a_file_that_may_not_be_split_keeps_its_order_and_its_worker_around_such_a_test():
