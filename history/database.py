@@ -1,11 +1,12 @@
 """The history's SQLite file: its place, its transactions, and what to do when it is broken."""
 
 import fcntl
+import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -69,11 +70,15 @@ def transact_or_start_anew(
     work: Callable[[sqlite3.Connection], T], warn: Callable[[str], None], *, write: bool
 ) -> T | None:
     """As `transact`, but a corrupt file is renamed, and `work` is done on a new one."""
-    with suppress(BrokenHistoryError):
+    with suppress(BrokenHistoryError), _folder_locked(fcntl.LOCK_SH):
         return transact(work, write=write)
     path = history_path()
     # Look again under a lock. Another run may have begun a new file, which must stay.
-    with suppress(OSError), path.with_suffix(".lock").open("a") as lock:
+    with (
+        _folder_locked(fcntl.LOCK_EX),
+        suppress(OSError),
+        path.with_suffix(".lock").open("a") as lock,
+    ):
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             return transact(work, write=write)
@@ -82,6 +87,17 @@ def transact_or_start_anew(
             warn(f"{error} It is kept as {aside.name}, and a new history begins.")
             Path(f"{path}-journal").rename(f"{aside}-journal")
     return transact(work, write=write)
+
+
+@contextmanager
+def _folder_locked(mode: int) -> Iterator[None]:
+    """No file is renamed while it is open, or SQLite would mix up two files' journals."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # with no folder, there is nothing to rename
+            folder = os.open(home(), os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, mode)
+        yield
 
 
 def _at_our_version(
