@@ -1,9 +1,11 @@
 """Carry out the stages of pytest's tests, and give the main session each final result."""
 
 import asyncio
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from npuflow.processes.commands import Finished
 from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.sources.executor import CaseBatch, Done, Executor, RunControl, StageRequest
 from npuflow.sources.pytest.arguments import workers_asked
@@ -63,6 +65,8 @@ class PytestExecutor(Executor):
             self.main.begin(run, self._beginning(in_order), to_run)
         except OSError as error:
             raise MachineError(f"Cannot write {error.filename}: {error.strerror}.") from None
+        if self.main.process and not collected.is_one_session:
+            self.main.process.on_exit = self._controller_exited
         if most := collected.options.max_failures:
             run.stop_after(most, Stop(f"pytest's --maxfail={most} was reached", 1))
         if not cases:
@@ -205,11 +209,16 @@ class PytestExecutor(Executor):
         self._stop_if_pytest_does(verdict.reply)
         done(attempt.result(verdict))
 
+    def _controller_exited(self, finished: Finished) -> None:
+        """A kill is no test's fault. A new controller would not know the workers, so we stop."""
+        if finished.rc == 128 + signal.SIGKILL and self._unfinished and not finished.stopped:
+            self._run.stop(Stop("pytest's controller was killed", MachineError.exit_code))
+
     def _stop_if_pytest_does(self, reply: Message) -> None:
         main = self.main.process
         why = reply.get("interruption") or reply.get("stop") or (main and main.news.get("stop"))
         if main and main.finished and not self.collected.is_one_session:
-            why = f"its controller ended with {main.how_it_ended}"
+            why = f"its controller ended: {main.how_it_ended}"
         if why and not self._interruption:
             self._interruption = why
             self._run.stop_after(0, Stop(f"pytest stopped its session: {why}", 1))
@@ -266,7 +275,7 @@ class PytestExecutor(Executor):
             self._failures or (self._interruption and self._unfinished)
         )
         if process.finished.rc not in (0, NO_TESTS_COLLECTED) and not is_explained:
-            self._fail(f"pytest failed after its tests, with {process.how_it_ended}")
+            self._fail(f"pytest failed after its tests: {process.how_it_ended}")
 
     def _fail(self, reason: str) -> None:
         if not self._is_stopping:

@@ -200,7 +200,7 @@ class Pool:
         # xdist ignores the status with which a worker's session ends.
         is_ignored = rc in (0, NO_TESTS_COLLECTED) or (self.xdist_count and farewell and rc < 128)
         if is_trusted and (process.timed_out or not (is_ignored or process.finished.stopped)):
-            self.on_fault(f"pytest failed after its tests, with {process.how_it_ended}")
+            self.on_fault(f"pytest failed after its tests: {process.how_it_ended}")
 
 
 def _limit_of(worker: Worker) -> float:

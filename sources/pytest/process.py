@@ -81,6 +81,7 @@ class SessionProcess:
         self.terminal: Sink | None = None
         self.finished: Finished | None = None
         self.timed_out = False
+        self.on_exit: Callable[[Finished], None] = lambda _: None
         self._loop = asyncio.get_running_loop()
         self._replies: dict[int, Message] = {}
         """By the number of their request. The greeting is 0."""
@@ -317,6 +318,7 @@ class SessionProcess:
             each.close()
         self._socket = self._process = None
         self.finished = finished._replace(shortage=finished.shortage or self._shortage)
+        self.on_exit(self.finished)
         self._wake()
 
 

@@ -74,7 +74,8 @@ class TestRunner(StageRunner):
         self._turn = asyncio.Lock()
         self._has_retries = True
         """Whether the run has `--retries`. The first attempt at a case tells."""
-        self._own_loop: Message | None = None
+        self._own_loop: dict[str | None, Message | None] | None = None
+        """By case, what the suite's own loop has found. It is empty if that was lost."""
 
     def case_ended(self, case: Case) -> None:
         self.workers.backlog.remove(case)
@@ -261,14 +262,16 @@ class TestRunner(StageRunner):
         process, timeout_s = worker.process, attempt.request.timeout_s
         if self._own_loop is None:
             worker.last = attempt.request.case
-            limit_s = timeout_s and timeout_s * len(self._collected.tests)
-            self._own_loop = await process.ask({"do": "run_freely"}, limit_s) or {}
+            tests = self._collected.tests
+            order = {"do": "run_freely", "keys": [test.key for test in tests.values()]}
+            said = await process.ask(order, timeout_s and timeout_s * len(tests))
+            self._own_loop = dict(zip(tests, said["results"], strict=True)) if said else {}
         worker.is_busy = False
         if not self._own_loop:
             verdict = interrupted() if self._pool.is_stopping else attempt.not_started(process)
             return replace(verdict, outcome=Outcome.FAILED if verdict.has_failed else None)
         left_out = {"status": "skipped", "message": "the suite's own run loop left it out"}
-        reply = self._own_loop["results"].get(attempt.test.node_id, left_out)
+        reply = self._own_loop[attempt.request.case.original_id] or left_out
         if reply.get("log"):
             attempt.say(reply["log"])
         verdict = replace(attempt.verdict(reply), by=process.name)

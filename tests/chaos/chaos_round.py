@@ -109,8 +109,10 @@ class Round:
                 psutil.Process(run.pid).rlimit(psutil.RLIMIT_NOFILE, (open_files, open_files))
                 self.struck["few open files"] += 1
             self._attend(run)
-        if open_files and self.exit_code == 3:  # it may give up, but must blame no case
-            self.struck["few open files, and exit 3"] += 1
+        has_lost_pytest = any("controller was killed" in str(line) for line in self.journal()[-1:])
+        if self.exit_code == 3 and (open_files or has_lost_pytest):  # it must blame no case
+            cause = "pytest's controller killed" if has_lost_pytest else "few open files"
+            self.struck[f"{cause}, and exit 3"] += 1
             self._take_snapshot(edit="")
             self.exit_code = None
         elif has_begun and self.exit_code == 2 and (self._edit or self._has_only_collected()):

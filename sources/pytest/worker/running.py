@@ -104,8 +104,8 @@ class ItemRunner:
         if doctest_globals:
             item.dtest.globs.update(doctest_globals)  # type: ignore[attr-defined]
 
-    def run_freely(self, session: pytest.Session, loops: Sequence[Any]) -> Message:
-        """Let the suite's own loop run all the tests. Return their results by node id."""
+    def run_freely(self, session: pytest.Session, loops: Sequence[Any], keys: list[Any]) -> Message:
+        """Let the suite's own loop run all the tests. Return a result, or None, for each key."""
         logs: dict[str, list[str]] = defaultdict(list)
         readers: dict[str, VerdictReader] = {}
 
@@ -121,7 +121,8 @@ class ItemRunner:
             self.interruption = error
         self._recording.reader_of = None
         results = {name: {**readers[name].result, "log": "\n".join(logs[name])} for name in readers}
-        return {"results": results}
+        found = (self._collection.find(key, by_place=True) for key in keys)
+        return {"results": [results.get(items[0].nodeid) if items else None for items in found]}
 
     def tear_down(self, session: pytest.Session, key: Sequence[Any] | None) -> Message:
         """End the fixtures that were kept for a test that is not coming after all."""

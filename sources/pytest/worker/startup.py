@@ -200,8 +200,8 @@ class _Conversation:
         passes = self._settings["passes"]
         return run_batch(orders, until_s, passes, self._link, lambda order: self._do_run(**order))
 
-    def _do_run_freely(self) -> Message:
-        return self._runner.run_freely(self._session, self._loops)
+    def _do_run_freely(self, keys: list[Any]) -> Message:
+        return self._runner.run_freely(self._session, self._loops, keys)
 
     def _do_tear_down(self, key: list[Any] | None) -> Message:
         failures = self._session.testsfailed

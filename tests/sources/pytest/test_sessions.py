@@ -76,7 +76,7 @@ def test_the_output_is_pytests_own(run):
 
 def test_a_gate_judges_all_workers_together(run):
     assert (run.rc, run.failed) == (1, set())
-    assert "pytest failed after its tests, with exit 6" in run.output
+    assert "pytest failed after its tests: exit 6" in run.output
 
 
 COUNTS_IN_A_GLOBAL = """
@@ -113,6 +113,49 @@ def test_a_gate_that_a_crash_has_cut_in_two_is_not_green(project):
     run = project(files).pytest("--retries", "1")
     assert (run.rc, run.failed) == (1, set())
     assert "3 passed" in run.output
+
+
+def test_a_killed_controller_blames_no_test_and_a_resume_finishes_the_run(project):
+    notes_itself = """
+        import os, pathlib
+
+        def pytest_sessionstart(session):
+            if not hasattr(session.config, "workerinput"):
+                pathlib.Path("controller").write_text(str(os.getpid()))
+    """
+    kills_it_once = """
+        import os, pathlib, signal, time
+
+        def test_c():
+            if not os.path.exists("killed"):
+                pathlib.Path("killed").touch()
+                os.kill(int(pathlib.Path("controller").read_text()), signal.SIGKILL)
+                time.sleep(600)
+    """
+    suite = project(TWO_FILES | {"conftest.py": notes_itself, "test_c.py": kills_it_once})
+    run = suite.pytest(cards="0,1")
+    assert (run.rc, run.failed) == (3, set())
+    assert "pytest's controller was killed" in run.output
+    resumed = suite.pytest("--resume", cards="0,1")
+    assert (resumed.rc, set(resumed.statuses.values())) == (0, {"PASS"})
+    assert "3 passed in" in resumed.output
+
+
+def test_a_suite_with_its_own_loop_loses_no_test_whose_id_holds_an_address(project):
+    own_loop = """
+        def pytest_runtestloop(session):
+            for item in session.items:
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            return True
+    """
+    tests = """
+        import pytest
+
+        @pytest.mark.parametrize("kernel", [lambda: True, lambda: False], ids=str)
+        def test_kernel(kernel): assert kernel()
+    """
+    run = project({"conftest.py": own_loop, "test_a.py": tests}).pytest()
+    assert sorted(run.statuses.values()) == ["FAIL", "PASS"]
 
 
 def test_x_and_exit_let_a_running_test_end_and_start_no_other(project):
