@@ -85,7 +85,9 @@ def write_suite(cases: list[Case], folder: Path) -> None:
         | {name: " ".join(case.command(stage)) for stage, name in enumerate(STAGES)}
         for case in cases
     ]
-    (folder / "npuflow.yaml").write_text(json.dumps({"device": "host", "cases": entries}))
+    (folder / "npuflow.yaml").write_text(
+        json.dumps({"version": 2, "device": "host", "cases": entries})
+    )
     rows = [("example", "build_s", "run_s", "verify_s")]
     rows += [(case.name, *map(str, case.estimated_s)) for case in cases]
     (folder / "timings.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))

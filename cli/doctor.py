@@ -5,7 +5,6 @@ import pwd
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -33,13 +32,14 @@ from npuflow.server.settings import API_URL, read_settings
 from npuflow.sources.environment import suite_environment
 from npuflow.sources.registry import load_suite
 from npuflow.suites.errors import MachineError, NpuflowError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.quantities import split_ids
 from npuflow.suites.text import counted, duration, one_line
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Diagnosis:
     level: Literal["ok", "note", "problem"]
     text: str

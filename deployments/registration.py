@@ -5,7 +5,6 @@ Each function can be repeated, and may raise `httpx.HTTPError`.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -24,12 +23,13 @@ from npuflow.history.suite_identity import suite_key
 from npuflow.server.api import api_problem
 from npuflow.server.private_api import brief_client
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite
 
 _OWNER_LABEL = "npuflow.suite"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Deployment:
     flow: Flow[..., Any]
     name: str

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from zoneinfo import available_timezones
 
@@ -30,6 +29,7 @@ from npuflow.server.dead_runs import end_dead_runs
 from npuflow.server.limits import create_limit
 from npuflow.suites.cron import checked_cron
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify, did_you_mean
 from npuflow.suites.suite import Suite
 from npuflow.suites.text import one_line
@@ -44,7 +44,7 @@ _MOST_PRIORITY = 1000
 _NO_CARDS = {"device": "host", "cards": None}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class DeploymentSet:
     """All that is to be registered. Making it checks the input, and needs no server."""
 

@@ -8,7 +8,6 @@ import select
 import socket
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +22,7 @@ from npuflow.server.folder import server_folder
 from npuflow.server.local import NO_TELEMETRY, START_S, LocalServer, local_server, open_log
 from npuflow.server.settings import API_URL, bypassing_proxy
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.frozen import frozen
 
 _WORKER_STOP_S = 60.0
 _WORKER_SETTINGS = {
@@ -32,7 +32,7 @@ _WORKER_SETTINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunningServer:
     ui_url: str
     server: LocalServer

@@ -4,13 +4,14 @@ import glob
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from npuflow.devices.card import Card, CardHealth, CardUsage, Inventory
 from npuflow.devices.vendor_tool import ask, locate
 from npuflow.devices.visibility import container_entries, hidden_by
 from npuflow.suites.errors import MachineError
+from npuflow.suites.frozen import frozen
 
 TOOL = "npu-smi"
 VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
@@ -31,7 +32,7 @@ _CHIP_OPTION_REFUSED = 215
 _SEVERAL_TO_A_BOARD = re.compile(r"310(?!B)|910(C|_93|$)", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Chip:
     """A row of `npu-smi info -m`."""
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from npuflow.suites.frozen import frozen
+
 Device = Literal["ascend", "cuda", "rocm", "other", "host"]
 """An "other" card is known only by its id, and by the variable that selects it."""
 
@@ -69,14 +71,14 @@ def card_env(cards: Sequence[Card]) -> dict[str, str]:
     return vendor_env(cards) | {"NPUFLOW_CARD": ",".join(card.id for card in cards)}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class CardHealth:
     state: Literal["ok", "degraded", "sick", "unknown"]
     """A degraded card works, but should rest while a better one is there."""
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class CardUsage:
     total_bytes: int
     free_bytes: int
@@ -87,7 +89,7 @@ class CardUsage:
     """The bytes of each process. In a container, their pids may be those of the host."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Inventory:
     """What a back end finds on this machine."""
 

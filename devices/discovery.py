@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from npuflow.devices import ascend, cuda, rocm
 from npuflow.devices.card import Card, CardHealth, CardUsage, Device, Inventory
 from npuflow.devices.vendor_tool import LIMIT_VARIABLE
 from npuflow.suites.errors import InputError, MachineError, NpuflowError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.quantities import split_ids
 
 DEFAULT_HOST_CARDS = ("0", "1")
@@ -34,7 +35,7 @@ class _BackEnd(Protocol):
 _BACK_ENDS: dict[str, _BackEnd] = {"ascend": ascend, "cuda": cuda, "rocm": rocm}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Found:
     device: Device
     cards: tuple[Card, ...]

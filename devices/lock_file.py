@@ -14,11 +14,11 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from npuflow.suites.errors import MachineError
+from npuflow.suites.frozen import frozen
 
 # Not under TMPDIR, which differs between users, nor /run/lock, which is often root's alone.
 DEFAULT_LOCK_DIR = Path("/tmp/npuflow-locks")
@@ -133,7 +133,7 @@ class NullDevice(LockFile):
         return LockRange.named(self, f"{mounts}{file.path.resolve()}")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class LockRange:
     """The bytes of a file that stand for one lock. Slot s of n is byte s of the nth band."""
 

@@ -7,7 +7,6 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from npuflow.devices.lock_file import LockFile, LockRange, NullDevice, is_open_i
 from npuflow.devices.settings import seconds_from
 from npuflow.devices.wait_queue import Waiter, WaitQueue
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 TURN_S = 30.0
 PATIENCE_S = 480.0
@@ -29,7 +29,7 @@ _ENTRY_BYTES = _HOLDER.size + _NOTE_BYTES
 _RESTORE_S = 0.25  # for the holder of a file that was removed to lock the new one first
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Holder:
     slot: int
     slots: int

@@ -2,7 +2,7 @@
 
 import re
 
-_FAILURE = re.compile(
+_FAILURE = (
     r"out[ _-]?of[ _-]?(\w+ )?memory"
     r"|\b(?-i:OOM)\b"
     r"|\bMemoryError\b|std::bad_alloc"
@@ -11,16 +11,15 @@ _FAILURE = re.compile(
     r"|ACL_ERROR_(RT_MEMORY_ALLOCATION|BAD_ALLOC)|\bEL0004\b"  # Ascend
     r"|RESOURCE_EXHAUSTED"  # XLA
     r"|(failed|unable) to allocate|cannot allocate memory"
-    r"|(not enough|insufficient) (\w+ ){0,2}memory",
-    re.IGNORECASE,
+    r"|(not enough|insufficient) (\w+ ){0,2}memory"
 )
-_SKIP = re.compile(r"(?<!shared )\bmem(ory)?\b|\b(VRAM|HBM|OOM)\b|\d ?Gi?B\b", re.IGNORECASE)
+_SKIP = r"(?<!shared )\bmem(ory)?\b|\b(VRAM|HBM|OOM)\b|\d ?Gi?B\b"
 
 
 def says_out_of_memory(text: str) -> bool:
-    return bool(_FAILURE.search(text))
+    return bool(re.search(_FAILURE, text, re.IGNORECASE))
 
 
 def skips_for_memory(reason: str) -> bool:
     """Many suites look at the free memory, and skip a large test."""
-    return bool(_SKIP.search(reason)) or says_out_of_memory(reason)
+    return bool(re.search(_SKIP, reason, re.IGNORECASE)) or says_out_of_memory(reason)

@@ -10,13 +10,13 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TypeVar
 
 from npuflow.devices.settings import seconds_from
 from npuflow.processes.clock import TICK_S, Clock
 from npuflow.processes.signals import send_signal
 from npuflow.suites.errors import MachineError
+from npuflow.suites.frozen import frozen
 
 LIMIT_VARIABLE = "NPUFLOW_SMI_TIMEOUT_S"
 DEFAULT_LIMIT_S = 7.0
@@ -26,7 +26,7 @@ _NEVER = threading.Event()
 _unwanted = ContextVar("unwanted", default=_NEVER)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class ToolAnswer:
     command: str
     rc: int

@@ -5,9 +5,10 @@ one is passed over. Nothing guards the file as a whole, since a stopped process 
 """
 
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 from npuflow.devices.lock_file import TO_THE_END, LockFile
+from npuflow.suites.frozen import frozen
 
 SILENCE_S = 2.0
 """A waiter that has not polled for this long is passed over until it does."""
@@ -17,7 +18,7 @@ _ENTRY = struct.Struct("<Bqqqddd")
 _MAX_WAITERS = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Waiter:
     """Times are on the host's monotonic clock."""
 

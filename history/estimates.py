@@ -1,14 +1,15 @@
 """An estimate for every case, from those of some."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median, median_low
 
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import Case
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class PartialEstimate(Estimate):
     """Of a case that has never passed: a zero stands for a stage whose time is not known."""
 

@@ -1,7 +1,6 @@
 """A suite's history on one branch, as `npuflow history` shows it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from npuflow.history.past import Pasts
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Past
 from npuflow.history.table import Table
+from npuflow.suites.frozen import frozen
 
 
 class CaseHistory(NamedTuple):
@@ -18,7 +18,7 @@ class CaseHistory(NamedTuple):
     counts: Counts
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Overview:
     branch: str | None
     runs: Sequence[Run]

@@ -1,7 +1,6 @@
 """What the history keeps of one run: a few facts, and a result for each case."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from statistics import median, median_low
 from typing import NamedTuple
@@ -11,13 +10,14 @@ from npuflow.records.edits import edits_digest
 from npuflow.records.events import Ending, Outcome, RunKind, RunStarted
 from npuflow.records.record import CaseRecord, Record
 from npuflow.suites.case import STAGES, Stage
+from npuflow.suites.frozen import frozen
 
 USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 
 _DURATION = attrgetter("duration_s")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Run:
     """An imported timing file, or a run from a history of version 1, has only the first two."""
 

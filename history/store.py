@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from sqlite3 import Connection
@@ -19,13 +18,14 @@ from npuflow.history.suite_identity import key_of, tool_keys
 from npuflow.history.table import Table
 from npuflow.records.events import Outcome, RunStarted
 from npuflow.records.record import Record
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite
 
 T = TypeVar("T")
 Samples = Iterable[tuple[str, Sample]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RecordedSuite:
     key: str
     card_kind: str

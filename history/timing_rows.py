@@ -1,7 +1,6 @@
 """One case's line in a timing file, and how a list of steps becomes one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -10,6 +9,7 @@ from npuflow.history.samples import Seconds
 from npuflow.records.events import Outcome
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 from npuflow.suites.case import Variant
+from npuflow.suites.frozen import frozen
 
 MAX_SECONDS = 1e9
 Time = Annotated[float, Field(ge=0, lt=MAX_SECONDS, allow_inf_nan=False)]
@@ -23,7 +23,7 @@ _OUTCOME_OF_STATUS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class TimingRow:
     name: str
     variant: Variant | None

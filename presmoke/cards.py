@@ -1,7 +1,6 @@
 """Turn presmoke's logical card ids into the physical ones of a run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.devices.discovery import Found, find_cards, presmoke_arch
@@ -12,11 +11,12 @@ from npuflow.sources.presmoke.host import cann_environment
 from npuflow.sources.presmoke.options import CASES
 from npuflow.sources.presmoke.special_cases import BUILD_USES_CARD
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.quantities import split_ids
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Cards:
     main: tuple[str, ...]
     retry: tuple[str, ...]

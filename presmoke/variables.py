@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +15,7 @@ from npuflow.runner.results.folder import new_folder
 from npuflow.sources.presmoke.options import CASES
 from npuflow.sources.presmoke.source import DEFAULT_ARCH, SOURCE
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.quantities import split_ids
 
 _VARIABLES = {
@@ -35,7 +35,7 @@ _VARIABLES = {
 _TRUE = ("1", "true", "yes", "on")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class CardRequest:
     """Logical ids."""
 

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
 from npuflow.records.events import (
     JOURNAL_VERSION,
@@ -43,8 +43,9 @@ def _adapter() -> TypeAdapter[Event]:
 
 
 @cache
-def _case_adapter() -> TypeAdapter[PlannedCase]:
-    return TypeAdapter(PlannedCase)
+def _adapter_of(kind: type) -> TypeAdapter[Any]:
+    """A run needs few kinds, and making the adapter of all would hold up its start."""
+    return TypeAdapter(kind)
 
 
 class EventEncoder:
@@ -54,18 +55,24 @@ class EventEncoder:
             self._numbers = {name: number for number, name in enumerate(planned_ids)}
 
     def lines(self, event: Event) -> Iterator[bytes]:
-        head: dict[str, Any] = {"event": event.event}
         if isinstance(event, RunStarted):
-            head["version"] = event.version
-        if not (self._numbers and isinstance(event, RunStarted | Replanned | BatchPassed)):
-            own = _adapter().dump_json(event, exclude_defaults=True, exclude={"version"})
-            yield b"%s,%s\n" % (to_json(head)[:-1], own[1:])
+            yield from self._first_lines(event)
             return
-        cases: Sequence[PlannedCase] = ()
-        if isinstance(event, RunStarted):
-            cases, event = event.cases, replace(event, cases=())
-            head["case_count"] = len(cases)
-        head |= _adapter().dump_python(event, mode="json", exclude_defaults=True)
+        kind: type = type(event)
+        if self._numbers and isinstance(event, Replanned | BatchPassed):
+            own = _adapter_of(kind).dump_python(event, mode="json", exclude_defaults=True)
+            yield to_json(_with_lists({"event": event.event, **own}, self._ranges)) + b"\n"
+        else:
+            own = _adapter_of(kind).dump_json(event, exclude_defaults=True)
+            yield b'{"event":"%s",%s\n' % (event.event.encode(), own[1:])
+
+    def _first_lines(self, start: RunStarted) -> Iterator[bytes]:
+        """These keep their defaults, so that the first build need not wait for an adapter."""
+        if not self._numbers:
+            yield to_json(start) + b"\n"
+            return
+        cases = start.cases
+        head = to_jsonable_python(replace(start, cases=())) | {"case_count": len(cases)}
         yield to_json(_with_lists(head, self._ranges)) + b"\n"
         for first in range(0, len(cases), CASES_PER_LINE):
             yield to_json(list(_differences(cases[first : first + CASES_PER_LINE]))) + b"\n"
@@ -153,6 +160,6 @@ def _cases_from(differences: Iterable[dict[str, Any]]) -> Iterator[PlannedCase]:
     """What two cases have in common is one object."""
     values = dict(zip(_CASE_FIELDS, _values_of(PlannedCase("", ())), strict=True))
     for changed in differences:
-        own = _case_adapter().validate_python({"name": "", "stages": ()} | changed)
+        own = _adapter_of(PlannedCase).validate_python({"name": "", "stages": ()} | changed)
         values |= {name: getattr(own, name) for name in changed}
         yield PlannedCase(*values.values())

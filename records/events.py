@@ -5,7 +5,7 @@ still between a kill and a resume. Cases are named by id and cards by physical i
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.case import Definition, Stage, Variant, case_id
 from npuflow.suites.coverage import Coverage
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suggestion
 
 JOURNAL_VERSION = 3
@@ -103,7 +104,7 @@ class Repeat(NamedTuple):
     env: Mapping[str, str]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class PlannedCase:
     name: str
     stages: tuple[Stage, ...]
@@ -155,14 +156,14 @@ class PlannedCase:
         return self.cards > 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class PlannedBatch:
     cases: tuple[str, ...]
     by_stage: bool
     mode: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Shard:
     number: int
     """From 1."""
@@ -171,7 +172,7 @@ class Shard:
     """The ids that all shards together must cover."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Budget:
     limit_s: float
     left_out: int
@@ -180,14 +181,14 @@ class Budget:
     """What there is to cover in the selection, with that of all other shards."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class PinnedFailures:
     count: int
     since: str | None
     """The date of the oldest."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class RunStarted:
     """The first event. Orders and batches hold only the cases that were to be dispatched."""
 
@@ -250,7 +251,7 @@ class RunStarted:
     suggestions: tuple[Suggestion, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Replanned:
     """The final plan takes the place of the draft, for all that has not started."""
 
@@ -263,7 +264,7 @@ class Replanned:
     predicted_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class RunResumed:
     """Stages that were still open were interrupted, and cases that were not run get a new turn."""
 
@@ -274,7 +275,7 @@ class RunResumed:
     """The cases whose results are taken back, such as the set-up of a fixture. None had failed."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Edit:
     """A file that differs from the commit."""
 
@@ -283,7 +284,7 @@ class Edit:
     tracked: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class EditsFound:
     """The uncommitted edits, by path. They are read while the first builds run, and on a resume."""
 
@@ -295,7 +296,7 @@ class EditsFound:
     files: Mapping[str, Edit]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CasesAdded:
     """Tests that could be listed only once something was built. They take the place of the case
     that stood for them, which gets no result of its own."""
@@ -306,7 +307,7 @@ class CasesAdded:
     cases: tuple[PlannedCase, ...]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class StageStarted:
     event: Literal["stage_started"] = "stage_started"
     at_s: float
@@ -322,7 +323,7 @@ class StageStarted:
     """Among the slots of its card."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class StepResult:
     kind: str
     command: str
@@ -334,7 +335,7 @@ class StepResult:
     peak_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class InnerTest:
     """A test inside a case, from a JUnit file that the case wrote."""
 
@@ -344,7 +345,7 @@ class InnerTest:
     message: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Raised:
     """The error that failed a test, where its tool tells."""
 
@@ -355,7 +356,7 @@ class Raised:
     """With all of its lines."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class StageFacts:
     """What an executor reports of a stage, and the journal keeps."""
 
@@ -388,7 +389,7 @@ class StageFacts:
 STAGE_FACTS = tuple(each.name for each in fields(StageFacts))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class StageEnded(StageFacts):
     event: Literal["stage_ended"] = "stage_ended"
     at_s: float
@@ -399,7 +400,7 @@ class StageEnded(StageFacts):
     """Whether the retry policy accepted the doubt, and so the case was tried again."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CaseEnded:
     """A case's one final result. Cases that were not run get no such event."""
 
@@ -412,7 +413,7 @@ class CaseEnded:
     """For a blocked case, the prerequisite that did not pass. It may be outside the selection."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class BatchPassed:
     """Cases that passed one after another at their first attempt, with only a run and no log.
 
@@ -430,7 +431,7 @@ class BatchPassed:
     """Empty if none is known."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class SlotChanged:
     event: Literal["slot_changed"] = "slot_changed"
     at_s: float
@@ -439,7 +440,7 @@ class SlotChanged:
     state: SlotState
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CardQuarantined:
     event: Literal["card_benched"] = "card_benched"
     at_s: float
@@ -449,7 +450,7 @@ class CardQuarantined:
     """The cases whose failures on this card are blamed on it. A card can gain victims later."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CardUsed:
     """What the vendor's tool said of a card from `start_s` until `at_s`, while we held it."""
 
@@ -464,7 +465,7 @@ class CardUsed:
     """The mean share of the time in which it worked."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Spilled:
     """A build waited for memory from `start_s` until `at_s`."""
 
@@ -476,7 +477,7 @@ class Spilled:
     in_use_bytes: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Notice:
     """Something that the user should know, and that changes no result."""
 
@@ -485,7 +486,7 @@ class Notice:
     message: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Stop:
     """Why a run ended before every case had a result."""
 
@@ -493,7 +494,7 @@ class Stop:
     exit_code: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class RunFailed:
     """A failure that belongs to no case, such as too little coverage. A resume keeps it."""
 
@@ -502,7 +503,7 @@ class RunFailed:
     reason: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class BudgetSpent:
     """The time ran out, and all that had begun has ended. The other cases leave the record."""
 
@@ -510,7 +511,7 @@ class BudgetSpent:
     at_s: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class RunEnded:
     """Missing from the journal of a run that was killed."""
 

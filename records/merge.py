@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from datetime import datetime
 from itertools import chain, zip_longest
 from pathlib import PurePosixPath
@@ -25,12 +25,13 @@ from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.shard_checks import shard_of
 from npuflow.scheduling.workload import Pools
 from npuflow.suites.case import Variant
+from npuflow.suites.frozen import frozen
 
 _PRESMOKE_ID = re.compile(r"(.+) \[(\S+) (\S+)\]")
 _OF_A_STAGES_END = {f.name for f in fields(StageEnded)} & {f.name for f in fields(StageRecord)}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class _Placed:
     """A shard's place in the merged run."""
 

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.conditions import Params, in_order, separating
+from npuflow.suites.frozen import frozen
 from npuflow.suites.text import listed, one_line
 
 _GRID_SIDE = 20
@@ -44,7 +45,7 @@ class Grid(NamedTuple):
     is_cut: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Traits:
     functions: Sequence[FunctionTally] = ()
     """Those with the most failures first."""

@@ -5,7 +5,7 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -30,12 +30,13 @@ from npuflow.sources.executor import Placement
 from npuflow.sources.shell_syntax import guarded, programs, wrapped
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify, quoted_list
 from npuflow.suites.selection import is_named, without_outside_edges
 from npuflow.suites.suite import Suite
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Prepared:
     """A case whose build and prerequisites have been carried out."""
 

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,6 @@ from npuflow.runner.execution.case_runner import CaseRunner
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
-from npuflow.runner.planning.budget import remember_left_out
 from npuflow.runner.planning.plan import plan_cases
 from npuflow.runner.results.folder import removing_empty_work_dirs
 from npuflow.runner.results.ownership import OwnedFolder, locked, no_earlier_run
@@ -40,6 +39,7 @@ from npuflow.runner.selection.shards import after_earlier, share_of
 from npuflow.runner.setup import RunSetup, fitted, set_up
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
 
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 _BEGINNINGS = itertools.chain([time.monotonic() - time.process_time()], iter(time.monotonic, None))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunResult:
     record: Record
     explanation: "Explanation"
@@ -140,6 +140,8 @@ class _HostRun:
             if planned.history and not options.dry_run:
                 remember_device_needs(planned.history, record)
                 if record.left_out and not record.stop:
+                    from npuflow.runner.planning.budget import remember_left_out
+
                     remember_left_out(planned.history, selected, planned.past)
                 planned.history.add(record)
             with nullcontext() if record.stop else removing_empty_work_dirs(self._folder):

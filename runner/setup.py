@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +22,14 @@ from npuflow.sources.registry import find_source, sources
 from npuflow.sources.source import OpenedSuite
 from npuflow.suites.case import Case
 from npuflow.suites.errors import NpuflowError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.quantities import parse_bytes, split_ids
 from npuflow.suites.selection import Selection
 from npuflow.suites.suite import Suite
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunSetup:
     suite: Suite
     cases: Sequence[Case]

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
 from npuflow.scheduling.graph import priorities, successors_by_priority
 from npuflow.scheduling.paths import heads, remaining
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY, Pools, Workload
+from npuflow.suites.frozen import frozen
 
 Resource = Literal["cards", "build", "verify", "cpu", "group", "lock", "sequence", "chain"]
 
@@ -17,7 +17,7 @@ _Job = tuple[float, float, float, float]
 _Users = dict[int, float]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Bound:
     seconds: float
     resource: Resource

@@ -1,7 +1,7 @@
 """Order and batch a workload, either at once or as a draft that a run can start on."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from npuflow.scheduling.batching.batches import batched, may_need_batches
@@ -9,6 +9,7 @@ from npuflow.scheduling.ordering.auto import first_draft
 from npuflow.scheduling.ordering.strategies import Strategy, make_plan
 from npuflow.scheduling.simulator import makespan
 from npuflow.scheduling.workload import Estimate, Plan, Pools, Workload
+from npuflow.suites.frozen import frozen
 
 
 class Prediction(NamedTuple):
@@ -17,7 +18,7 @@ class Prediction(NamedTuple):
     """None if no timing is known."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Planner:
     """All that decides a plan. The same values give the same plan, in any process."""
 

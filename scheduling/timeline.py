@@ -1,10 +1,10 @@
 """When each stage ran and where: what a simulation and a real run both come down to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from npuflow.scheduling.workload import NO_SLOT
+from npuflow.suites.frozen import frozen
 
 
 class Span(NamedTuple):
@@ -32,7 +32,7 @@ class Spill(NamedTuple):
     in_use_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Timeline:
     spans: Sequence[Span]
     """In order of start."""

@@ -1,7 +1,8 @@
 """How many runs at once help, judged by the load that the present ones make."""
 
-from dataclasses import dataclass
 from math import floor
+
+from npuflow.suites.frozen import frozen
 
 _CPU_AIM = 0.85
 _DEVICE_FULL = 0.9
@@ -9,7 +10,7 @@ _OVERLOADED = 2.0  # threads that are ready to run, for each CPU
 _MEMORY_RESERVE = 0.1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Load:
     """Since the last reading."""
 

@@ -12,6 +12,7 @@ from typing import Protocol, Self
 
 from npuflow.scheduling.topological_order import Edges, required_order
 from npuflow.suites.case import Case
+from npuflow.suites.frozen import frozen
 
 BUILD, RUN, VERIFY = range(3)
 
@@ -29,7 +30,7 @@ SERIAL = ""
 """Among a case's locks, this says that no other run may overlap its own."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Estimate:
     """What a case is expected to take."""
 
@@ -51,7 +52,7 @@ class Estimate:
         return self.build_s * build, self.run_s * run, self.verify_s * verify
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Pools:
     jobs: int
     """Build workers, and as many verify workers."""
@@ -288,7 +289,7 @@ def _reversed(edges: Edges) -> Edges:
     return [reverse.get(case, ()) for case in range(len(edges))]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Batch:
     """Cases that share Prefect tasks. Each is still dispatched, logged and judged on its own."""
 
@@ -299,7 +300,7 @@ class Batch:
     """What formed it: a Sarkar mode, or "PACKING"."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Plan:
     order: Sequence[int]
     """Every case, in the order in which workers take the builds that are ready."""

@@ -1,7 +1,7 @@
 """How the stages of a case are carried out. The runner knows executors only by this interface."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -9,9 +9,10 @@ from npuflow.devices.card import Card
 from npuflow.processes.commands import Supervisor
 from npuflow.records.events import Outcome, StageFacts, Stop
 from npuflow.suites.case import Case, Stage
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Placement:
     """Where a stage runs: on the CPU, or on cards whose locks the run holds."""
 
@@ -24,7 +25,7 @@ class Placement:
     """The variables that name the cards."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class StageRequest:
     case: Case
     stage: Stage
@@ -56,7 +57,7 @@ class StageRequest:
         return f"still running after {self.timeout_s:g} s{learned}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class StageResult(StageFacts):
     """It has at least one step, whose `start_s` is by `time.monotonic`.
 

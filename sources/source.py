@@ -1,7 +1,6 @@
 """The interface of a source: recognise a path or an entry, list the cases, give their executor."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +13,12 @@ from npuflow.records.events import Status
 from npuflow.sources.executor import Executor, Placement
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class OpenedSuite:
     suite: Suite
     environ: Mapping[str, str] | None = None
@@ -27,7 +27,7 @@ class OpenedSuite:
     """The cards, if the source had to look for them."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Host:
     """What a source may use while it lists an entry's tests."""
 
@@ -61,7 +61,7 @@ class Host:
     history: History | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Listing:
     cases: Sequence[Case]
     """Each made by `Entry.case`, in the tool's own order."""

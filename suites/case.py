@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from itertools import compress, product
 from pathlib import Path
 from typing import Literal
+
+from npuflow.suites.frozen import frozen
 
 DEFAULT_RUN_TIMEOUT_S = 120.0
 USUAL_SKIP_CODES = (77,)  # as in Automake and Meson
@@ -30,7 +32,7 @@ _PRESENCES = {(b, r, v): (b, r, v) for b, r, v in product((False, True), repeat=
 _STAGES_BY_PRESENCE = {has: tuple(compress(STAGES, has)) for has in _PRESENCES}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Step:
     """One shell command of a stage. `kind` is the stage's name, or a finer one such as "clean"."""
 
@@ -40,7 +42,7 @@ class Step:
     """Whether this last step of a build needs the card, and so is moved to the run stage."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Variant:
     """presmoke runs one case for several archs and modes."""
 
@@ -48,7 +50,7 @@ class Variant:
     mode: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class MetricRule:
     """How much worse than its baseline a metric may be."""
 
@@ -57,7 +59,7 @@ class MetricRule:
     """A fraction of the baseline: 0.05 is 5%."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Definition:
     """Where a case is written, and what sets it apart from the others of its function."""
 
@@ -73,7 +75,7 @@ def case_id(name: str, variant: Variant | None) -> str:
     return f"{name} [{variant.arch} {variant.mode}]" if variant else name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Case:
     name: str
     cwd: Path

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Protocol
 
 from npuflow.suites.case import Definition
+from npuflow.suites.frozen import frozen
 
 FUNCTIONS, VALUES, PAIRS = SIZES = (0, 1, 2)
 """How many values make up each kind of thing to cover. Any case at all covers its function."""
@@ -24,7 +24,7 @@ class Defined(Protocol):
     def definition(self) -> Definition | None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Coverage:
     functions: int = 0
     values: int = 0

@@ -1,13 +1,14 @@
 """An entry that stands for all the tests of another tool, such as a pytest suite."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import Any
 
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.limits import MAX_CASES, MAX_EDGES
 
 _ADDED_UP = {"tags", "locks", "paths", "needs", "after", "env"}
@@ -15,7 +16,7 @@ _PLACES = {field.name: place for place, field in enumerate(fields(Case))}
 _values_of = attrgetter(*_PLACES)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Override:
     """Changes the tests whose own id matches the glob `match`, and that have `tag`."""
 
@@ -30,7 +31,7 @@ class Override:
         return matches and (self.tag is None or self.tag in tags)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Entry:
     source: str
     """The source's name in the registry, which is also the entry's key in a suite file."""

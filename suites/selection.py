@@ -1,17 +1,18 @@
 """Choose the cases of a run, and set the skipped ones apart."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from npuflow.suites.blocking import blocked, dependents_in, with_skips_spread
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError, NoSuchCaseError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import did_you_mean, quoted_list
 from npuflow.suites.suite import Suite
 from npuflow.suites.tags import parse_tags
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Selection:
     cases: tuple[Case, ...]
     """In the suite's order, with no edge to a case outside. Skipped cases are among them."""

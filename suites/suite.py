@@ -1,14 +1,15 @@
 """A suite as a plain frozen value, whatever it was read from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from npuflow.suites.case import Case
 from npuflow.suites.entry import Entry
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Suggestion:
     """A remark on a case for the report, as presmoke makes them."""
 
@@ -19,14 +20,14 @@ class Suggestion:
     hint: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Nightly:
     cron: str = "0 2 * * *"
     timezone: str | None = None
     """None is the host's zone."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Suite:
     """Acyclic, with unique case ids, and every edge ends at one of `cases`."""
 

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 _TOKEN = re.compile(r"""[()]|"[^"]*"|'[^']*'|[^\s()]+""")
 _OPERATORS = ("and", "or", "not", "(", ")")
 _MAX_TOKENS = 500
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class TagExpression:
     tags: tuple[str, ...]
     """Every tag that it names."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -25,6 +25,7 @@ from npuflow.records.events import Notice, RunStarted
 from npuflow.records.record import Record
 from npuflow.server.api import Api, is_refusal
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify, did_you_mean
 from npuflow.suites.text import one_line
 
@@ -33,7 +34,7 @@ class HostError(Exception):
     """The server refuses to start a shard on a host, and will go on refusing."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class ShardStatus:
     """What the server knows of a shard's flow run."""
 
@@ -43,7 +44,7 @@ class ShardStatus:
     """Its final state, in words."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Member:
     host: HostOffer
     deployment: UUID

@@ -13,12 +13,13 @@ from npuflow.records.events import RunStarted, Shard
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import difference
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 MAX_MOVES = 2
 """A shard that brings down every host that it visits must not visit them all."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class WaitLimits:
     pickup_s: float
     silence_s: float

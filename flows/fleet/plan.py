@@ -3,7 +3,7 @@
 import socket
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,12 @@ from npuflow.runner.setup import RunSetup, set_up
 from npuflow.scheduling.workload import Estimate, Pools
 from npuflow.suites.errors import MachineError
 from npuflow.suites.fingerprint import suite_fingerprint
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.suite import Suite
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class FleetPlan:
     whole: RunStarted
     hosts: Sequence[HostOffer]

@@ -1,17 +1,17 @@
 """The attempts at each case, over a run and its retries on other cards, as presmoke's rows."""
 
 import json
-from dataclasses import dataclass
 
 from npuflow.records.events import Ending, Outcome, Stop
 from npuflow.records.record import Record, StageRecord
 from npuflow.reports.document import Document, report_json
 from npuflow.reports.explanation import explain
+from npuflow.suites.frozen import frozen
 
 _OF_THE_CASE = ("example", "arch", "mode", "source", "id")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class PresmokeAttempt:
     row: Document
     """A result of report.json."""

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from npuflow.files.atomic import write_atomically
 from npuflow.files.removal import remove
 from npuflow.reports.writer import REPORT_FILES
 from npuflow.sources.presmoke.tree import MODES
+from npuflow.suites.frozen import frozen
 
 _RUN_FOLDER = "npuflow-run"
 _TOP_FILES = (
@@ -25,7 +25,7 @@ _RESULT_FILES = ("report.json", "report.md", "suggestions.md")
 _NAME_BYTES = 160  # of a file system's 255, leaving room for what stands around a name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class OutputFolders:
     out_root: Path
     results: Path | None

@@ -20,10 +20,11 @@ from npuflow.reports.document import Document
 from npuflow.reports.presmoke_fields import slot_stats
 from npuflow.reports.results import red_without_failure
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S
+from npuflow.suites.frozen import frozen
 from npuflow.suites.text import one_line
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunDetails:
     cards: tuple[str, ...]
     """The physical ids of the cards that get a folder."""

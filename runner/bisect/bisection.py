@@ -1,7 +1,7 @@
 """Find the first bad commit of a case, between a good commit and a bad one."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from npuflow.runner.bisect.trial import Result, TrialFinding, TrialOptions
 from npuflow.runner.bisect.trials import StoppedEarlyError, Trials
 from npuflow.runner.options import RunOptions
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify
 from npuflow.suites.options import ORDER, SELECTION
 from npuflow.suites.quantities import split_ids
@@ -33,7 +34,7 @@ class Range(NamedTuple):
     bad_is_recorded: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class BisectAnswer:
     reason: str
     """Whole sentences."""

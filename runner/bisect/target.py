@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from npuflow.runner.git.checkout import repository_of
@@ -12,13 +12,14 @@ from npuflow.runner.git.isolation import WorktreeIsolation
 from npuflow.sources.registry import load_suite
 from npuflow.suites.case import Case
 from npuflow.suites.errors import InputError, NoSuchCaseError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite
 
 _CACHE_ENTRY = re.compile(r"^([^#/\s\"][^:\n]*):([A-Z]+)=(.*)$", re.MULTILINE)
 _SOURCE_FOLDER = "CMAKE_HOME_DIRECTORY"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class BisectTarget:
     top: Path
     """Of the user's checkout."""

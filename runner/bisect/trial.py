@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar
@@ -32,6 +32,7 @@ from npuflow.runner.run import run_suite
 from npuflow.runner.selection.repeat import with_repeats
 from npuflow.runner.setup import RunSetup
 from npuflow.suites.errors import InputError, MachineError, NoSuchCaseError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.selection import is_named, with_all_they_need, without_outside_edges
 from npuflow.suites.text import one_line
 
@@ -71,7 +72,7 @@ class TrialFinding(BaseModel, frozen=True, defer_build=True):
         return set().union(*self.failures.values())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Trial:
     target: BisectTarget
     commit: str

@@ -17,6 +17,7 @@ from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.signature import signature, without_values, words_in
 from npuflow.runner.execution.baseline import Baseline, Pin, plain_text
 from npuflow.suites.case import Definition, Stage
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import quoted_list
 from npuflow.suites.text import one_line
 
@@ -89,7 +90,7 @@ class KnownFailures:
             yield f"Failed in another way than the baseline has pinned: {quoted_list(changed)}."
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class _PinLine:
     kind: str
     name: str

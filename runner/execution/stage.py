@@ -1,7 +1,7 @@
 """Turn the start of a stage into a request for its executor, and the result into an event."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from npuflow.devices.out_of_memory import says_out_of_memory, skips_for_memory
@@ -12,12 +12,13 @@ from npuflow.records.logs import last_output
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.sources.executor import Placement, StageRequest, StageResult
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Stage
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite
 
 _LAST_LINES = 40
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunContext:
     """What the stages of a run share."""
 

@@ -2,12 +2,12 @@
 
 import select
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from npuflow.processes.descendants import Process
+from npuflow.suites.frozen import frozen
 
 if TYPE_CHECKING:
     from npuflow.runner.options import RunOptions
@@ -114,14 +114,14 @@ class LimitAnswer(NamedTuple):
     limit: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Say:
     """A notice for the user, in either direction."""
 
     message: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Refused:
     """The configured server cannot be used."""
 

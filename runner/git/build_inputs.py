@@ -1,7 +1,6 @@
 """Whether what was compiled in a checkout also fits another commit."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,8 @@ def changed_build_input(checkout: Path, tree: Path) -> str:
 
 
 def _build_settings(path: Path) -> tuple[Any, dict[str, Any]]:
+    import tomllib  # off the path to the first case
+
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):

@@ -5,13 +5,14 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from npuflow.runner.git.build_inputs import changed_build_input
 from npuflow.runner.git.commands import as_text, git
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
+from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite
 
 _PRIVATE = ".npuflow-worktree"
@@ -32,7 +33,7 @@ _NOT_MOVED = re.compile(r"HOME|PWD|OLDPWD|NPUFLOW_.*")
 _INSTALLS = re.compile(r"\b(pip\d*|uv|poetry|virtualenv)\b|-m\s*venv")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class WorktreeIsolation:
     checkout: Path
     tree: Path

@@ -1,7 +1,7 @@
 """From the selected cases to a plan: estimate their times, order them and batch them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from npuflow.history.device_needs import with_device_needs
@@ -13,7 +13,6 @@ from npuflow.runner.execution.baseline import Metrics, baseline_path, read_basel
 from npuflow.runner.execution.known_failures import KnownFailures
 from npuflow.runner.git.state import run_kind
 from npuflow.runner.options import PlanOptions, RunOptions
-from npuflow.runner.planning.budget import within_budget
 from npuflow.runner.planning.schedule_file import (
     check_schedule,
     listed_ids,
@@ -26,11 +25,12 @@ from npuflow.scheduling.workload import Estimate, Plan, Workload
 from npuflow.suites.case import Case
 from npuflow.suites.collector import collector_paused
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import Notify, quoted_list
 from npuflow.suites.selection import split_skipped, with_all_they_need
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class RunPlan:
     setup: RunSetup
     """Without the cases that the budget leaves out."""
@@ -83,6 +83,8 @@ def plan_cases(setup: RunSetup, options: PlanOptions, notify: Notify) -> RunPlan
     history, past, timings = known_timings(setup, options, notify)
     choice = None
     if options.budget and not (isinstance(options, RunOptions) and options.resume):
+        from npuflow.runner.planning.budget import within_budget  # off the path to the first case
+
         choice = within_budget(setup, options, history, past, timings, notify)
         setup = replace(setup, cases=choice.cases)
     cases, skipped = split_skipped(setup.cases)

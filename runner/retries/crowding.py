@@ -15,6 +15,7 @@ from npuflow.records.events import Ending, StageEnded
 from npuflow.records.record import ran_out_of_time
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.suites.case import Case
+from npuflow.suites.frozen import frozen
 
 FREE_CHECKS = 8  # that may find nothing. After those, one failure in 50 is checked.
 _FAILURES_PER_CHECK = 50
@@ -32,7 +33,7 @@ class _SharedRun:
     peak_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Crowd:
     """What was on the cards of one attempt."""
 

@@ -21,11 +21,12 @@ from npuflow.runner.retries.crowding import Crowd, Crowding, Solitude
 from npuflow.runner.retries.triage import Cleared, Probe, Quarantined, Retest, Triage
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.suites.case import Case, Stage
+from npuflow.suites.frozen import frozen
 
 _NO_RESULT = (Outcome.SKIPPED, Outcome.XFAILED)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Final:
     case: int
     outcome: Outcome
@@ -35,7 +36,7 @@ class Final:
 Decision = Final | Probe | Quarantined
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class FailedAttempt:
     stage: StageEnded | StageRecord
     cards: Sequence[int] = ()

@@ -18,20 +18,21 @@ from itertools import count, islice
 
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.suites.case import Case
+from npuflow.suites.frozen import frozen
 
 STREAK = 3  # failures in a row that put a card on trial
 PROOF = 2  # of those cases that must pass elsewhere
 CHANCE = 0.01  # a streak proves nothing if the suite's own failures make it likelier than this
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Cleared:
     """No card is to blame for the case's last attempt, as far as anyone can tell."""
 
     case: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Retest:
     """The case must run again, for evidence or because its card was at fault."""
 
@@ -39,14 +40,14 @@ class Retest:
     avoid: Set[int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Probe:
     """Probe the card, and answer with `probed`."""
 
     card: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Quarantined:
     card: int
     reason: str

@@ -5,7 +5,7 @@ costs which the simulator leaves out cannot pass for a saving.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 from math import ceil, inf
 
@@ -18,6 +18,7 @@ from npuflow.scheduling.graph import priorities
 from npuflow.scheduling.simulator import makespan
 from npuflow.scheduling.timeline import Span
 from npuflow.scheduling.workload import BUILD, Plan, Pools, Workload
+from npuflow.suites.frozen import frozen
 
 WORK_LIMIT = 50_000
 """Cases, summed over all simulations. Ten edges count as a case."""
@@ -53,7 +54,7 @@ class Change(StrEnum):
     FEWER_CARDS = "fewer_cards"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Advice:
     change: Change
     saves_s: float
@@ -64,7 +65,7 @@ class Advice:
     """The stages that would be shorter."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class DeviceLoad:
     """What was measured on the cards."""
 

@@ -1,7 +1,7 @@
 """What a plan comes to on the dispatcher, and what other strategies or more hardware would."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from npuflow.scheduling.bounds import Bound, lower_bound
@@ -11,12 +11,13 @@ from npuflow.scheduling.ordering.strategies import STRATEGIES, Strategy, make_pl
 from npuflow.scheduling.simulator import makespan, simulate
 from npuflow.scheduling.timeline import Timeline
 from npuflow.scheduling.workload import RUN, Estimate, Plan, Pools, Workload
+from npuflow.suites.frozen import frozen
 
 _MORE_CARDS_AND_JOBS = ((1, 0), (2, 0), (0, 4), (0, 8), (2, 4))
 _LEAST_GAIN = 0.05
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Forecast:
     strategy: Strategy
     pools: Pools
@@ -42,7 +43,7 @@ class Forecast:
         return self.timeline.makespan_s
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Alternatives:
     """Plans for the same cases and timings as the `chosen` one."""
 

@@ -1,13 +1,13 @@
 """The shape of a workload's graph of `needs` and `after` edges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from npuflow.scheduling.batching.task_costs import task_count
 from npuflow.scheduling.workload import Batch, Workload
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Fan:
     """The most neighbours that a case has on one side, and every case that has so many."""
 
@@ -15,7 +15,7 @@ class Fan:
     cases: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Shape:
     cases: int
     edges: int

@@ -1,7 +1,7 @@
 """Where a schedule's time and memory went. A plan and a run get the same figures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
 from npuflow.scheduling.analysis.critical_path import PathStep, critical_path
@@ -13,9 +13,10 @@ from npuflow.scheduling.analysis.timeline_index import PoolKind, TimelineIndex, 
 from npuflow.scheduling.bounds import Bound, lower_bound
 from npuflow.scheduling.timeline import Span, Timeline
 from npuflow.scheduling.workload import BUILD, NO_SLOT, RUN, Batch, Pools, Workload
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Use:
     """Times are per unit: with k workers or slots, their sum is divided by k."""
 
@@ -32,7 +33,7 @@ class Use:
         return max(0.0, self.busy_s - sum(self.lost_s.values()))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class ScheduleHealth:
     makespan_s: float
     bound: Bound

@@ -1,13 +1,13 @@
 """How much memory the stages of a timeline held."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import accumulate
 
 from npuflow.scheduling.timeline import Span
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class MemoryUse:
     """A stage counts at its peak from start to end, so the sums are upper estimates."""
 

@@ -1,11 +1,12 @@
 """What a real run adds to a timeline. A plan has none of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import NamedTuple
 
 from npuflow.scheduling.timeline import Span
+from npuflow.suites.frozen import frozen
 
 
 class Cause(StrEnum):
@@ -52,7 +53,7 @@ class Stretch(NamedTuple):
     end_s: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Circumstances:
     outages: Sequence[Stretch] = ()
     """When slots could not take a run. These may overlap each other, and runs."""

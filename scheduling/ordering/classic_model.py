@@ -5,11 +5,11 @@ every predicted time comes from the simulator. Whole microseconds make ties exac
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from heapq import heapreplace
 from typing import NamedTuple
 
 from npuflow.scheduling.topological_order import Edges
+from npuflow.suites.frozen import frozen
 
 
 def microseconds(seconds: float) -> int:
@@ -25,7 +25,7 @@ class Score(NamedTuple):
     makespan_us: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class ClassicModel:
     build_us: Sequence[int]
     run_us: Sequence[int]

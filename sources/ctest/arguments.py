@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 _BY_NUMBER = ("-I", "--tests-information")
 _SELECTING = (
@@ -41,7 +41,7 @@ _INSTEAD = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Arguments:
     words: tuple[str, ...]
     """The same arguments, with absolute paths and without those that only shape CTest's output."""

@@ -5,7 +5,6 @@ import fcntl
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +14,7 @@ from npuflow.sources.ctest.build_tools import BuildTool
 from npuflow.sources.ctest.targets import Needs, Targets, ask_for_targets, read_targets
 from npuflow.sources.ctest.tools import Call, Tools
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 _LOCK_FILE = "CMakeFiles/npuflow.lock"
 _LOCK_POLL_S = 0.05
@@ -24,7 +24,7 @@ OnLinked = Callable[[], None]
 """Hears that programs are complete while their build goes on."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class BuildFailure:
     target: str
     call: Call

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from npuflow.sources.source import Host
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 _BUILD_COMMAND = re.compile(r"(?:^|[/\s])(?:cmake['\"]? --build|g?make|ninja)(?:\s|$)")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class CatalogEntry:
     test: ListedTest
     needs: Needs

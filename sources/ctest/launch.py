@@ -3,17 +3,17 @@
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.visible_cards import Variables, with_variables
+from npuflow.suites.frozen import frozen
 
 _SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
 _USUAL_CONFIGS = ("Release", "Debug", "MinSizeRel", "RelWithDebInfo", "Deployment", "Development")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Environment:
     values: Mapping[str, str]
     unset: Sequence[str]

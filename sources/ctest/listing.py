@@ -19,6 +19,7 @@ from npuflow.sources.ctest.arguments import Arguments
 from npuflow.sources.ctest.tools import Tools
 from npuflow.sources.source import Host
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 TEST_FILE = "CTestTestfile.cmake"
 
@@ -141,7 +142,7 @@ class ListedTest:
         return self.properties.get(name) or ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class TreeListing:
     tests: Sequence[ListedTest]
     """All of the tree's, selected or not."""

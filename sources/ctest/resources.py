@@ -1,7 +1,6 @@
 """Turn RESOURCE_GROUPS into cards or a share of one, and into CTest's resource variables."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
@@ -10,6 +9,7 @@ from npuflow.devices.card import Card
 from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.visible_cards import shown_by
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 
 CARD_TYPES = ("gpus", "npus")
 
@@ -73,7 +73,7 @@ def _has_name(card: Card, start: str) -> bool:
     return any(value.startswith(start) for value in (*card.address, *card.env.values()))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class _Grant:
     group: int
     kind: str
@@ -82,7 +82,7 @@ class _Grant:
     """A place among the test's cards, or the id of another kind of resource."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class ResourceGrants:
     cards: float = 0
     shortage: str = ""

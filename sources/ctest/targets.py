@@ -4,12 +4,12 @@ import json
 import os
 import re
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from npuflow.sources.ctest.listing import ListedTest
+from npuflow.suites.frozen import frozen
 
 _API = Path(".cmake/api/v1")
 _CLIENT = "client-npuflow"
@@ -17,7 +17,7 @@ _SEPARATORS = re.compile(r"""[\s=:;,'"|&<>()]+""")
 _LIBRARY_VERSION = re.compile(r"(?<=\.so)[.\d]+$")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class BuildTarget:
     name: str
     kind: str
@@ -36,7 +36,7 @@ class BuildTarget:
         return any(Path(path).exists() for path in self.artifacts)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Needs:
     targets: tuple[str, ...] = ()
     whole_build: bool = False

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from tempfile import mkdtemp
@@ -13,9 +12,10 @@ from npuflow.sources.ctest.visible_cards import callers_cards, with_variables
 from npuflow.sources.shell import exit_detail, full_disk
 from npuflow.sources.source import Host
 from npuflow.suites.errors import InputError, MachineError
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Call:
     finished: Finished
     log: Path

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from npuflow.sources.suite_file.expansion import suite_of
 from npuflow.sources.suite_file.model import EntryKeys, SuiteFile
 from npuflow.suites.case import STAGES
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.messages import did_you_mean
 from npuflow.suites.suite import Suite
 
@@ -29,7 +30,7 @@ _REWORDED = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class _TableDocument(Document):
     text: str = ""
 

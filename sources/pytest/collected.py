@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.process import Message
+from npuflow.suites.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Function:
     path: str
     """Absolute. A node id alone is not unique among files outside pytest's rootdir."""
@@ -56,7 +57,7 @@ class CollectedTest:
         return function.path, function.name, self.digest, self.place, function.test_count
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class SessionOptions:
     """What the runner must know of the user's pytest options."""
 

@@ -12,13 +12,14 @@ from npuflow.sources.pytest.main_session import MainSession
 from npuflow.sources.pytest.process import START_LIMIT_S, Message, SessionProcess
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case
+from npuflow.suites.frozen import frozen
 
 _LEAST_TEARDOWN_S = 60.0
 _XDISTS_PATIENCE_S = 10.0
 NO_TESTS_COLLECTED = 5
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Setting:
     """What a process reads once, as it starts. Only tests that agree on it can share a worker."""
 

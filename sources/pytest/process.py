@@ -12,7 +12,6 @@ import struct
 import time
 from array import array
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from npuflow.processes.signals import send_signal
 from npuflow.sources.executor import Placement
 from npuflow.sources.pytest.worker.channels import TO_BOTH, TO_LOG, TO_TERMINAL
 from npuflow.sources.shell import exit_detail
+from npuflow.suites.frozen import frozen
 from npuflow.suites.text import printable
 
 Message = dict[str, Any]
@@ -58,7 +58,7 @@ class Tail(bytearray):
         return "\n".join(map(printable, lines[-count:]))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Launch:
     python: str
     cwd: Path

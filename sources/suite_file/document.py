@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from npuflow.suites.errors import InputError
+from npuflow.suites.frozen import frozen
 from npuflow.suites.limits import MAX_CASES, MAX_CHARS, MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES
 
 Place = tuple[str | int, ...]
@@ -45,7 +46,7 @@ class _List(list[Any]):
     lines: list[int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Document:
     path: Path
     root: Any
