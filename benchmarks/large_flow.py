@@ -16,8 +16,9 @@ from typing import Any
 import runners
 
 from npuflow.processes.children import start_child
-from npuflow.records.events import BatchPassed, PlannedCase, RunEnded, RunStarted
+from npuflow.records.events import BatchPassed, RunEnded, RunStarted
 from npuflow.records.journal import JOURNAL_NAME, Journal
+from npuflow.records.planned import PlannedCase
 from npuflow.runner.flow.messages import Begin, End, Follow, Introduce
 from npuflow.scheduling.workload import Pools
 from npuflow.server.api import Api

@@ -19,11 +19,8 @@ from npuflow.records.events import (
     CardQuarantined,
     CaseEnded,
     CasesAdded,
-    Ending,
     Event,
     Notice,
-    Outcome,
-    PlannedCase,
     Replanned,
     RunResumed,
     RunStarted,
@@ -32,6 +29,8 @@ from npuflow.records.events import (
     StageEnded,
     StageStarted,
 )
+from npuflow.records.outcomes import Ending, Outcome
+from npuflow.records.planned import PlannedCase
 from npuflow.records.record import Record
 from npuflow.reports.text import Line, choice_lines, commit_text
 from npuflow.runner.results.recorder import Listener

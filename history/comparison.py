@@ -9,7 +9,7 @@ from typing import NamedTuple
 from npuflow.history.runs import USUAL_DEFAULT_BRANCHES, Run, Viewpoint
 from npuflow.history.samples import LATELY, RECENT
 from npuflow.history.table import METRICS_BIT, OUTCOME_BITS, OUTCOMES, STAGE_BITS
-from npuflow.records.events import Outcome, Status
+from npuflow.records.outcomes import Outcome, Status
 
 FLAKY_WINDOW = 100
 """How many runs the flaky rate covers."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from npuflow.history.estimates import PartialEstimate
 from npuflow.history.store import History
-from npuflow.records.events import Doubt
+from npuflow.records.outcomes import Doubt
 from npuflow.records.record import CaseRecord, Record, ran_out_of_time
 from npuflow.scheduling.workload import Estimate
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from npuflow.history.samples import Sample
 from npuflow.records.edits import edits_digest
-from npuflow.records.events import Ending, Outcome, RunKind, RunStarted
+from npuflow.records.events import RunKind, RunStarted
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.records.record import CaseRecord, Record
 from npuflow.suites.case import STAGES, Stage
 from npuflow.suites.frozen import frozen

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from npuflow.records.events import Status
+from npuflow.records.outcomes import Status
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 
@@ -46,10 +46,6 @@ class Past(NamedTuple):
     """If it is failing, the commit of its latest failure."""
     last_run_epoch_s: float | None = None
     """When it last had any result, on any branch. Long ago, this and `estimate` may be all."""
-
-    @property
-    def timeouts_s(self) -> Seconds:
-        return tuple(map(self.timeout_s, STAGES))
 
     def timeout_s(self, stage: Stage) -> float | None:
         """The limit for `timeout: auto`; None until the stage has passed once.

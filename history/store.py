@@ -16,7 +16,8 @@ from npuflow.history.runs import Run, Viewpoint, listed_families, run_of, sample
 from npuflow.history.samples import RECENT, Past, Sample, telling
 from npuflow.history.suite_identity import key_of, tool_keys
 from npuflow.history.table import Table
-from npuflow.records.events import Outcome, RunStarted
+from npuflow.records.events import RunStarted
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.suites.frozen import frozen
 from npuflow.suites.suite import Suite

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from npuflow.history.runs import Run
 from npuflow.history.samples import MICROSECONDS, Sample
-from npuflow.records.events import Outcome
+from npuflow.records.outcomes import Outcome
 
 # The low four bits of a mark. These numbers are stored, so a new outcome goes at the end.
 OUTCOMES = (

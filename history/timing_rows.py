@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from npuflow.history.samples import Seconds
-from npuflow.records.events import Outcome
+from npuflow.records.outcomes import Outcome
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 from npuflow.suites.case import Variant
 from npuflow.suites.frozen import frozen

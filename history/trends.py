@@ -10,7 +10,7 @@ from npuflow.history.past import Pasts
 from npuflow.history.runs import Viewpoint
 from npuflow.history.shifts import shift_in
 from npuflow.history.table import METRICS_BIT, OUTCOME_BITS, OUTCOMES, STAGE_BITS, Row, Table
-from npuflow.records.events import Outcome
+from npuflow.records.outcomes import Outcome
 
 LATE_RUNS = 10
 """A change is news if it began in one of this many latest runs that had the case."""

@@ -16,15 +16,9 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
-from npuflow.records.events import (
-    JOURNAL_VERSION,
-    BatchPassed,
-    Event,
-    PlannedCase,
-    Replanned,
-    RunStarted,
-)
+from npuflow.records.events import JOURNAL_VERSION, BatchPassed, Event, Replanned, RunStarted
 from npuflow.records.migration import upgraded_start
+from npuflow.records.planned import PlannedCase
 from npuflow.suites.errors import InputError
 
 CASES_PER_LINE = 1000

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from npuflow.records.events import StageFacts
+from npuflow.records.outcomes import StageFacts
 from npuflow.records.record import StageRecord
 from npuflow.suites.text import printable, without_escapes
 

@@ -11,8 +11,6 @@ from pathlib import PurePosixPath
 from npuflow.records.events import (
     Event,
     Notice,
-    PlannedCase,
-    Repeat,
     RunEnded,
     RunStarted,
     SlotChanged,
@@ -21,6 +19,7 @@ from npuflow.records.events import (
     StageStarted,
     Stop,
 )
+from npuflow.records.planned import PlannedCase, Repeat
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.shard_checks import shard_of
 from npuflow.scheduling.workload import Pools

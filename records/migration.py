@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from npuflow.records.events import CaseEnded, Event, Outcome, RunStarted
+from npuflow.records.events import CaseEnded, Event, RunStarted
+from npuflow.records.outcomes import Outcome
 
 
 def upgraded_start(start: dict[str, Any]) -> dict[str, Any]:

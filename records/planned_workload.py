@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npuflow.records.events import PlannedCase
+from npuflow.records.planned import PlannedCase
 from npuflow.scheduling.workload import Estimate, Workload
 from npuflow.suites.case import Stage
 

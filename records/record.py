@@ -8,24 +8,15 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from npuflow.records.events import (
-    FAILED_ENDINGS,
-    NO_METRICS,
-    STAGE_FACTS,
     BatchPassed,
     BudgetSpent,
     CardQuarantined,
     CardUsed,
     CaseEnded,
     CasesAdded,
-    Doubt,
     EditsFound,
-    Ending,
     Event,
-    InnerTest,
     Notice,
-    Outcome,
-    PlannedCase,
-    Raised,
     Replanned,
     RunEnded,
     RunFailed,
@@ -35,10 +26,21 @@ from npuflow.records.events import (
     Spilled,
     StageEnded,
     StageStarted,
-    Status,
-    StepResult,
     Stop,
 )
+from npuflow.records.outcomes import (
+    FAILED_ENDINGS,
+    NO_METRICS,
+    STAGE_FACTS,
+    Doubt,
+    Ending,
+    InnerTest,
+    Outcome,
+    Raised,
+    Status,
+    StepResult,
+)
+from npuflow.records.planned import PlannedCase
 from npuflow.suites.case import Stage
 
 KILLED = Stop("the run was killed, or is still going", 128 + 9)

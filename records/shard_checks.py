@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from npuflow.records.edits import differing_files
-from npuflow.records.events import RunStarted, Shard, Stop
+from npuflow.records.events import RunStarted, Stop
+from npuflow.records.planned import Shard
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError, MachineError
 from npuflow.suites.messages import quoted_list

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.records.events import Ending, Raised, StageFacts
 from npuflow.records.logs import first_error, last_output
+from npuflow.records.outcomes import Ending, Raised, StageFacts
 from npuflow.records.record import StageRecord
 from npuflow.suites.text import one_line
 

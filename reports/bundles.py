@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from npuflow.records.events import StepResult
+from npuflow.records.outcomes import StepResult
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import command_times
 from npuflow.suites.case import Stage

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any, TypedDict
 
-from npuflow.records.events import Ending, Outcome, Status
+from npuflow.records.outcomes import Ending, Outcome, Status
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
 from npuflow.reports.commands import repeat_command

@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from npuflow.history.trends import DRIFT_SHARE, SLOWER_BY_S, SLOWER_SHARE
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
 from npuflow.reports.text import rounded

@@ -5,7 +5,9 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from npuflow.records.events import Outcome, Repeat, RunStarted
+from npuflow.records.events import RunStarted
+from npuflow.records.outcomes import Outcome
+from npuflow.records.planned import Repeat
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports import results
 from npuflow.suites.case import Stage

@@ -6,8 +6,8 @@ from html import escape
 from xml.etree.ElementTree import Element, tostring
 
 from npuflow.files.junit_elements import add, failure_text, presmoke_names
-from npuflow.records.events import InnerTest
 from npuflow.records.logs import TAIL_BYTES, log_excerpt
+from npuflow.records.outcomes import InnerTest
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
 from npuflow.reports.text import metrics_text

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.reports.observation import Observation
 from npuflow.scheduling.analysis.health import ScheduleHealth
 from npuflow.scheduling.analysis.run_conditions import Stretch

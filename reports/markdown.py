@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from npuflow.records.events import Outcome
 from npuflow.records.logs import log_excerpt
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps

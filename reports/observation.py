@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from npuflow.records.events import Ending, SlotChanged, SlotState
+from npuflow.records.events import SlotChanged, SlotState
+from npuflow.records.outcomes import Ending
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports.bundles import MOST_APART, bundled

@@ -8,8 +8,9 @@ from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
-from npuflow.records.events import Ending, Outcome, PlannedCase
 from npuflow.records.logs import log_excerpt
+from npuflow.records.outcomes import Ending, Outcome
+from npuflow.records.planned import PlannedCase
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports import results
 from npuflow.reports.commands import around_flags, selection

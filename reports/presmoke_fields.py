@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from npuflow.records.events import PlannedCase, RunStarted
+from npuflow.records.events import RunStarted
+from npuflow.records.planned import PlannedCase
 from npuflow.reports.case_result import CaseResult
 from npuflow.reports.explanation import Explanation
 from npuflow.reports.text import rounded

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from npuflow.records.events import Raised
 from npuflow.records.layout import file_name
+from npuflow.records.outcomes import Raised
 from npuflow.records.record import CaseRecord, Record
 from npuflow.records.signature import error_of, without_arrays, without_values, words_in
 from npuflow.reports import results

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from npuflow.records.events import InnerTest, Outcome, PlannedCase, RunStarted, StepResult
+from npuflow.records.events import RunStarted
 from npuflow.records.layout import LOGS, PREPARE_LOG
+from npuflow.records.outcomes import InnerTest, Outcome, StepResult
+from npuflow.records.planned import PlannedCase
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.reports.text import percent
 from npuflow.suites.text import one_line

@@ -5,7 +5,8 @@ from dataclasses import asdict, astuple, replace
 from functools import lru_cache
 from typing import Any
 
-from npuflow.records.events import Budget, Outcome
+from npuflow.records.outcomes import Outcome
+from npuflow.records.planned import Budget
 from npuflow.records.record import Record
 from npuflow.reports.text import percent
 from npuflow.suites.blocking import with_skips_spread

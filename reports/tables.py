@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.records.record import CaseRecord, Record
 from npuflow.reports.results import command_times, is_quiet
 from npuflow.suites.case import STAGES

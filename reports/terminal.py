@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from npuflow.records.events import Outcome
 from npuflow.records.logs import log_excerpt
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.reports import results
 from npuflow.reports.commands import next_steps, rerun_command

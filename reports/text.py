@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from npuflow.records.events import PlannedCase, RunStarted
+from npuflow.records.events import RunStarted
+from npuflow.records.planned import PlannedCase
 from npuflow.suites.text import counted, duration, listed, one_line
 
 TICK_STEPS_S = [

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from npuflow.history.device_needs import remember_device_needs
 from npuflow.processes.commands import start_fork_server
-from npuflow.records.events import Status
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK
+from npuflow.records.outcomes import Status
 from npuflow.records.record import Record
 from npuflow.reports.writer import write_reports
 from npuflow.runner.execution.case_runner import CaseRunner

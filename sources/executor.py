@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 from npuflow.devices.card import Card
 from npuflow.processes.commands import Supervisor
-from npuflow.records.events import Outcome, StageFacts, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Outcome, StageFacts
 from npuflow.suites.case import Case, Stage
 from npuflow.suites.frozen import frozen
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from xml.parsers import expat
 
-from npuflow.records.events import InnerTest, Status
+from npuflow.records.outcomes import InnerTest, Status
 
 MAX_BYTES = 32 * 2**20
 MAX_TESTS = 100_000

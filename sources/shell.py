@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from npuflow.processes.commands import Command, Finished
-from npuflow.records.events import Ending, StepResult
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
 from npuflow.records.logs import log_tail
+from npuflow.records.outcomes import Ending, StepResult
 from npuflow.sources.executor import Executor, StageRequest, StageResult
 from npuflow.sources.shell_syntax import guarded
 from npuflow.suites.case import Stage, Step

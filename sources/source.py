@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from npuflow.devices.card import Card
 from npuflow.devices.discovery import Found
 from npuflow.history.store import History
-from npuflow.records.events import Status
+from npuflow.records.outcomes import Status
 from npuflow.sources.executor import Executor, Placement
 from npuflow.suites.case import Case, Step
 from npuflow.suites.entry import Entry

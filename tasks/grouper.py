@@ -5,12 +5,12 @@ from pathlib import Path
 from npuflow.records.events import (
     BatchPassed,
     CasesAdded,
-    Ending,
     Event,
     Replanned,
     StageEnded,
     StageStarted,
 )
+from npuflow.records.outcomes import Ending
 from npuflow.records.planned_workload import workload_of
 from npuflow.records.record import Record
 from npuflow.reports.results import history_text

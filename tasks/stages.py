@@ -16,8 +16,9 @@ from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
-from npuflow.records.events import CaseEnded, Ending, InnerTest, Outcome, StageEnded
+from npuflow.records.events import CaseEnded, StageEnded
 from npuflow.records.logs import GAP, TAIL_BYTES, log_excerpt, log_tail
+from npuflow.records.outcomes import Ending, InnerTest, Outcome
 from npuflow.server.private_api import TaskFacts
 from npuflow.suites.text import counted, listed, one_line
 

@@ -7,16 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from npuflow.records.events import (
-    FAILED_ENDINGS,
-    BatchPassed,
-    CaseEnded,
-    Ending,
-    Event,
-    Outcome,
-    StageEnded,
-    StageStarted,
-)
+from npuflow.records.events import BatchPassed, CaseEnded, Event, StageEnded, StageStarted
+from npuflow.records.outcomes import FAILED_ENDINGS, Ending, Outcome
 from npuflow.runner.flow.messages import Follow
 from npuflow.scheduling.batching.task_costs import SHORTEST_WINDOW_S, WINDOW_SHARE
 from npuflow.suites.case import Stage

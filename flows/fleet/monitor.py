@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from uuid import UUID
 
 from npuflow.flows.fleet.hosts import HostError, PrefectHosts
-from npuflow.records.events import RunStarted, Shard
+from npuflow.records.events import RunStarted
+from npuflow.records.planned import Shard
 from npuflow.records.record import Record
 from npuflow.records.shard_checks import difference
 from npuflow.suites.errors import InputError

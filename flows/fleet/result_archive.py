@@ -7,9 +7,9 @@ import zlib
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from npuflow.records.events import Outcome
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.suites.errors import InputError
 

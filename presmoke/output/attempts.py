@@ -2,7 +2,8 @@
 
 import json
 
-from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.records.record import Record, StageRecord
 from npuflow.reports.document import Document, report_json
 from npuflow.reports.explanation import explain

@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element
 
 from npuflow.files.junit_elements import add, failure_text, presmoke_names, serialized
 from npuflow.presmoke.output.logs import step_fields
-from npuflow.records.events import Outcome
 from npuflow.records.logs import log_tail
+from npuflow.records.outcomes import Outcome
 from npuflow.reports.document import Document
 from npuflow.suites.text import one_line
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from string import Template
 from typing import TypeVar
 
-from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, InnerTest, Outcome
 from npuflow.records.layout import OUTPUT_VARIABLES, of_step
+from npuflow.records.outcomes import FAILED_ENDINGS, Doubt, Ending, InnerTest, Outcome
 from npuflow.runner.execution.baseline import REGRESSED, Metrics
 from npuflow.runner.execution.known_failures import KnownFailures, ways_of_failing
 from npuflow.sources import junit

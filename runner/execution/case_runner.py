@@ -8,8 +8,9 @@ from datetime import datetime
 from pathlib import Path
 
 from npuflow.processes.commands import Command
-from npuflow.records.events import CaseEnded, Notice, Outcome, RunEnded, RunResumed, Stop
+from npuflow.records.events import CaseEnded, Notice, RunEnded, RunResumed, Stop
 from npuflow.records.layout import LOGS, PREPARE_LOG
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.runner.execution.pipeline import Pipeline
 from npuflow.runner.execution.resources import Resources

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from npuflow.records.events import BudgetSpent, Ending, Stop
+from npuflow.records.events import BudgetSpent, Stop
+from npuflow.records.outcomes import Ending
 from npuflow.records.record import CaseRecord
 from npuflow.runner.results.recorder import Recorder
 from npuflow.suites.case import Case, Stage

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from npuflow.records.events import Ending, Outcome, PinnedFailures, StageFacts
 from npuflow.records.logs import last_output
+from npuflow.records.outcomes import Ending, Outcome, StageFacts
+from npuflow.records.planned import PinnedFailures
 from npuflow.records.record import CaseRecord, Record, StageRecord
 from npuflow.records.signature import signature, without_values, words_in
 from npuflow.runner.execution.baseline import Baseline, Pin, plain_text

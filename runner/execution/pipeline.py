@@ -9,15 +9,9 @@ from functools import partial
 from npuflow.devices.named_locks import LOCKS_VARIABLE
 from npuflow.history.estimates import fill_estimates
 from npuflow.processes.supervised import KILL_S
-from npuflow.records.events import (
-    CaseEnded,
-    CasesAdded,
-    Outcome,
-    RunFailed,
-    StageStarted,
-    Stop,
-)
+from npuflow.records.events import CaseEnded, CasesAdded, RunFailed, StageStarted, Stop
 from npuflow.records.layout import log_name
+from npuflow.records.outcomes import Outcome
 from npuflow.runner.cards.gathering import WaitNotices
 from npuflow.runner.cards.sharing import CardSharing
 from npuflow.runner.cards.slots import POLL_S, Slot, placement_on

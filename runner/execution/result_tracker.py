@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from npuflow.records.events import BatchPassed, CardQuarantined, CaseEnded, Doubt, Outcome, Stop
+from npuflow.records.events import BatchPassed, CardQuarantined, CaseEnded, Stop
+from npuflow.records.outcomes import Doubt, Outcome
 from npuflow.records.record import CaseRecord
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Recorder

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from npuflow.devices.out_of_memory import says_out_of_memory, skips_for_memory
 from npuflow.history.samples import Past
-from npuflow.records.events import STAGE_FACTS, Ending, StageEnded, StageStarted
+from npuflow.records.events import StageEnded, StageStarted
 from npuflow.records.layout import OUTPUT_VARIABLES, WORK, file_name
 from npuflow.records.logs import last_output
+from npuflow.records.outcomes import STAGE_FACTS, Ending
 from npuflow.runner.execution.case_outputs import CaseOutputs
 from npuflow.sources.executor import Placement, StageRequest, StageResult
 from npuflow.suites.case import DEFAULT_RUN_TIMEOUT_S, Case, Stage

@@ -1,8 +1,9 @@
 """What a flow must know of a run's start and its end. The runner has it, and the flow is spared
 reading all of a large suite."""
 
-from npuflow.records.events import Outcome, Stop
+from npuflow.records.events import Stop
 from npuflow.records.journal import JOURNAL_NAME
+from npuflow.records.outcomes import Outcome
 from npuflow.records.record import Record
 from npuflow.reports.scope import scope_lines
 from npuflow.runner.flow.messages import CANCELLED_EXIT_CODE, End, Follow

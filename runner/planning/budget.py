@@ -12,7 +12,7 @@ from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
 from npuflow.history.table import LEFT_OUT
-from npuflow.records.events import Budget
+from npuflow.records.planned import Budget
 from npuflow.runner.options import PlanOptions
 from npuflow.runner.selection.case_options import files_changed
 from npuflow.runner.setup import RunSetup

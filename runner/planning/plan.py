@@ -8,7 +8,7 @@ from npuflow.history.device_needs import with_device_needs
 from npuflow.history.estimates import fill_estimates
 from npuflow.history.samples import Past
 from npuflow.history.store import History
-from npuflow.records.events import Budget
+from npuflow.records.planned import Budget
 from npuflow.runner.execution.baseline import Metrics, baseline_path, read_baseline
 from npuflow.runner.execution.known_failures import KnownFailures
 from npuflow.runner.git.state import run_kind

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npuflow.files.atomic import write_atomically
-from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import JOURNAL_NAME, read_record
 from npuflow.records.layout import LOGS, PREPARE_LOG, WORK, file_name
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.records.record import Record
 from npuflow.reports.writer import REPORT_FILES
 from npuflow.suites.errors import InputError

@@ -9,7 +9,8 @@ from operator import attrgetter
 
 from npuflow.devices.cpus import usable_memory_bytes
 from npuflow.history.samples import Past
-from npuflow.records.events import PlannedBatch, PlannedCase, Replanned, RunStarted, Shard
+from npuflow.records.events import Replanned, RunStarted
+from npuflow.records.planned import PlannedBatch, PlannedCase, Shard
 from npuflow.runner.git.state import run_kind
 from npuflow.runner.options import RunOptions
 from npuflow.runner.planning.plan import RunPlan

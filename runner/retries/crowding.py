@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate, count
 
-from npuflow.records.events import Ending, StageEnded
+from npuflow.records.events import StageEnded
+from npuflow.records.outcomes import Ending
 from npuflow.records.record import ran_out_of_time
 from npuflow.scheduling.dispatcher import Dispatcher
 from npuflow.suites.case import Case

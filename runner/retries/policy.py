@@ -15,7 +15,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, StageEnded
+from npuflow.records.events import StageEnded
+from npuflow.records.outcomes import FAILED_ENDINGS, Doubt, Ending, Outcome
 from npuflow.records.record import StageRecord
 from npuflow.runner.retries.crowding import Crowd, Crowding, Solitude
 from npuflow.runner.retries.triage import Cleared, Probe, Quarantined, Retest, Triage

@@ -6,7 +6,7 @@ from functools import partial
 
 from npuflow.devices.card import no_card_env
 from npuflow.history.store import History
-from npuflow.records.events import Status
+from npuflow.records.outcomes import Status
 from npuflow.runner.execution.resources import Resources
 from npuflow.runner.options import PlanOptions, RunOptions
 from npuflow.runner.selection.case_options import admitted, chosen_cases, most_cards

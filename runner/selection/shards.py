@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from npuflow.history.estimates import fill_estimates
-from npuflow.records.events import Shard
+from npuflow.records.planned import Shard
 from npuflow.records.record import Record
 from npuflow.runner.options import RunOptions, parse_shard
 from npuflow.runner.planning.plan import reported_timings

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from npuflow.records.events import Ending, StepResult, Stop
+from npuflow.records.events import Stop
 from npuflow.records.layout import LOGS, file_name
 from npuflow.records.logs import log_excerpt
+from npuflow.records.outcomes import Ending, StepResult
 from npuflow.sources.ctest.build_loop import BuildLoop
 from npuflow.sources.ctest.project import CTestTree
 from npuflow.sources.ctest.targets import Needs

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from npuflow.processes.commands import Command, Finished
-from npuflow.records.events import Doubt, Ending, Outcome, StepResult
+from npuflow.records.outcomes import Doubt, Ending, Outcome, StepResult
 from npuflow.sources.ctest.build_stages import BuildStages
 from npuflow.sources.ctest.catalog import CatalogEntry
 from npuflow.sources.ctest.launch import argv_of

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npuflow.processes.commands import Command, Finished, Running
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.sources.ctest.listing import ListedTest
 from npuflow.sources.ctest.patterns import matches
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from npuflow.devices.named_locks import LOCKS_VARIABLE
 from npuflow.processes.markers import OutputCheck
 from npuflow.processes.output import Log
-from npuflow.records.events import FAILED_ENDINGS, Doubt, Ending, Outcome, Raised, StepResult
+from npuflow.records.outcomes import FAILED_ENDINGS, Doubt, Ending, Outcome, Raised, StepResult
 from npuflow.sources.executor import Placement, StageRequest, StageResult
 from npuflow.sources.pytest.batches import SentBatch
 from npuflow.sources.pytest.collected import CollectedTest

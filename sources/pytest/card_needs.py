@@ -2,7 +2,7 @@
 
 import re
 
-from npuflow.records.events import Outcome
+from npuflow.records.outcomes import Outcome
 from npuflow.sources.source import Host
 from npuflow.suites.case import Case
 from npuflow.suites.messages import Notify, quoted_list

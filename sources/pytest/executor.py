@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from npuflow.processes.commands import Finished
-from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.sources.executor import CaseBatch, Done, Executor, RunControl, StageRequest
 from npuflow.sources.pytest.arguments import workers_asked
 from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npuflow.devices.card import card_env
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.sources.executor import Placement, RunControl
 from npuflow.sources.pytest.assignment import Assignment
 from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from npuflow.records.events import Doubt, Ending, Outcome
+from npuflow.records.outcomes import Doubt, Ending, Outcome
 from npuflow.sources.executor import CaseBatch
 from npuflow.sources.pytest.assignment import Assignment
 from npuflow.sources.pytest.attempt import TestAttempt, TestVerdict, interrupted, variables_of_test

@@ -13,7 +13,7 @@ from git_repos import commit_all, git
 from staged_runs import StagedRun, planned
 
 from npuflow.cli.bisect import bisect
-from npuflow.records.events import Ending, Outcome
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.runner.bisect.new_failures import bisect_new_failures
 from npuflow.runner.options import RunOptions
 from npuflow.sources.presmoke.source import CASES

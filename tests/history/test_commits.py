@@ -12,7 +12,7 @@ from npuflow.history.database import history_path
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Sample
 from npuflow.history.store import History
-from npuflow.records.events import Ending, Outcome
+from npuflow.records.outcomes import Ending, Outcome
 
 NIGHTLY = Viewpoint("main", "main", is_full=True)
 

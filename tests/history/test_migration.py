@@ -13,6 +13,7 @@ from npuflow.history.database import history_path
 from npuflow.history.runs import Run, Viewpoint
 from npuflow.history.samples import Sample
 from npuflow.history.store import History, recorded_suites
+from npuflow.suites.case import STAGES
 
 RELEASED = Path(__file__).parents[1] / "compatibility" / "e136a37" / "history.sqlite3"
 KEY = "/srv/kernels/npuflow.yaml (kernels)"
@@ -38,7 +39,7 @@ def assert_whole(rows):
         known, stages = past[row["id"]], ("build", "run", "verify")
         assert [list(s[:5]) for s in history.samples(row["id"])] == json.loads(row["samples"])
         assert known.last_status == row["last_status"]
-        assert known.timeouts_s == tuple(row[f"{stage}_limit_s"] for stage in stages)
+        assert [known.timeout_s(s) for s in STAGES] == [row[f"{s}_limit_s"] for s in stages]
         for field in ("build_s", "run_s", "verify_s", "memory_bytes"):
             assert getattr(known.usual, field, 0) == (row[field] or 0)
 

@@ -13,11 +13,8 @@ from npuflow.history import database as history_file
 from npuflow.history.database import history_path
 from npuflow.history.store import History, recorded_suites
 from npuflow.history.suite_identity import suite_key
-from npuflow.records.events import (
-    Ending,
-    Outcome,
-)
 from npuflow.records.home import home
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.scheduling.workload import Estimate
 from npuflow.suites.case import STAGES, Stage
 

@@ -7,7 +7,7 @@ from staged_runs import StagedRun, planned
 from npuflow.history import timing_files
 from npuflow.history.estimates import PartialEstimate, fill_estimates
 from npuflow.history.timing_files import read_timings
-from npuflow.records.events import Ending, Outcome
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.reports.explanation import explain
 from npuflow.reports.writer import write_reports
 from npuflow.scheduling.workload import Estimate

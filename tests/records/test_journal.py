@@ -3,8 +3,9 @@ import json
 import pytest
 from commands import npuflow, write_suite
 
-from npuflow.records.events import Notice, Outcome
+from npuflow.records.events import Notice
 from npuflow.records.journal import JOURNAL_NAME, Journal, JournalTail, read_record
+from npuflow.records.outcomes import Outcome
 from npuflow.suites.errors import InputError
 
 pytestmark = pytest.mark.slow

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from npuflow.records.events import StepResult
 from npuflow.records.logs import GAP, first_error, log_excerpt, log_tail
+from npuflow.records.outcomes import StepResult
 from npuflow.records.record import StageRecord
 from npuflow.suites.text import for_terminal
 

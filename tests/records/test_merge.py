@@ -7,16 +7,15 @@ from staged_runs import STARTED_AT, StagedRun, planned, play, random_cases
 
 from npuflow.records.events import (
     CardQuarantined,
-    Ending,
-    Outcome,
     RunResumed,
-    Shard,
     SlotChanged,
     SlotState,
     StageStarted,
     Stop,
 )
 from npuflow.records.journal import read_record
+from npuflow.records.outcomes import Ending, Outcome
+from npuflow.records.planned import Shard
 from npuflow.reports.commands import repeat_command
 from npuflow.runner.results.merge import merge_folders
 from npuflow.suites.errors import InputError

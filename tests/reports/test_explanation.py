@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from staged_runs import STARTED_AT, StagedRun, bad_night, planned, play, random_cases, tiny_tests
 
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome, SlotState
+from npuflow.records.events import SlotState
+from npuflow.records.outcomes import Ending, Outcome, StepResult
 from npuflow.reports.explanation import explain, summary_lines
 from npuflow.reports.plan_comparison import planned_health
 from npuflow.reports.writer import write_reports
@@ -60,7 +61,7 @@ def test_a_sick_card_shows_its_timeout_its_probe_and_its_time_in_quarantine(tmp_
 
 
 def test_a_card_is_busy_only_while_a_command_runs(tmp_path):
-    steps = (ev.StepResult("run", "./run", 0, start_s=1, duration_s=2),)
+    steps = (StepResult("run", "./run", 0, start_s=1, duration_s=2),)
     run = StagedRun(tmp_path, [planned("a", "r")]).stage("a", "run", 0, 3, card="0", steps=steps)
     explanation = explain(run.ended("a", 3).finish().record())
     assert explanation.health.cards[0].busy_s == 2
@@ -192,7 +193,7 @@ def test_a_run_without_cards_is_explained_by_its_cpu_pools(tmp_path):
 
 def test_starting_a_worker_and_checking_a_failure_are_not_hand_offs(tmp_path):
     def facts(start_s, worker_start_s):
-        step = ev.StepResult("pytest", "a", 1, start_s, duration_s=1)
+        step = StepResult("pytest", "a", 1, start_s, duration_s=1)
         return {"card": "0", "steps": (step,), "worker_start_s": worker_start_s}
 
     run = StagedRun(tmp_path, [planned("a", "r"), planned("b", "r")]).ran("b", 10, 11)

@@ -9,7 +9,9 @@ import pytest
 from staged_runs import BAD, GOOD, HEAD, StagedRun, bad_night, planned
 
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Ending, InnerTest, Outcome
+from npuflow.records.planned import Repeat
 from npuflow.reports.commands import repeat_command
 from npuflow.reports.explanation import explain
 from npuflow.reports.terminal import closing_lines
@@ -93,7 +95,7 @@ def test_a_new_failure_of_a_clean_tree_fails_since_its_commit(tmp_path):
 
 
 def test_a_merged_case_is_repeated_as_its_own_shard_ran_it(tmp_path):
-    own = ev.Repeat(("npuflow", "run", "/other/host"), {"STATE": "/b"})
+    own = Repeat(("npuflow", "run", "/other/host"), {"STATE": "/b"})
     run = StagedRun(tmp_path, [planned("a", "r", repeat=own)]).ran("a", 0, 1, Ending.FAILED)
     terminal = reports_of(run.finish()).terminal
     assert "STATE=/b npuflow run /other/host --exact-filter a" in terminal
@@ -134,7 +136,7 @@ def test_inner_tests_are_in_every_report(night):
 
 def test_an_expected_inner_failure_leaves_junit_green(tmp_path):
     run = StagedRun(tmp_path, [planned("known", "r"), planned("fine", "r")]).ran("fine", 0, 1)
-    run.stage("known", "run", 1, 2, Ending.FAILED, card="0", tests=(ev.InnerTest("t", "FAIL"),))
+    run.stage("known", "run", 1, 2, Ending.FAILED, card="0", tests=(InnerTest("t", "FAIL"),))
     junit = reports_of(run.ended("known", 2, Outcome.XFAILED).finish()).junit
     assert junit.find(".//testcase[@name='t']/skipped") is not None
     assert junit.find(".//failure") is None

@@ -18,7 +18,7 @@ from staged_runs import (
 )
 
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.reports.writer import write_reports
 from npuflow.scheduling.workload import Estimate
 

@@ -9,7 +9,7 @@ import pytest
 from commands import npuflow
 from staged_runs import StagedRun, grid_run, grid_test, planned, red_night
 
-from npuflow.records.events import Ending, Raised
+from npuflow.records.outcomes import Ending, Raised
 from npuflow.records.signature import signature
 from npuflow.reports.conditions import separating
 from npuflow.reports.problems import problems_of

@@ -11,7 +11,7 @@ from staged_runs import StagedRun, bad_night, planned
 from npuflow.cli.live import LiveView, RunProgress, Terminal
 from npuflow.cli.summary import print_summary
 from npuflow.records import events as ev
-from npuflow.records.events import Ending
+from npuflow.records.outcomes import Ending
 from npuflow.records.record import Record
 from npuflow.reports.explanation import explain
 

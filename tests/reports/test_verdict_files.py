@@ -7,7 +7,8 @@ import pytest
 from staged_runs import StagedRun, planned
 
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.reports.document import report_json
 from npuflow.reports.explanation import explain
 from npuflow.reports.junit import LOGS_BYTES, junit_xml

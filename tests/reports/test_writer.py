@@ -16,8 +16,9 @@ from staged_runs import StagedRun, planned, play, random_cases
 from npuflow.files.removal import remove
 from npuflow.history.timing_files import read_timings
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome, Stop
+from npuflow.records.events import Stop
 from npuflow.records.logs import log_tail
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.reports.explanation import explain
 from npuflow.reports.markdown import summary_markdown
 from npuflow.reports.timeline_svg import COLOURS, timeline_svg

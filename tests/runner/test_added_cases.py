@@ -8,8 +8,9 @@ import pytest
 from entries import NoSettings
 
 from npuflow.devices.locks import CardLock, holders
-from npuflow.records.events import Doubt, Outcome, StageStarted, Stop
+from npuflow.records.events import StageStarted, Stop
 from npuflow.records.journal import read_record
+from npuflow.records.outcomes import Doubt, Outcome
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Listener

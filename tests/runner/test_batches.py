@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 from entries import NoSettings
 
-from npuflow.records.events import BatchPassed, Ending, Outcome, StepResult
+from npuflow.records.events import BatchPassed
 from npuflow.records.journal import JOURNAL_NAME, JournalTail, read_record
+from npuflow.records.outcomes import Ending, Outcome, StepResult
 from npuflow.runner.flow.link import FlowLink
 from npuflow.runner.options import RunOptions
 from npuflow.runner.results.recorder import Listener

@@ -75,7 +75,7 @@ def test_a_learned_limit_ends_a_hang_which_stays_out_of_the_history(tmp_path):
     detail = results_of(tmp_path)["hangs"]["detail"]
     assert detail.endswith("still running after 10 s, the limit learned from its history")
     after = history.past()["hangs"]
-    assert (after.estimate, after.timeouts_s) == (before.estimate, before.timeouts_s)
+    assert (after.estimate, after.passes_us) == (before.estimate, before.passes_us)
     assert after.last_status == "FAIL"
 
 

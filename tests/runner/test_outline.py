@@ -1,6 +1,6 @@
 from staged_runs import StagedRun, planned
 
-from npuflow.records.events import Budget
+from npuflow.records.planned import Budget
 from npuflow.runner.flow.outline import end_message
 from npuflow.suites.coverage import Coverage
 

@@ -8,7 +8,7 @@ from bad_nights import arguments, case, finish, names_run, until
 from commands import background, eventually
 from staged_runs import StagedRun, planned
 
-from npuflow.records.events import Ending, Outcome
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.runner.results.folder import claim
 from npuflow.runner.results.note import unfixed_after, writing_in
 from npuflow.suites.errors import InputError

@@ -7,8 +7,8 @@ import pytest
 from commands import npuflow
 from pretend_gpu.ledger import CARD_BYTES, install
 
-from npuflow.records.events import Doubt
 from npuflow.records.journal import read_record
+from npuflow.records.outcomes import Doubt
 
 pytestmark = pytest.mark.slow
 

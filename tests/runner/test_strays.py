@@ -12,8 +12,9 @@ from process_marks import STRAYS, is_alive, pid_in, planted
 from signals import send, shell_kill
 
 from npuflow.processes.commands import Finished
-from npuflow.records.events import Ending, StageStarted
+from npuflow.records.events import StageStarted
 from npuflow.records.layout import WORK
+from npuflow.records.outcomes import Ending
 from npuflow.runner.execution.stage import RunContext
 from npuflow.sources.executor import Placement
 from npuflow.sources.shell import ShellExecutor

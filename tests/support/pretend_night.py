@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dispatching import STEP
 
-from npuflow.records.events import Ending, StageEnded, StepResult
+from npuflow.records.events import StageEnded
+from npuflow.records.outcomes import Ending, StepResult
 from npuflow.runner.retries.policy import Final, RetryPolicy
 from npuflow.runner.retries.triage import Probe, Quarantined
 from npuflow.scheduling.dispatcher import Dispatcher

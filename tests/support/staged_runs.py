@@ -6,9 +6,10 @@ from heapq import heappop, heappush
 from itertools import count, product
 
 from npuflow.records import events as ev
-from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import Journal
 from npuflow.records.layout import PREPARE_LOG, file_name
+from npuflow.records.outcomes import Ending, InnerTest, Outcome, Raised, StepResult
+from npuflow.records.planned import PlannedCase
 from npuflow.records.record import Record
 from npuflow.reports.observation import observe
 from npuflow.scheduling.dispatcher import Dispatcher
@@ -24,7 +25,7 @@ _ENDINGS = {
 
 
 def planned(name, stages="brv", **fields):
-    return ev.PlannedCase(name, tuple(stage for stage in STAGES if stage[0] in stages), **fields)
+    return PlannedCase(name, tuple(stage for stage in STAGES if stage[0] in stages), **fields)
 
 
 class StagedRun:
@@ -69,7 +70,7 @@ class StagedRun:
         if end_s is not None:
             rc, reason, detail = _ENDINGS.get(ending, (0, "", ""))
             rc, peak = details.pop("rc", rc), details.pop("peak_bytes", 0)
-            step = ev.StepResult(stage, f"./{stage}", rc, start_s, end_s - start_s, rc == 124, peak)
+            step = StepResult(stage, f"./{stage}", rc, start_s, end_s - start_s, rc == 124, peak)
             details = {"reason": reason, "detail": detail, "steps": (step,)} | details
             self.add(ev.StageEnded(at_s=end_s, ending=ending, **which, **details))
         return self
@@ -124,9 +125,9 @@ def bad_night(folder):
     for name, cause in (("fused", "kernels/add"), ("model", "fused")):
         run.ended(name, 4, Outcome.BLOCKED, f"prerequisite failed: {cause}", blocked_by=cause)
     tests = (
-        ev.InnerTest("Add.Small", "PASS", 0.5),
-        ev.InnerTest("Add.Large", "FAIL", 1.5, "expected 4, got 5"),
-        ev.InnerTest("Add.Half", "SKIP", 0.0, "no fp16"),
+        InnerTest("Add.Small", "PASS", 0.5),
+        InnerTest("Add.Large", "FAIL", 1.5, "expected 4, got 5"),
+        InnerTest("Add.Half", "SKIP", 0.0, "no fp16"),
     )
     run.ran("gtest", 0, 6, Ending.FAILED, card="0", tests=tests, output=b"1 FAILED TEST\n")
     run.ran("allreduce", 6, 16, card="0,1", metrics={"latency_us": 52.5}, logged=False)
@@ -225,8 +226,8 @@ def tiny_tests(folder, size, failing_every=0, cards=("0", "1"), slots=1):
         at_s, free_s[lane] = free_s[lane], free_s[lane] + 0.001
         fails = failing_every and number % failing_every == 0
         ending = Ending.FAILED if fails else Ending.PASSED
-        step = ev.StepResult("pytest", case.id, int(fails), at_s + 0.0002, 0.0006)
-        error = ev.Raised("ValueError", "ops.py:7", f"bad size {number}") if fails else None
+        step = StepResult("pytest", case.id, int(fails), at_s + 0.0002, 0.0006)
+        error = Raised("ValueError", "ops.py:7", f"bad size {number}") if fails else None
         place = {"card": cards[lane // slots], "slot": lane % slots} if cards else {}
         facts = {"ending": ending, "steps": (step,), "logged": False, "error": error}
         record.apply(ev.StageStarted(at_s=at_s, attempt=1, log="", **which, **place))
@@ -264,7 +265,7 @@ def red_night(folder, shapes=3):
         try:
             numpy.testing.assert_allclose(actual, wanted)
         except AssertionError as error:
-            return ev.Raised("AssertionError", place, str(error))
+            return Raised("AssertionError", place, str(error))
 
     def error_of(function, dtype, n, layout="", **_):
         size, kind = int(n), "float32" if dtype == "fp32" else "float16"
@@ -275,7 +276,7 @@ def red_night(folder, shapes=3):
             return unequal("tests/check.py:9", numpy.ones((2, size), kind), numpy.ones((size, 2)))
         if function in ("test_conv", "test_pool") and layout == "nhwc":
             words = f"no kernel image for {dtype} and layout {layout}\nat 0x7f{size:010x}"
-            return ev.Raised("RuntimeError", "ops/launch.py:40", words)
+            return Raised("RuntimeError", "ops/launch.py:40", words)
         return None
 
     both = {"dtype": ["fp16", "bf16", "fp32"], "n": [7, 64, 100, 1000, 1024, 2048, 4096, 8192]}

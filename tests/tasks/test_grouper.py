@@ -4,14 +4,13 @@ from pathlib import Path
 from npuflow.records.events import (
     BatchPassed,
     CasesAdded,
-    Ending,
-    PlannedBatch,
-    PlannedCase,
     Replanned,
     RunStarted,
     StageEnded,
     StageStarted,
 )
+from npuflow.records.outcomes import Ending
+from npuflow.records.planned import PlannedBatch, PlannedCase
 from npuflow.records.record import Record
 from npuflow.runner.flow.outline import follow_message
 from npuflow.scheduling.workload import Pools

@@ -9,7 +9,9 @@ from staged_runs import StagedRun, planned
 
 from npuflow.flows.fleet.hosts import HostError, ShardStatus
 from npuflow.flows.fleet.monitor import FleetMonitor, FleetShard, WaitLimits
-from npuflow.records.events import Budget, Outcome, Shard, Stop
+from npuflow.records.events import Stop
+from npuflow.records.outcomes import Outcome
+from npuflow.records.planned import Budget, Shard
 from npuflow.suites.coverage import Coverage
 
 PICKUP_S, SILENCE_S = 100, 10

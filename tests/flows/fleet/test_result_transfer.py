@@ -8,8 +8,8 @@ from staged_runs import StagedRun, planned
 from npuflow.flows.fleet import result_archive as archives
 from npuflow.flows.fleet import result_transfer
 from npuflow.flows.fleet.result_archive import pack, unpack
-from npuflow.records.events import Ending, Outcome
 from npuflow.records.journal import read_record
+from npuflow.records.outcomes import Ending, Outcome
 from npuflow.server.api import Api
 from npuflow.suites.errors import InputError
 

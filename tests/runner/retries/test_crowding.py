@@ -3,7 +3,7 @@
 from dispatching import GIB
 from pretend_night import FAIL, HANG, PASS, SKIP, Night, finds, suite
 
-from npuflow.records.events import Doubt, Outcome, Raised
+from npuflow.records.outcomes import Doubt, Outcome, Raised
 from npuflow.runner.retries.crowding import FREE_CHECKS
 
 NO_MEMORY = {"ending": FAIL, "out_of_memory": True}

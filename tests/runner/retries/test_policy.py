@@ -4,7 +4,7 @@ import pytest
 from dispatching import STEP
 from pretend_night import FAIL, HANG, PASS, SKIP, Night, case, ended, finds, suite
 
-from npuflow.records.events import Doubt, Outcome
+from npuflow.records.outcomes import Doubt, Outcome
 from npuflow.runner.retries.policy import FailedAttempt
 from npuflow.scheduling.workload import BUILD
 
