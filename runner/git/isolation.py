@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +31,7 @@ _SHARED_CACHES = (
     *("bazel", "bazelisk", "ms-playwright"),
 )
 _NOT_MOVED = re.compile(r"HOME|PWD|OLDPWD|NPUFLOW_.*")
+_SETS_PYTHONPATH = re.compile(r"(?<![\w${-])PYTHONPATH=(?=(?P<value>[^\s;&|)])?)")
 _INSTALLS = re.compile(r"\b(pip\d*|uv|poetry|virtualenv)\b|-m\s*venv")
 
 
@@ -91,7 +93,7 @@ class WorktreeIsolation:
 
     def suite(self, suite: Suite) -> Suite:
         entries = tuple(map(self._entry, suite.entries))
-        prepare = tuple(map(self._moved, suite.prepare))
+        prepare = tuple(map(self._command, suite.prepare))
         return replace(suite, cases=self.cases(suite.cases), entries=entries, prepare=prepare)
 
     def cases(self, cases: Iterable[Case]) -> tuple[Case, ...]:
@@ -99,7 +101,7 @@ class WorktreeIsolation:
 
     def _case(self, case: Case) -> Case:
         def moved(steps: Iterable[Step]) -> tuple[Step, ...]:
-            return tuple(replace(step, command=self._moved(step.command)) for step in steps)
+            return tuple(replace(step, command=self._command(step.command)) for step in steps)
 
         case = replace(case, cwd=Path(self._moved(str(case.cwd))), env=self._variables(case.env))
         return replace(
@@ -135,6 +137,13 @@ class WorktreeIsolation:
             twin = self._twin(Path(folder)) if name != "PYTHONPATH" else None
             folders += (str(twin), folder) if twin else (folder,)
         return ":".join(folders)
+
+    def _command(self, text: str) -> str:
+        """One that sets PYTHONPATH for itself would otherwise lose the import hook."""
+        hook = shlex.quote(str(self._private))
+        return _SETS_PYTHONPATH.sub(
+            lambda found: found[0] + hook + (":" if found["value"] else ""), self._moved(text)
+        )
 
     def _moved(self, text: str) -> str:
         """With each full path into the checkout changed to the worktree, if that has the file."""

@@ -70,6 +70,19 @@ def test_an_installed_package_gives_way_to_the_commit_s_own(tmp_path, how):
 
 
 @pytest.mark.parametrize(
+    "start",
+    ["PYTHONPATH=tests", "PYTHONPATH=", "export PYTHONPATH='a b';", 'env "PYTHONPATH=$PWD"'],
+)
+def test_it_gives_way_to_a_command_that_sets_its_own_pythonpath_too(tmp_path, start):
+    project = Project(tmp_path).install("path")
+    step = Step("run", f"{start} .venv/bin/python -c 'import ops.add; print(ops.add.AGE)'")
+    (case,) = project.isolation.cases([Case("add", project.tree, run=(step,))])
+    env = project.isolation.environment(os.environ)
+    said = subprocess.check_output(case.run[0].command, shell=True, cwd=case.cwd, env=env)
+    assert said == b"old\n"
+
+
+@pytest.mark.parametrize(
     ("changed", "is_refused"),
     [
         ({"pyproject.toml": "[tool.npuflow]", "CHANGES.txt": "", ".github/ci.json": ""}, False),
