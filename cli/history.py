@@ -141,8 +141,9 @@ def _show(
     elif not overview.runs:
         print(f"{one_line(known.name)} has no history yet. Run it, or --import a timing file.")
     elif not overview.cases:
-        others = quoted_list(overview.branches)
-        print(one_line(f"{known.name} has no results {known.scope}. Try --branch: {others}."))
+        others = [branch for branch in overview.branches if branch != overview.branch]
+        fix = f" Try --branch: {quoted_list(others)}." if others else ""
+        print(one_line(f"{known.name} has no results {known.scope}.{fix}"))
     elif case is None:
         _show_troubles(known, overview.cases, top)
         _show_slowest(f"{known.name} {known.scope}", overview.cases, top)
