@@ -32,6 +32,8 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	.venv/bin/python benchmarks/race.py
+	.venv/bin/python benchmarks/pytest_red.py
+	$(if $(DURATIONS),.venv/bin/python benchmarks/budget.py $(DURATIONS) faults)
 
 install: $(INSTALLED)
 

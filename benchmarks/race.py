@@ -1,6 +1,6 @@
 """Race npuflow, with Prefect and without, against CTest, Ninja and pytest-xdist.
 
-    python benchmarks/race.py [--rounds 3] [--scale 5] [--only "eight cards"] [--out .bench]
+    python benchmarks/race.py [--rounds N] [--scale 5] [--only "eight cards"] [--out .bench]
     python benchmarks/race.py --project DIR [-D NAME=VALUE]...
 
 The runners of a workload take turns, so its ratios come from one run. Use an idle machine. The
@@ -28,6 +28,12 @@ import workloads
 Laps = Mapping[str, Sequence[runners.Timed]]
 """By runner."""
 Race = Callable[[int, Mapping[str, str]], Laps]
+
+HEADLINES = (
+    *("eight cards", "pytest, tiny", "pytest, shared cards"),
+    *("CMake, balanced", "CMake, built"),
+)
+"""These get three rounds, and the others one."""
 
 HEADINGS = ("Workload", "Runner", "Wall time, s", "Over the best peer")
 FIELDS = {
@@ -67,7 +73,7 @@ def rows(workload: str, laps: Mapping[str, list[dict[str, float]]]) -> Iterator[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3 for a headline, else 1")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the stages' sleeps")
     parser.add_argument("--only", action="append", choices=races(1.0))
     parser.add_argument("--out", type=Path, default=Path(".bench"))
@@ -91,7 +97,7 @@ def main() -> None:
         environ = runners.scratch_home(Path(scratch))
         with runners.running_server() as api:
             for name, race in chosen.items():
-                laps = race(args.rounds, environ | api)
+                laps = race(args.rounds or (3 if name in HEADLINES else 1), environ | api)
                 is_scaled = name in workloads.SHAPES and args.scale != 1
                 label = f"{name}, {args.scale:g} times as long" if is_scaled else name
                 results[label] = {runner: list(map(asdict, own)) for runner, own in laps.items()}
