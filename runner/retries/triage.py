@@ -77,7 +77,6 @@ class _Evidence:
     """What stands against one card since its last pass."""
 
     streak: list[_Suspicion] = field(default_factory=list)
-    last_pass: int = -1
     trial_at: int = STREAK
     trial: _Experiment | None = None
     awaited: set[int] = field(default_factory=set)
@@ -176,15 +175,14 @@ class Triage:
 
     def _suspect_cards(self, case: int, timed_out: bool, is_skip: bool) -> None:
         cards, run_number = self._runs.pop(case, ((), 0))
-        suspects = [card for card in cards if run_number > self._evidence[card].last_pass]
-        if not suspects:
+        if not cards:
             self._hand_back(case)
-        elif sick := [card for card in suspects if self._evidence[card].quarantined_for]:
+        elif sick := [card for card in cards if self._evidence[card].quarantined_for]:
             reason = self._evidence[sick[0]].quarantined_for
             self.findings.append(Quarantined(sick[0], reason, (case,)))
             self.findings.append(Retest(case, set()))
         else:
-            failures = [_Suspicion(case, card, run_number, timed_out) for card in suspects]
+            failures = [_Suspicion(case, card, run_number, timed_out) for card in cards]
             self._hold(case, failures, is_skip)
         self._review_after(case, set(cards))
 
@@ -265,9 +263,11 @@ class Triage:
                     self._hand_back(failure.case)
 
     def _clear(self, card: int, run_number: int) -> None:
-        """A pass shows that the card worked then, so earlier failures on it were the cases' own."""
+        """A pass shows that the card worked then, so earlier failures on it were the cases' own.
+
+        It says nothing of a neighbour that is still running, and that may fail afterwards.
+        """
         evidence = self._evidence[card]
-        evidence.last_pass = max(evidence.last_pass, run_number)
         if evidence.quarantined_for:
             return
         if unproven := evidence.for_probe:

@@ -174,6 +174,15 @@ def test_a_probe_gives_wide_shared_and_sequenced_victims_another_run(fields, how
     assert list(night.quarantined) == [0] and not night.failed and len(night.results) == 20
 
 
+def test_a_neighbour_that_passed_before_the_failure_does_not_clear_a_shared_card():
+    def behave(number, stage, card, attempt):
+        return FAIL if (number, card) == (0, 0) else PASS
+
+    slow_to_fail = {FAIL: 10, PASS: 1}.get
+    night = Night(suite(8), behave, cards=2, slots=2, probe=finds(0), seconds=slow_to_fail)
+    assert (list(night.quarantined), night.failed, night.runs[0]) == ([0], set(), [0, 1])
+
+
 def test_the_probe_of_a_wide_failure_finds_the_sick_one_of_its_cards():
     night = Night(suite(1, cards=2), sick(0), cards=2, probe=finds(1))
     assert (night.probes, list(night.quarantined)) == ([0, 1], [1])
