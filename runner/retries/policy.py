@@ -164,6 +164,9 @@ class RetryPolicy:
         if self._triage.held:
             self.hurry()
             return True
+        if self._triage.probe_for(self._waiting):
+            self._follow_triage()
+            return True
         waiting = list(self._waiting)
         # A pass that waits for another case goes last, since that case may now fail.
         for case in sorted(waiting, key=lambda case: bool(self._culprits(case))):

@@ -11,7 +11,7 @@ condemn a card.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count, islice
@@ -203,6 +203,14 @@ class Triage:
         ):
             self._evidence[card].settling = True
             self._review(card)
+
+    def probe_for(self, cases: Container[int]) -> bool:
+        """Probe the cards on which these cases have failed. Return whether one was still due."""
+        for card, evidence in self._evidence.items() if self._can_probe else ():
+            if any(f.case in cases and not f.probed for f in evidence.streak + evidence.for_probe):
+                evidence.settling = True
+                self._review(card)
+        return any(evidence.probing for evidence in self._evidence.values())
 
     def standing(self) -> list[int]:
         """The held failures that no probe or trial could still lay on their card."""

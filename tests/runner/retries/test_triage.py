@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend_night import FAIL, HANG, PASS, SECONDS, Night, case, finds, suite
 
+from npuflow.records.outcomes import Outcome
 from npuflow.runner.retries.triage import STREAK
 from npuflow.scheduling.workload import BUILD, RUN, VERIFY
 
@@ -181,6 +182,15 @@ def test_a_neighbour_that_passed_before_the_failure_does_not_clear_a_shared_card
     slow_to_fail = {FAIL: 10, PASS: 1}.get
     night = Night(suite(8), behave, cards=2, slots=2, probe=finds(0), seconds=slow_to_fail)
     assert (list(night.quarantined), night.failed, night.runs[0]) == ([0], set(), [0, 1])
+
+
+def test_a_shared_card_is_probed_before_its_last_failure_outweighs_a_pass_elsewhere():
+    def behave(number, stage, card, attempt):
+        return PASS if card else FAIL if number == 0 else expected
+
+    expected = {"ending": HANG, "outcome": Outcome.XFAILED}
+    night = Night(suite(3), behave, cards=2, slots=2, free_bytes=2**34, probe=finds(0))
+    assert (list(night.quarantined), night.failed) == ([0], set())
 
 
 def test_the_probe_of_a_wide_failure_finds_the_sick_one_of_its_cards():
