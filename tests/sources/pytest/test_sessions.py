@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from commands import background, eventually
-from signals import send
+from signals import send, shell_kill
 
 pytestmark = pytest.mark.slow
 
@@ -123,13 +123,13 @@ def test_a_killed_controller_blames_no_test_and_a_resume_finishes_the_run(projec
             if not hasattr(session.config, "workerinput"):
                 pathlib.Path("controller").write_text(str(os.getpid()))
     """
-    kills_it_once = """
-        import os, pathlib, signal, time
+    kills_it_once = f"""
+        import os, pathlib, time
 
         def test_c():
             if not os.path.exists("killed"):
                 pathlib.Path("killed").touch()
-                os.kill(int(pathlib.Path("controller").read_text()), signal.SIGKILL)
+                os.system({shell_kill("KILL", "$(cat controller)")!r})
                 time.sleep(600)
     """
     suite = project(TWO_FILES | {"conftest.py": notes_itself, "test_c.py": kills_it_once})
