@@ -30,8 +30,11 @@ Laps = Mapping[str, Sequence[runners.Timed]]
 Race = Callable[[int, Mapping[str, str]], Laps]
 
 HEADLINES = (
-    *("eight cards", "pytest, tiny", "pytest, shared cards"),
-    *("CMake, balanced", "CMake, built"),
+    "eight cards",
+    "pytest, tiny",
+    "pytest, shared cards",
+    "CMake, balanced",
+    "CMake, built",
 )
 """These get three rounds, and the others one."""
 

@@ -2,6 +2,7 @@
 
 import re
 
+# These are compiled at their first use, so that the first build does not wait for that.
 _FAILURE = (
     r"out[ _-]?of[ _-]?(\w+ )?memory"
     r"|\b(?-i:OOM)\b"

@@ -1,9 +1,11 @@
 """Events as lines of JSON, and back.
 
-A field that has its default is left out, so a changed default needs a new version. The journal of a
-large suite is shortened in two more ways. Its cases follow the first line, a thousand to a line,
-each with only the fields in which it differs from the one before. And a list of cases names them by
-their numbers, as ranges.
+After the first line, a field that has its default is left out. So a changed default needs a new
+version.
+
+The journal of a large suite is shortened in two more ways. Its cases follow the first line, a
+thousand to a line, each with only the fields in which it differs from the one before. And a list of
+cases names them by their numbers, as ranges.
 """
 
 import json
@@ -32,13 +34,13 @@ _Ranges = list[list[int] | str]
 
 
 @cache
-def _adapter() -> TypeAdapter[Event]:
+def _reading_adapter() -> TypeAdapter[Event]:
     return TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 
 @cache
 def _adapter_of(kind: type) -> TypeAdapter[Any]:
-    """A run needs few kinds, and making the adapter of all would hold up its start."""
+    """A run writes few kinds of event. An adapter for all kinds would delay its start."""
     return TypeAdapter(kind)
 
 
@@ -61,7 +63,7 @@ class EventEncoder:
             yield b'{"event":"%s",%s\n' % (event.event.encode(), own[1:])
 
     def _first_lines(self, start: RunStarted) -> Iterator[bytes]:
-        """These keep their defaults, so that the first build need not wait for an adapter."""
+        """To leave out defaults needs an adapter, for which the first build would have to wait."""
         if not self._numbers:
             yield to_json(start) + b"\n"
             return
@@ -99,12 +101,12 @@ class EventDecoder:
         if self._head is None:
             self._head = _current_start(json.loads(line))
             self._cases_to_come = self._head.get("case_count", 0)
-            return None if self._cases_to_come else _adapter().validate_python(self._head)
+            return None if self._cases_to_come else _reading_adapter().validate_python(self._head)
         if self._cases_to_come:
             return self._start_with(list(_cases_from(json.loads(line))))
         if self._ids:
-            return _adapter().validate_python(_with_lists(json.loads(line), self._named))
-        return _adapter().validate_json(line)
+            return _reading_adapter().validate_python(_with_lists(json.loads(line), self._named))
+        return _reading_adapter().validate_json(line)
 
     def _start_with(self, cases: Sequence[PlannedCase]) -> Event | None:
         assert self._head
@@ -115,7 +117,9 @@ class EventDecoder:
             return None
         self._cases_to_come = 0
         head, all_cases, self._head, self._cases = self._head, self._cases, {}, []
-        return _adapter().validate_python(_with_lists(head, self._named) | {"cases": all_cases})
+        return _reading_adapter().validate_python(
+            _with_lists(head, self._named) | {"cases": all_cases}
+        )
 
     def _named(self, ranges: _Ranges) -> list[str]:
         parts = ([part] if isinstance(part, str) else self._ids[slice(*part)] for part in ranges)

@@ -1,4 +1,4 @@
-"""`@frozen()` is `@dataclass(frozen=True, slots=True)` at a third of the cost.
+"""`@frozen()` stands for `@dataclass(frozen=True, slots=True)`, and is quicker to define.
 
 `dataclass` compiles six methods for each class, and a run defines over a hundred classes before
 its first build. Its guard against assignment also makes each instance slower to create. So only
@@ -18,6 +18,7 @@ def frozen(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]:
     def made_from(plain: type[_T]) -> type[_T]:
         plain.__doc__ = plain.__doc__ or plain.__name__  # or `dataclass` works one out
         made: Any = dataclass(slots=True, eq=False, repr=False, kw_only=kw_only)(plain)
+        # With the class in front, the key is a tuple however few fields there are.
         key = attrgetter("__class__", *(each.name for each in fields(made) if each.compare))
         made.__eq__ = lambda one, other: (
             key(one) == key(other) if type(one) is type(other) else NotImplemented

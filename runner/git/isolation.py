@@ -139,7 +139,7 @@ class WorktreeIsolation:
         return ":".join(folders)
 
     def _command(self, text: str) -> str:
-        """One that sets PYTHONPATH for itself would otherwise lose the import hook."""
+        """Move its paths, and put the import hook first in any PYTHONPATH that it sets."""
         hook = shlex.quote(str(self._private))
         return _SETS_PYTHONPATH.sub(
             lambda found: found[0] + hook + (":" if found["value"] else ""), self._moved(text)

@@ -205,8 +205,10 @@ class Triage:
             self._review(card)
 
     def probe_for(self, cases: Container[int]) -> bool:
-        """Probe the cards on which these cases have failed. Return whether one was still due."""
-        for card, evidence in self._evidence.items() if self._can_probe else ():
+        """Probe the cards on which these cases have failed. Return whether a probe is under way."""
+        if not self._can_probe:
+            return False
+        for card, evidence in self._evidence.items():
             if any(f.case in cases and not f.probed for f in evidence.streak + evidence.for_probe):
                 evidence.settling = True
                 self._review(card)

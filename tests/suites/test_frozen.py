@@ -1,4 +1,4 @@
-"""A frozen value behaves as a frozen dataclass does."""
+"""A frozen value compares, hashes, prints and copies as a frozen dataclass does."""
 
 import pickle
 from dataclasses import dataclass, field, replace
